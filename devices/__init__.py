@@ -1,0 +1,1 @@
+"""Hardware, and how to run a module on it."""

@@ -1,0 +1,20 @@
+"""Which number format a component computes in."""
+
+from dataclasses import dataclass
+
+import torch
+
+from devices.device import PrecisionName
+
+
+@dataclass(frozen=True)
+class Policy:
+    usual: torch.dtype
+    wide_range: torch.dtype  # for networks whose activations outgrow fp16
+
+
+def policy(name: PrecisionName, *, has_bf16: bool) -> Policy:
+    if name == "fp16":
+        return Policy(torch.float16, torch.bfloat16 if has_bf16 else torch.float32)
+    dtype = torch.bfloat16 if name == "bf16" else torch.float32
+    return Policy(dtype, dtype)

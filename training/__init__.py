@@ -1,0 +1,1 @@
+"""Makes the embedded demo model. Not part of the installed package."""
