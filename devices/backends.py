@@ -109,7 +109,7 @@ class Cuda(_CudaLike):
     kernels = ("channels_last", "fused_attention", "cuda_graphs")
 
     def has_bf16(self, device: Device) -> bool:
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
 
 
 class Rocm(_CudaLike):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +51,8 @@ class Conv(nn.Module):
             raise NotImplementedError(f"convolution with {source.padding_mode} padding")
         self.kernels = kernels
         self.layout = torch.channels_last if kernels.channels_last else torch.contiguous_format
-        self.geometry = (source.stride, source.padding, source.dilation, source.groups)
+        padding: Any = source.padding
+        self.geometry = (source.stride, padding, source.dilation, source.groups)
         self.bias = None if source.bias is None else kernels.upload(source.bias.data)
         self.stored = source.weight.data
         self.direct: Tensor | None = None
@@ -70,21 +72,22 @@ class Conv(nn.Module):
         if self.allowance is not None and winograd.pays(self.stored, x):
             size = winograd.transformed_bytes(self.stored)
             if self.transformed is None and self.allowance.take(size):
-                self.transformed = winograd.transform_weight(self.stored)
+                self.transformed, self.direct = winograd.transform_weight(self.stored), None
             if self.transformed is not None:
                 return winograd.convolve(x, self.transformed, self.bias)
         x = x.contiguous(memory_format=self.layout)
         return functional.conv2d(x, self._direct_weight(), self.bias, *self.geometry)
 
 
-def install(module: nn.Module, kernels: Kernels) -> nn.Module:
-    """Swap in our layers throughout, and upload every other tensor."""
+def install(module: nn.Module, kernels: Kernels, progress: Callable[[int], object]) -> nn.Module:
+    """Swap in our layers throughout, and upload every other tensor. Progress is in stored bytes."""
+    progress(sum(parameter.nbytes for parameter in module.parameters(recurse=False)))
     if type(module) is nn.Linear:
         return Linear(module, kernels)
     if type(module) is nn.Conv2d:
         return Conv(module, kernels)
     for name, child in list(module.named_children()):
-        setattr(module, name, install(child, kernels))
+        setattr(module, name, install(child, kernels, progress))
     for name, parameter in list(module.named_parameters(recurse=False)):
         setattr(module, name, nn.Parameter(kernels.upload(parameter.data), requires_grad=False))
     for name, buffer in list(module.named_buffers(recurse=False)):

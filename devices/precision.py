@@ -12,6 +12,9 @@ class Policy:
     usual: torch.dtype
     wide_range: torch.dtype  # for networks whose activations outgrow fp16
 
+    def describe(self) -> dict[str, str]:
+        return {name: str(dtype).removeprefix("torch.") for name, dtype in vars(self).items()}
+
 
 def policy(name: PrecisionName, *, has_bf16: bool) -> Policy:
     if name == "fp16":

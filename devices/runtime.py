@@ -58,6 +58,7 @@ class Runtime:
         wide_range: bool = False,
         repeated: bool = False,
         exact_inputs: Collection[str] = (),
+        progress: Callable[[int], object] = lambda _: None,
     ) -> "Runner":
         """Take over a module that returns a tuple of tensors.
 
@@ -69,7 +70,7 @@ class Runtime:
             self._check_kernels(dtype)
             allowance = self.allowance if self.uses("winograd") else None
             kernels = Kernels(partial(self.upload, dtype), self.uses("channels_last"), allowance)
-            placed = install(module.eval(), kernels)
+            placed = install(module.eval(), kernels, progress)
         return Runner(self, placed, dtype, repeated, exact_inputs)
 
     def _check_kernels(self, dtype: torch.dtype) -> None:
@@ -87,7 +88,9 @@ class Runtime:
     def turn_off(self, kernel: str, error: Exception) -> None:
         reason = " ".join(str(error).split())
         self.kernels[kernel] = f"off: {reason}"
-        log.warning("%s: using the plain kernel instead of %s: %s", self.device.name, kernel, reason)
+        log.warning(
+            "%s: using the plain kernel instead of %s: %s", self.device.name, kernel, reason
+        )
 
 
 class Runner:

@@ -1,0 +1,85 @@
+"""What a job asks of the engine, and how several such calls become one forward pass."""
+
+from collections.abc import Callable, Generator, Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+Outputs = tuple[Tensor, ...]
+T = TypeVar("T")
+
+# Texts up to this long are padded and masked to share a pass. Longer ones would slow the others.
+SHARED_TEXT_TOKENS = 4 * 77
+
+
+class NotFiniteError(ArithmeticError):
+    pass
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    """A network on a device."""
+
+    name: str
+    device: str
+    run: Callable[..., Outputs]
+
+
+@dataclass(frozen=True)
+class Call:
+    """One row: each tensor has a batch of one. `share` is the part of a full pass that it takes."""
+
+    stage: Stage
+    inputs: dict[str, Any]
+    share: float = 1.0
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Calls with equal keys can run together."""
+        shapes = {k: v.shape if isinstance(v, Tensor) else v for k, v in self.inputs.items()}
+        if "context" in shapes:
+            shapes["context"] = max(shapes["context"][1], SHARED_TEXT_TOKENS)
+        return self.stage, *shapes.items()
+
+
+# A job yields calls and is sent their outputs. Yielding none moves it off the device's thread,
+# which it does before slow work on the host.
+Work = Generator[list[Call], list[Outputs], T]
+
+
+def run_together(calls: Sequence[Call]) -> list[Outputs]:
+    inputs = {}
+    for name, first in calls[0].inputs.items():
+        values = [call.inputs[name] for call in calls]
+        if name == "context" and len({value.shape for value in values}) > 1:
+            inputs[name] = pad_sequence([value[0] for value in values], batch_first=True)
+            present = [torch.ones(value.shape[1]) for value in values]
+            inputs["context_mask"] = pad_sequence(present, batch_first=True)
+        else:
+            inputs[name] = torch.cat(values) if isinstance(first, Tensor) else first
+    outputs = calls[0].stage.run(**inputs)
+    return list(zip(*(output.split(1) for output in outputs), strict=True))
+
+
+def run_alone(work: Work[T]) -> T:
+    """Drive one job on this thread, without an engine."""
+    try:
+        calls = next(work)
+        while True:
+            calls = work.send(run_together(calls) if calls else [])
+    except StopIteration as end:
+        result: T = end.value
+        return result
+
+
+def finite(tensor: Tensor, stage: Stage) -> Tensor:
+    if not tensor.isfinite().all():
+        raise NotFiniteError(
+            f"{stage.name} on {stage.device} produced NaN or infinite values: the model's weights "
+            "are damaged, or it overflows at this precision (try --precision fp32)"
+        )
+    return tensor

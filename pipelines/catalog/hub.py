@@ -1,0 +1,79 @@
+"""Turns what a person wrote after `--model` into a local path, downloading if need be."""
+
+import re
+from pathlib import Path, PurePosixPath
+
+import huggingface_hub
+from huggingface_hub.errors import LocalEntryNotFoundError
+
+from pipelines.catalog.errors import ModelError, one_line
+from pipelines.catalog.folders import weight_files
+
+_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.+))?", re.ASCII)
+MODEL_FOLDERS = ("unet", "vae", "text_encoder", "text_encoder_2")
+VAE_FOLDERS = ("vae", ".")
+
+
+def _choose(repo: str, names: list[str], folders: tuple[str, ...]) -> list[str]:
+    """The configs and one variant of the weights: repositories hold the same model many times."""
+    paths = [PurePosixPath(name) for name in names]
+    chosen = []
+    for folder in map(PurePosixPath, folders):
+        inside = [path.name for path in paths if path.parent == folder]
+        if "config.json" in inside and (weights := weight_files(inside, prefer_half=True)):
+            chosen += [str(folder / name) for name in ("config.json", *weights)]
+    if chosen:
+        return chosen + [name for name in names if name == "scheduler/scheduler_config.json"]
+    files = [name for name in names if name.lower().endswith(_SUFFIXES)]
+    if len(files) != 1:
+        listed = ", ".join(files[:8]) or "it has none"
+        raise ModelError(f"{repo}: name one of its model files as {repo}/FILE ({listed})")
+    return files
+
+
+def _cached(repo: str) -> list[str]:
+    """The files of the repository's main branch that are in the cache."""
+    home = Path(huggingface_hub.constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    if not (home / "refs/main").exists():
+        return []
+    snapshot = home / "snapshots" / (home / "refs/main").read_text().strip()
+    return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+
+
+def _fetch(repo: str, name: str) -> Path:
+    try:
+        return Path(huggingface_hub.hf_hub_download(repo, name, local_files_only=True))
+    except LocalEntryNotFoundError:
+        return Path(huggingface_hub.hf_hub_download(repo, name))
+
+
+def _download(repo: str, folders: tuple[str, ...]) -> Path:
+    try:
+        names = huggingface_hub.list_repo_files(repo)
+    except Exception:  # offline or refused: what was downloaded before still serves
+        if not (names := _cached(repo)):
+            raise
+    chosen = _choose(repo, names, folders)
+    paths = [_fetch(repo, name) for name in chosen]
+    return paths[0] if len(paths) == 1 else paths[-1].parents[chosen[-1].count("/")]
+
+
+def locate(source: str, folders: tuple[str, ...] = ()) -> tuple[Path, str | None]:
+    """The local path, and the name to show where the path does not tell it."""
+    path = Path(source).expanduser()
+    if path.exists():
+        return path, None
+    hub = _HUB_ID.fullmatch(source)
+    if not hub or hub["repo"].lower().endswith(_SUFFIXES) or Path(path.parts[0]).exists():
+        raise ModelError(f"{source}: no such file or folder")
+    try:
+        found = _fetch(hub["repo"], hub["file"]) if hub["file"] else _download(hub["repo"], folders)
+    except ModelError:
+        raise
+    except Exception as error:  # the client raises its HTTP library's errors as well as its own
+        cause = one_line(error)
+        raise ModelError(
+            f"{source}: no such file, and the hub did not supply it ({cause})"
+        ) from error
+    return found, hub["repo"].partition("/")[2] if found.is_dir() else None

@@ -1,0 +1,66 @@
+"""The names of samplers and schedules, and each sampler's defaults."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class SamplerFacts:
+    label: str  # as A1111 writes it
+    scheduler: str = "discrete"
+    eta: float | None = None  # None where the sampler has no such setting
+
+
+SAMPLERS = {
+    "euler": SamplerFacts("Euler"),
+    "euler_a": SamplerFacts("Euler a", eta=1.0),
+    "heun": SamplerFacts("Heun"),
+    "dpm2": SamplerFacts("DPM2", "karras"),
+    "dpm++2s_a": SamplerFacts("DPM++ 2S a", "karras", eta=1.0),
+    "dpm++2m": SamplerFacts("DPM++ 2M", "karras"),
+    "dpm++2mv2": SamplerFacts("DPM++ 2M v2", "karras"),
+    "dpm++sde": SamplerFacts("DPM++ SDE", "karras", eta=1.0),
+    "dpm++2m_sde": SamplerFacts("DPM++ 2M SDE", "exponential", eta=1.0),
+    "dpm++3m_sde": SamplerFacts("DPM++ 3M SDE", "exponential", eta=1.0),
+    "unipc": SamplerFacts("UniPC"),
+    "ipndm": SamplerFacts("iPNDM"),
+    "ipndm_v": SamplerFacts("iPNDM v"),
+    "lcm": SamplerFacts("LCM", "lcm"),
+    "ddim": SamplerFacts("DDIM", "simple", eta=0.0),
+    "tcd": SamplerFacts("TCD", "lcm", eta=0.3),
+}
+
+SCHEDULERS = {
+    "discrete": "Uniform",
+    "normal": "Normal",
+    "karras": "Karras",
+    "exponential": "Exponential",
+    "ays": "Align Your Steps",
+    "gits": "GITS",
+    "sgm_uniform": "SGM Uniform",
+    "simple": "Simple",
+    "smoothstep": "Smoothstep",
+    "kl_optimal": "KL Optimal",
+    "lcm": "LCM",
+    "beta": "Beta",
+}
+
+
+def _bare(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower().replace("++", "pp")))
+
+
+_SAMPLER_SPELLINGS = {
+    _bare(spelling): name for name, facts in SAMPLERS.items() for spelling in (name, facts.label)
+} | {"ddimtrailing": "ddim"}
+_SCHEDULER_SPELLINGS = {
+    _bare(spelling): name for name, label in SCHEDULERS.items() for spelling in (name, label)
+}
+
+
+def sampler_name(spelling: str) -> str:
+    """Our name for a sampler, whatever its case and punctuation. Unknown names pass through."""
+    return _SAMPLER_SPELLINGS.get(_bare(spelling), spelling)
+
+
+def scheduler_name(spelling: str) -> str:
+    return _SCHEDULER_SPELLINGS.get(_bare(spelling), spelling)

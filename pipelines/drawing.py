@@ -1,0 +1,135 @@
+"""txt2img and img2img, with masks and the hires fix."""
+
+from dataclasses import dataclass
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from pipelines import families, tiling
+from pipelines.calls import Work
+from pipelines.catalog.tasks import LANCZOS, LATENT_UPSCALERS, Drawing, Hires
+from pipelines.denoising import Guide, denoise, guidance_embedding
+from pipelines.families import Inputs
+from pipelines.pictures import Size, resized, to_picture, to_tensor
+from pipelines.pipeline import Pipeline
+from pipelines.sampling.noise import noise_source
+from pipelines.sampling.run import Run
+from pipelines.sampling.samplers import IMPLEMENTATIONS
+from pipelines.sampling.schedules import schedule
+from pipelines.upscaling import enlarge
+
+CELL = 8  # pixels per latent cell
+_ENCODING = tiling.Tiling(CELL, 1, tile=64, overlap=16)
+_DECODING = tiling.Tiling(1, CELL, tile=64, overlap=16)
+
+
+@dataclass(frozen=True)
+class _Pass:
+    size: Size
+    steps: int  # of the whole schedule,
+    last: int  # of which this many run
+
+
+def native_size(size: Size, limit: int | None) -> Size:
+    """The size to draw at: the same shape, with no side above the limit."""
+    shrink = min(1, limit / max(size)) if limit else 1
+    width, height = (max(1, round(side * shrink / CELL)) * CELL for side in size)
+    return width, height
+
+
+class _Painter:
+    def __init__(self, pipeline: Pipeline, task: Drawing) -> None:
+        self.pipeline, self.task, self.model = pipeline, task, pipeline.model
+        self.family = families.conditioning(self.model.family.name)
+        self.source = None if task.image is None else Image.fromarray(task.image)
+        self.mask = None if task.mask is None else Image.fromarray(task.mask)
+        self.prompts: list[Inputs] = []
+
+    def paint(self) -> Work[Image.Image]:
+        task, limit = self.task, self.pipeline.max_native_size
+        size = native_size((task.width, task.height), limit)
+        start, last = None, task.steps
+        if self.source is not None and task.strength is not None:
+            start = yield from self.encode(to_tensor(resized(self.source, size)))
+            last = min(int(task.strength * task.steps) + 1, task.steps)
+        yield from self.read_prompts()
+        latent = yield from self.sample(_Pass(size, task.steps, last), start, original=start)
+        if hires := task.hires:
+            size = native_size(task.final_size, limit)
+            start = yield from self.enlarge_latent(latent, size, hires)
+            steps = int(hires.steps / min(hires.strength, 0.999))
+            latent = yield from self.sample(_Pass(size, steps, hires.steps), start)
+        picture = yield from self.decode(latent)
+        if picture.size != task.final_size:
+            picture = yield from enlarge(self.pipeline.upscaler, picture, task.final_size)
+        if self.source is not None and self.mask is not None:
+            return Image.composite(picture, self.source, self.mask)
+        return picture
+
+    def read_prompts(self) -> Work[None]:
+        task = self.task
+        clip_skip = max(task.clip_skip, self.model.family.clip_skip)
+        texts = [task.prompt] if task.cfg_scale == 1 else [task.prompt, task.negative_prompt]
+        for index, text in enumerate(texts):
+            encoders = self.pipeline.text_encoders
+            inputs = yield from self.family.condition(encoders, text, clip_skip, index == 1)
+            if task.guidance is not None and (width := self.model.guidance_width):
+                inputs["guidance"] = guidance_embedding(task.guidance, width)
+            self.prompts.append(inputs)
+
+    def encode(self, pixels: Tensor) -> Work[Tensor]:
+        stage, tiled = self.pipeline.vae_encode, self.task.vae_tiling
+        latent = yield from tiling.apply(stage, pixels * 2 - 1, _ENCODING, tiled=tiled)
+        return latent * self.model.latent_scale
+
+    def decode(self, latent: Tensor) -> Work[Image.Image]:
+        stage, tiled = self.pipeline.vae_decode, self.task.vae_tiling
+        unscaled = latent / self.model.latent_scale
+        pixels = yield from tiling.apply(stage, unscaled, _DECODING, tiled=tiled)
+        yield []
+        return to_picture(pixels / 2 + 0.5)
+
+    def enlarge_latent(self, latent: Tensor, size: Size, hires: Hires) -> Work[Tensor]:
+        if mode := LATENT_UPSCALERS.get(hires.upscaler):
+            return functional.interpolate(latent, (size[1] // CELL, size[0] // CELL), mode=mode)
+        upscaler = None if hires.upscaler == LANCZOS else self.pipeline.upscaler
+        picture = yield from enlarge(upscaler, (yield from self.decode(latent)), size)
+        return (yield from self.encode(to_tensor(picture)))
+
+    def guide(self, size: Size, original: Tensor | None) -> Work[Guide]:
+        rows = [row | self.family.size_inputs(*size, i == 1) for i, row in enumerate(self.prompts)]
+        if self.mask is None and not self.model.inpaints:
+            return Guide(rows, self.task.cfg_scale)
+        pixels, wanted = torch.zeros(1, 3, size[1], size[0]), torch.ones(1, 1, size[1], size[0])
+        if self.source is not None and self.mask is not None:
+            pixels = to_tensor(resized(self.source, size))
+            # The maximum keeps a stroke thinner than a cell; any grey is drawn, then blended in.
+            wanted = functional.adaptive_max_pool2d(to_tensor(self.mask), size[::-1])
+        if self.model.inpaints:
+            hole = (wanted >= 0.5).float()
+            visible = yield from self.encode(pixels.lerp(torch.tensor(0.5), hole))
+            channels = torch.cat([functional.max_pool2d(hole, CELL), visible], dim=1)
+            return Guide(rows, self.task.cfg_scale, extra_channels=channels)
+        if original is None:
+            original = yield from self.encode(pixels)
+        repaint = (functional.max_pool2d(wanted, CELL) > 0.05).float()
+        return Guide(rows, self.task.cfg_scale, repaint=repaint, original=original)
+
+    def sample(
+        self, plan: _Pass, start: Tensor | None, original: Tensor | None = None
+    ) -> Work[Tensor]:
+        task, levels = self.task, self.pipeline.levels
+        guide = yield from self.guide(plan.size, original)
+        sigmas = schedule(task.scheduler, plan.steps, levels, self.model.family.ays, plan.last)
+        noise = noise_source(
+            task.rng, task.seed, (1, 4, plan.size[1] // CELL, plan.size[0] // CELL)
+        )
+        x = noise() * sigmas[0] + (0 if start is None else start)
+        sampling = IMPLEMENTATIONS[task.sampler](x, Run(sigmas, noise, task.eta or 0.0, levels))
+        return (yield from denoise(self.pipeline, guide, sampling))
+
+
+def draw(pipeline: Pipeline, task: Drawing) -> Work[Image.Image]:
+    return (yield from _Painter(pipeline, task).paint())

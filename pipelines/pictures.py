@@ -1,0 +1,22 @@
+"""Between Pillow's pictures and tensors."""
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+Size = tuple[int, int]  # width, height
+
+
+def to_tensor(picture: Image.Image) -> Tensor:
+    """[1, channels, height, width], in [0, 1]."""
+    return torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1)[None] / 255
+
+
+def to_picture(tensor: Tensor) -> Image.Image:
+    levels = tensor[0].mul(255).round_().clamp_(0, 255).byte()
+    return Image.fromarray(levels.permute(1, 2, 0).numpy())
+
+
+def resized(picture: Image.Image, size: Size) -> Image.Image:
+    return picture.resize(size, Image.Resampling.LANCZOS)

@@ -1,0 +1,114 @@
+"""Schedules: the falling sigmas at which a sampler stops."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy.special import betaincinv
+
+from pipelines.sampling.levels import TIMESTEPS, Floats, NoiseLevels
+
+_LAST = TIMESTEPS - 1
+_LCM_STRIDE = 20  # consistency models are distilled on every twentieth timestep
+
+# GITS (Chen et al. 2024) at coefficient 1.2, for 2 to 20 steps: the stops between the first and
+# the last, in hundredths of the time range.
+_GITS_STOPS = (
+    (29,),
+    (49, 18),
+    (61, 33, 11),
+    (66, 42, 21, 6),
+    (83, 57, 34, 15, 3),
+    (83, 62, 42, 23, 8, 1),
+    (83, 62, 45, 29, 15, 6, 1),
+    (83, 66, 50, 34, 21, 11, 4, 1),
+    (83, 66, 51, 38, 27, 17, 9, 4, 1),
+    (83, 67, 54, 42, 30, 21, 13, 7, 3, 1),
+    (83, 68, 56, 45, 34, 25, 17, 11, 6, 3, 1),
+    (86, 71, 61, 49, 38, 29, 21, 15, 10, 6, 3, 1),
+    (86, 71, 62, 50, 40, 31, 23, 17, 12, 8, 5, 3, 1),
+    (88, 78, 68, 58, 48, 38, 30, 23, 17, 12, 8, 5, 3, 1),
+    (88, 78, 68, 58, 48, 38, 30, 23, 17, 13, 9, 6, 4, 2, 1),
+    (88, 78, 68, 58, 48, 38, 30, 23, 17, 13, 10, 7, 5, 3, 2, 1),
+    (88, 78, 68, 59, 50, 41, 33, 26, 20, 15, 11, 8, 6, 4, 3, 2, 1),
+    (88, 78, 68, 59, 50, 42, 34, 27, 21, 16, 12, 9, 7, 5, 4, 3, 2, 1),
+    (88, 78, 68, 59, 50, 42, 34, 27, 21, 17, 13, 10, 8, 6, 5, 4, 3, 2, 1),
+)
+
+
+def _even(start: float, stop: float, n: int) -> Floats:
+    return np.linspace(start, stop, n, dtype=np.float64)
+
+
+def _stretch(table: Sequence[float] | Floats, n: int) -> Floats:
+    """Resample a table of sigmas log-linearly. Its last entry stands for the final zero."""
+    return np.exp(np.interp(np.arange(n) / n, _even(0, 1, len(table)), np.log(table)))
+
+
+def _discrete(n: int, levels: NoiseLevels) -> Floats:
+    return levels.sigmas(_even(_LAST, 0, n))
+
+
+def _karras(n: int, levels: NoiseLevels) -> Floats:
+    """Karras et al. 2022, equation 5."""
+    return _even(levels.highest ** (1 / 7), levels.lowest ** (1 / 7), n) ** 7
+
+
+def _exponential(n: int, levels: NoiseLevels) -> Floats:
+    return np.exp(_even(np.log(levels.highest), np.log(levels.lowest), n))
+
+
+def _gits(n: int, levels: NoiseLevels) -> Floats:
+    stops = _GITS_STOPS[min(max(n, 2), 20) - 2]
+    return _stretch(levels.sigmas(np.array([100, *stops, 0]) * _LAST / 100), n)
+
+
+def _sgm_uniform(n: int, levels: NoiseLevels) -> Floats:
+    return _discrete(n + 1, levels)[:-1]
+
+
+def _simple(n: int, levels: NoiseLevels) -> Floats:
+    return levels.sigmas(_LAST - np.arange(n) * TIMESTEPS // n)
+
+
+def _smoothstep(n: int, levels: NoiseLevels) -> Floats:
+    u = 1 - np.arange(n) / n
+    return levels.sigmas(np.floor(u * u * (3 - 2 * u) * _LAST + 0.5))
+
+
+def _kl_optimal(n: int, levels: NoiseLevels) -> Floats:
+    """Sabour et al. 2024, theorem 3.1."""
+    return np.tan(_even(np.arctan(levels.highest), np.arctan(levels.lowest), n))
+
+
+def _lcm(n: int, levels: NoiseLevels) -> Floats:
+    return levels.sigmas(_LAST - np.arange(n) * (TIMESTEPS // _LCM_STRIDE) // n * _LCM_STRIDE)
+
+
+def _beta(n: int, levels: NoiseLevels) -> Floats:
+    """Lee et al. 2024, spread over sigma as A1111 and diffusers spread it."""
+    quantiles: Floats = betaincinv(0.6, 0.6, _even(1, 0, n))
+    return levels.lowest + quantiles * (levels.highest - levels.lowest)
+
+
+_SCHEDULES: dict[str, Callable[[int, NoiseLevels], Floats]] = {
+    "discrete": _discrete,
+    "normal": _discrete,  # they differ only for models without a table of timesteps
+    "karras": _karras,
+    "exponential": _exponential,
+    "gits": _gits,
+    "sgm_uniform": _sgm_uniform,
+    "simple": _simple,
+    "smoothstep": _smoothstep,
+    "kl_optimal": _kl_optimal,
+    "lcm": _lcm,
+    "beta": _beta,
+}
+
+
+def schedule(
+    name: str, steps: int, levels: NoiseLevels, ays: Sequence[float], last: int | None = None
+) -> list[float]:
+    """The sigmas of `steps` steps, or of their `last` few, and a final zero."""
+    sigmas = _stretch(ays, steps) if name == "ays" else _SCHEDULES[name](steps, levels)
+    # Schedules on whole timesteps repeat some when the steps are many; samplers divide by the gap.
+    return [*sorted(set(sigmas[-(last or steps) :].tolist()), reverse=True), 0.0]

@@ -1,0 +1,85 @@
+"""Samplers that remember nothing from one step to the next."""
+
+import math
+
+from torch import Tensor
+
+from pipelines.sampling.run import Run, Sampling, descend
+
+
+def euler(x: Tensor, run: Run) -> Sampling:
+    """With eta above zero it is ancestral. In sigma space, DDIM is this very sampler."""
+    for sigma, target in run.steps():
+        low, fresh = run.split(sigma, target)
+        x = run.renoise(descend(x, (yield x, sigma), sigma, low), fresh)
+    return x
+
+
+def heun(x: Tensor, run: Run) -> Sampling:
+    """Karras et al. 2022, algorithm 1."""
+    for sigma, target in run.steps():
+        slope = (x - (yield x, sigma)) / sigma
+        if target > 0:
+            trial = x + slope * (target - sigma)
+            slope = (slope + (trial - (yield trial, target)) / target) / 2
+        x = x + slope * (target - sigma)
+    return x
+
+
+def dpm2(x: Tensor, run: Run) -> Sampling:
+    """The midpoint rule, with the midpoint taken in log sigma (Lu et al. 2022a)."""
+    for sigma, target in run.steps():
+        denoised = yield x, sigma
+        if target == 0:
+            return denoised
+        middle = math.sqrt(sigma * target)
+        trial = descend(x, denoised, sigma, middle)
+        x = x + (trial - (yield trial, middle)) * ((target - sigma) / middle)
+    return x
+
+
+def dpmpp_2s_ancestral(x: Tensor, run: Run) -> Sampling:
+    """DPM-Solver++(2S) (Lu et al. 2022b), with ancestral noise."""
+    for sigma, target in run.steps():
+        low, fresh = run.split(sigma, target)
+        denoised = yield x, sigma
+        if low > 0:
+            middle = math.sqrt(sigma * low)
+            denoised = yield descend(x, denoised, sigma, middle), middle
+        x = run.renoise(descend(x, denoised, sigma, low), fresh)
+    return x
+
+
+def dpmpp_sde(x: Tensor, run: Run) -> Sampling:
+    """Stochastic DPM-Solver++(2S). Both halves of a step follow one Brownian path."""
+    for sigma, target in run.steps():
+        denoised = yield x, sigma
+        if target == 0:
+            return denoised
+        middle = math.sqrt(sigma * target)
+        early, late = run.noise(), run.noise()
+        share = (sigma - middle) / (sigma - target)
+        whole = math.sqrt(share) * early + math.sqrt(1 - share) * late
+        low, fresh = run.split(sigma, middle)
+        denoised = yield descend(x, denoised, sigma, low) + fresh * early, middle
+        low, fresh = run.split(sigma, target)
+        x = descend(x, denoised, sigma, low) + fresh * whole
+    return x
+
+
+def lcm(x: Tensor, run: Run) -> Sampling:
+    """Multistep consistency sampling (Luo et al. 2023)."""
+    for sigma, target in run.steps():
+        x = run.renoise((yield x, sigma), target)
+    return x
+
+
+def tcd(x: Tensor, run: Run) -> Sampling:
+    """Strategic stochastic sampling (Zheng et al. 2024, algorithm 4), with eta as its gamma."""
+    for sigma, target in run.steps():
+        timestep = round(run.levels.timestep(target)) if target > 0 else 0
+        low = float(run.levels.sigmas(math.floor((1 - run.eta) * timestep)))
+        x = descend(x, (yield x, sigma), sigma, low)
+        if run.eta > 0:
+            x = run.renoise(x, math.sqrt(max(0, target**2 - low**2)))
+    return x

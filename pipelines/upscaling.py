@@ -1,0 +1,37 @@
+"""Enlarges a picture, with the upscaler model or by Lanczos resampling."""
+
+from PIL import Image
+from torch.nn import functional
+
+from pipelines import tiling
+from pipelines.calls import Work
+from pipelines.pictures import Size, resized, to_picture, to_tensor
+from pipelines.pipeline import PlacedUpscaler
+
+_CELL = 4  # the x2 and x1 nets fold blocks of up to 4x4 pixels, which a tile must not cut
+
+
+def _through_model(upscaler: PlacedUpscaler, picture: Image.Image) -> Work[Image.Image]:
+    width, height = picture.size
+    margins = (0, -width % _CELL, 0, -height % _CELL)
+    padded = functional.pad(to_tensor(picture), margins, mode="replicate")
+    tiles = tiling.Tiling(_CELL, _CELL * upscaler.scale, tile=80, overlap=16)
+    enlarged = yield from tiling.apply(upscaler.stage, padded, tiles, tiled=True)
+    yield []
+    return to_picture(enlarged[..., : height * upscaler.scale, : width * upscaler.scale])
+
+
+def enlarge(
+    upscaler: PlacedUpscaler | None, picture: Image.Image, size: Size, repeats: int = 1
+) -> Work[Image.Image]:
+    """Apply the model `repeats` times, then resample to exactly `size`."""
+    yield []
+    if upscaler is None:
+        return resized(picture, size)
+    colours = picture.convert("RGB")
+    for _ in range(repeats):
+        colours = yield from _through_model(upscaler, colours)
+    result = resized(colours, size)
+    if picture.mode == "RGBA":
+        result.putalpha(resized(picture.getchannel("A"), size))
+    return result

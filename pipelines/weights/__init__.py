@@ -1,0 +1,1 @@
+"""Stored tensors to networks."""
