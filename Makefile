@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Where torch comes from, if not from PyPI. The README lists each vendor's index.
+TORCH_INDEX ?=
+TORCH ?= torch==2.13.0
+
+.PHONY: serve test lint benchmark
+
+serve: $(VENV)/.installed
+	$(BIN)/latentd serve $(ARGS)
+
+test: $(VENV)/.installed
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -c 'import torch' 2>/dev/null || \
+		$(BIN)/pip install '$(TORCH)' $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	touch $@

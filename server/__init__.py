@@ -1,0 +1,1 @@
+"""HTTP, jobs and the pool of workers."""

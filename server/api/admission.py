@@ -1,0 +1,208 @@
+"""Turns a request into tasks: it fixes every default, and refuses what cannot be done."""
+
+import re
+import secrets
+from collections.abc import Collection
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from pipelines.catalog import prompts
+from pipelines.catalog.compression import flattened, parameters_fit
+from pipelines.catalog.samplers import SAMPLERS
+from pipelines.catalog.tasks import (
+    LANCZOS,
+    LATENT_UPSCALERS,
+    Drawing,
+    Format,
+    Hires,
+    Output,
+    Task,
+    Upscaling,
+)
+from server.api import uploads
+from server.api.infotext import infotext
+from server.api.problems import BadInputError
+from server.api.schemas import HiresOptions, Img2Img, Txt2Img, Upscale
+from server.service import Offer
+
+_MAX_WEIGHT = 100
+_LANCZOS_SCALE = 4
+_LONGEST_SIDE = {"webp": 16383, "jpeg": 65500}
+
+
+@dataclass(frozen=True)
+class Admitted:
+    tasks: list[Task]
+    settings: dict[str, Any]
+
+
+def _at_most(field: str, value: int, limit: int) -> int:
+    if value > limit:
+        raise BadInputError(field, f"must be at most {limit}, not {value}")
+    return value
+
+
+def _choose(field: str, given: str, names: Collection[str]) -> str:
+    """A name, in any letter case and with or without its file's extension."""
+    spellings = (given.lower(), given.lower().removesuffix(PurePath(given).suffix.lower()))
+    for name in names:
+        if name.lower() in spellings:
+            return name
+    raise BadInputError(field, f"must be one of: {', '.join(map(ascii, names))}")
+
+
+def _upscalers(offer: Offer) -> list[str]:
+    return [offer.upscaler.name, LANCZOS] if offer.upscaler else [LANCZOS]
+
+
+def _check_prompt(field: str, prompt: str, max_chunks: int) -> None:
+    if re.search(r"<(lora|lyco):[^<>]+>", prompt):
+        raise BadInputError(field, "must not hold a <lora:...> tag: LoRAs are not supported")
+    if not all(abs(phrase.weight) <= _MAX_WEIGHT for phrase in prompts.parse(prompt)):
+        raise BadInputError(field, f"weights must be between -{_MAX_WEIGHT} and {_MAX_WEIGHT}")
+    if (count := len(prompts.chunks(prompt))) > max_chunks:
+        raise BadInputError(field, f"must be at most {max_chunks} chunks of 75 tokens, not {count}")
+
+
+def _size(
+    width: int | None, height: int | None, like: tuple[float, float], offer: Offer, prefix: str = ""
+) -> tuple[int, int]:
+    """Sides that are not given follow the shape, or the size, of `like`."""
+    limit, multiple = offer.settings.max_size, offer.model.family.size_multiple
+    given = {f"{prefix}width": width, f"{prefix}height": height}
+    for field, side in given.items():
+        _at_most(field, side or 0, limit)
+    factor = width / like[0] if width else height / like[1] if height else 1
+    sides = []
+    for (field, side), natural in zip(given.items(), like, strict=True):
+        sides.append(side or max(1, round(natural * factor) // multiple) * multiple)
+        if sides[-1] > limit:
+            raise BadInputError(field, f"would be {sides[-1]}; give one of at most {limit}")
+    return sides[0], sides[1]
+
+
+def _hires(options: HiresOptions, size: tuple[int, int], steps: int, offer: Offer) -> Hires:
+    if options.scale and (options.width or options.height):
+        raise BadInputError("hires.scale", "must be left out when width or height is given")
+    scale = options.scale or 2
+    return Hires(
+        *_size(options.width, options.height, (size[0] * scale, size[1] * scale), offer, "hires."),
+        steps=_at_most("hires.steps", options.steps or steps, offer.settings.max_steps),
+        strength=options.strength,
+        upscaler=_choose(
+            "hires.upscaler", options.upscaler, [*LATENT_UPSCALERS, *_upscalers(offer)]
+        ),
+    )
+
+
+def _drawing(request: Txt2Img, offer: Offer, source: Image.Image | None) -> Drawing:
+    model, limits, defaults = offer.model, offer.settings, offer.model.defaults
+    if request.model is not None:
+        _choose("model", request.model, [model.name])
+    if request.loras:
+        raise BadInputError("loras", "must be empty: LoRAs are not supported")
+    if request.guidance is not None and defaults.guidance is None:
+        raise BadInputError("guidance", "is for models with distilled guidance; use cfg_scale")
+    sampler = request.sampler or defaults.sampler
+    if request.eta is not None and SAMPLERS[sampler].eta is None:
+        names = ", ".join(name for name, facts in SAMPLERS.items() if facts.eta is not None)
+        raise BadInputError("eta", f"is only for the samplers {names}")
+    _check_prompt("prompt", request.prompt, limits.max_prompt_chunks)
+    _check_prompt("negative_prompt", request.negative_prompt, limits.max_prompt_chunks)
+    if source is None:
+        usual = min(model.default_size, limits.max_size // 8 * 8)
+        size = _size(request.width or usual, request.height or usual, (1, 1), offer)
+    else:
+        size = _size(request.width, request.height, source.size, offer)
+    steps = _at_most(
+        "steps", request.steps or min(defaults.steps, limits.max_steps), limits.max_steps
+    )
+    clip_skip = max(request.clip_skip or 1, model.family.clip_skip)
+    return Drawing(
+        prompt=request.prompt,
+        negative_prompt=request.negative_prompt,
+        width=size[0],
+        height=size[1],
+        steps=steps,
+        cfg_scale=defaults.cfg_scale if request.cfg_scale is None else request.cfg_scale,
+        guidance=defaults.guidance if request.guidance is None else request.guidance,
+        sampler=sampler,
+        scheduler=request.scheduler or SAMPLERS[sampler].scheduler,
+        eta=SAMPLERS[sampler].eta if request.eta is None else request.eta,
+        seed=secrets.randbits(32) if request.seed == -1 else request.seed,
+        clip_skip=_at_most("clip_skip", clip_skip, model.max_clip_skip),
+        rng=request.rng,
+        vae_tiling=request.vae_tiling,
+        hires=_hires(request.hires, size, steps, offer) if request.hires else None,
+    )
+
+
+def _redrawing(request: Img2Img, offer: Offer) -> Drawing:
+    megapixels = offer.settings.max_megapixels
+    source = flattened(uploads.open_picture(request.image, megapixels))
+    task = _drawing(request, offer, source)
+    mask = None if request.mask is None else uploads.open_mask(request.mask, megapixels)
+    usual = 1.0 if mask and offer.model.inpaints else 0.75
+    return replace(
+        task,
+        image=np.asarray(source.resize(task.final_size, Image.Resampling.LANCZOS)),
+        mask=np.asarray(mask.resize(task.final_size, Image.Resampling.BOX)) if mask else None,
+        strength=usual if request.strength is None else request.strength,
+    )
+
+
+def admit_drawing(request: Txt2Img, offer: Offer, file_format: Format) -> Admitted:
+    _at_most("count", request.count, offer.settings.max_count)
+    first = (
+        _redrawing(request, offer)
+        if isinstance(request, Img2Img)
+        else _drawing(request, offer, None)
+    )
+    tasks: list[Task] = []
+    for index in range(request.count):
+        task = replace(first, seed=first.seed + index)
+        output = Output(file_format, request.quality, infotext(task, offer.model))
+        if not parameters_fit(output):
+            raise BadInputError("format", "must be png or webp: JPEG cannot hold so long a prompt")
+        tasks.append(replace(task, output=output))
+    used = {
+        f.name: getattr(first, f.name)
+        for f in fields(first)
+        if f.name in type(request).model_fields
+    }
+    used |= {"image": None, "mask": None, "hires": first.hires and asdict(first.hires)}
+    used |= {"model": offer.model.name, "count": request.count, "format": file_format}
+    return Admitted(tasks, {name: value for name, value in used.items() if value is not None})
+
+
+def admit_upscaling(request: Upscale, offer: Offer, file_format: Format) -> Admitted:
+    names, megapixels = _upscalers(offer), offer.settings.max_megapixels
+    name = _choose("upscaler", request.upscaler or names[0], names)
+    model_scale = offer.upscaler.scale if offer.upscaler and name != LANCZOS else None
+    scale = request.scale or model_scale or _LANCZOS_SCALE
+    source = uploads.open_picture(request.image, megapixels)
+    width, height = (max(1, round(side * scale**request.repeats)) for side in source.size)
+    largest = source.width * source.height * max(scale, model_scale or 0) ** (2 * request.repeats)
+    if largest > megapixels * 10**6:
+        raise BadInputError(
+            "repeats" if request.repeats > 1 else "image",
+            f"the result would have {largest / 10**6:.0f} megapixels; the limit is {megapixels}",
+        )
+    if max(width, height) > (side := _LONGEST_SIDE.get(file_format, 2**31)):
+        raise BadInputError("format", f"must be png for a side above {side} pixels")
+    task = Upscaling(
+        image=np.asarray(source),
+        upscaler=name,
+        repeats=request.repeats,
+        width=width,
+        height=height,
+        output=Output(file_format, request.quality, str(source.info.get("parameters", ""))),
+    )
+    if not parameters_fit(task.output):
+        task = replace(task, output=Output(file_format, request.quality))
+    used = {"upscaler": name, "repeats": request.repeats, "scale": scale, "format": file_format}
+    return Admitted([task], used)

@@ -1,0 +1,51 @@
+"""A picture's settings, as the text that A1111 stores and many programs read."""
+
+import json
+from importlib.metadata import version
+
+from pipelines.catalog.parts import Model
+from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS
+from pipelines.catalog.tasks import Drawing
+
+VERSION = version("latentd")
+_UPSCALER_LABELS = {
+    "latent": "Latent",
+    "latent_bicubic": "Latent (bicubic)",
+    "latent_nearest": "Latent (nearest-exact)",
+    "lanczos": "Lanczos",
+}
+
+
+def _quoted(value: object) -> str:
+    text = str(value).encode(errors="replace").decode()  # a file's name need not be UTF-8
+    return json.dumps(text, ensure_ascii=False) if any(mark in text for mark in ",:\n") else text
+
+
+def infotext(task: Drawing, model: Model) -> str:
+    hires, sampler = task.hires, SAMPLERS[task.sampler]
+    pairs = {
+        "Steps": task.steps,
+        "Sampler": sampler.label,
+        "Schedule type": SCHEDULERS[task.scheduler],
+        "CFG scale": f"{task.cfg_scale:.15g}",
+        "Distilled CFG Scale": task.guidance,
+        "Seed": task.seed,
+        "Size": f"{task.width}x{task.height}",
+        "Model": model.name,
+        "VAE": model.vae_name,
+        "Denoising strength": hires.strength if hires and task.image is None else task.strength,
+        "Clip skip": task.clip_skip if task.clip_skip > 1 else None,
+        "RNG": "NV" if task.rng == "cuda" else "CPU",
+        "Eta": None if task.eta == sampler.eta else task.eta,
+    }
+    if hires:
+        pairs |= {
+            "Hires resize": f"{hires.width}x{hires.height}",
+            "Hires steps": hires.steps,
+            "Hires upscaler": _UPSCALER_LABELS.get(hires.upscaler, hires.upscaler),
+            "Hires strength": None if task.image is None else hires.strength,
+        }
+    pairs |= {"VAE tiling": task.vae_tiling or None, "Version": f"latentd {VERSION}"}
+    settings = ", ".join(f"{k}: {_quoted(v)}" for k, v in pairs.items() if v is not None)
+    negative = [f"Negative prompt: {task.negative_prompt}"] if task.negative_prompt else []
+    return "\n".join([task.prompt, *negative, settings])

@@ -1,0 +1,127 @@
+"""The requests and replies of the native API. Limits that are settings are checked at admission."""
+
+import base64
+import re
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+
+from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS, sampler_name, scheduler_name
+from pipelines.catalog.tasks import Format, Rng
+
+MAX_PROMPT_CHARACTERS = 50_000
+
+
+def _from_base64(given: Any) -> Any:
+    if not isinstance(given, str):
+        return given
+    text = "".join(re.sub(r"^\s*data:[^,]*,", "", given).split())
+    try:
+        return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
+    except ValueError:
+        raise ValueError("must be a picture in base64, or a file sent as multipart") from None
+
+
+def _spelt(normalise: Any) -> BeforeValidator:
+    return BeforeValidator(lambda given: normalise(given) if isinstance(given, str) else given)
+
+
+if TYPE_CHECKING:
+    SamplerName = str
+    SchedulerName = str
+else:
+    SamplerName = Annotated[Literal[*SAMPLERS], _spelt(sampler_name)]
+    SchedulerName = Annotated[Literal[*SCHEDULERS], _spelt(scheduler_name)]
+
+Upload = Annotated[
+    bytes,
+    BeforeValidator(_from_base64),
+    WithJsonSchema({"type": "string", "contentEncoding": "base64"}),
+]
+Side = Annotated[int, Field(ge=8, multiple_of=8)]
+Prompt = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS)]
+FormatName = Annotated[Format, _spelt(lambda name: name.lower().replace("jpg", "jpeg"))]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_default(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+
+
+class HiresOptions(Body):
+    """A second pass at a larger size."""
+
+    scale: float | None = Field(None, ge=1, le=16, description="Default 2. Not with a size.")
+    width: Side | None = Field(None, description="One side alone keeps the shape.")
+    height: Side | None = None
+    steps: int | None = Field(None, ge=1, description="Default: as in the first pass.")
+    strength: float = Field(0.7, ge=0.01, le=1)
+    upscaler: str = Field(
+        "latent",
+        description="latent, latent_bicubic, latent_nearest, lanczos, or the upscaler's name.",
+    )
+
+
+def _switch(given: Any) -> Any:
+    return ({} if given else None) if isinstance(given, bool) else given
+
+
+class PictureRequest(Body):
+    format: FormatName | None = Field(None, description="Default: what Accept names, else png.")
+    quality: int = Field(90, ge=1, le=100, description="For JPEG and WebP.")
+
+
+class Txt2Img(PictureRequest):
+    prompt: Prompt = Field(description="With A1111's weights and BREAK.")
+    negative_prompt: Prompt = ""
+    model: str | None = Field(None, description="The loaded model's name, as /devices shows it.")
+    width: Side | None = Field(None, description="Default: the model's.")
+    height: Side | None = None
+    steps: int | None = Field(None, ge=1, description="Default: the model's, usually 20.")
+    cfg_scale: float | None = Field(None, ge=0, le=100, description="Usually 7; 1 is no guidance.")
+    guidance: float | None = Field(None, ge=0, le=100, description="For models with it distilled.")
+    sampler: SamplerName | None = Field(None, description="Default: the model's, usually euler_a.")
+    scheduler: SchedulerName | None = Field(None, description="Default: the sampler's.")
+    eta: float | None = Field(None, ge=0, le=1, description="How much noise the sampler adds.")
+    seed: int = Field(-1, ge=-1, le=2**63 - 1, description="-1 is random. Image i uses seed + i.")
+    count: int = Field(1, ge=1)
+    clip_skip: int | None = Field(None, ge=1, description="The CLIP layer, counted from the end.")
+    rng: Rng = Field("cuda", description="Whose noise to reproduce. Both work on any device.")
+    vae_tiling: bool = False
+    hires: Annotated[HiresOptions | None, BeforeValidator(_switch)] = None
+    loras: list[Any] = Field([], description="LoRAs are not supported, so it must be empty.")
+
+
+class Img2Img(Txt2Img):
+    prompt: Prompt = Field("", description="With A1111's weights and BREAK.")
+    image: Upload
+    mask: Upload | None = Field(None, description="White is repainted.")
+    strength: float | None = Field(None, ge=0, le=1, description="Usually 0.75.")
+
+
+class Upscale(PictureRequest):
+    image: Upload
+    upscaler: str | None = Field(None, description="lanczos, or the loaded upscaler's name.")
+    repeats: int = Field(1, ge=1, le=8)
+    scale: float | None = Field(
+        None, gt=0, le=16, description="Of each repeat. Default: the model's, or 4 for Lanczos."
+    )
+
+
+class ImageReply(BaseModel):
+    data: str = Field(description="The file, in base64.")
+    seed: int | None
+    width: int
+    height: int
+
+
+class Reply(BaseModel):
+    images: list[ImageReply]
+    settings: dict[str, Any] = Field(description="The request with every default filled in.")
+    timings: dict[str, float] = Field(description="Seconds: in all, and the slowest per stage.")

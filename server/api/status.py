@@ -1,0 +1,117 @@
+"""The routes that say how the server is: probes, metrics and devices."""
+
+from fastapi import APIRouter, HTTPException, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import BaseModel, Field
+
+from server.service import Service
+
+router = APIRouter(tags=["status"])
+
+
+class Seat(BaseModel):
+    worker: int
+    component: str
+
+
+class DeviceStatus(BaseModel):
+    name: str = Field(examples=["cuda:0"])
+    description: str
+    memory: int = Field(description="In bytes.")
+    components: list[Seat]
+
+
+class WorkerStatus(BaseModel):
+    id: int
+    pid: int | None
+    state: str = Field(description="loading, ready or failed.")
+    error: str | None = Field(description="Why it cannot start.")
+    device: str
+    model: str
+    family: str
+    prediction: str | None
+    placement: dict[str, str] = Field(examples=[{"text_encoder": "cpu", "diffusion": "cuda:0"}])
+    precision: dict[str, dict[str, str]] = Field(description="By device.")
+    kernels: dict[str, dict[str, str]] = Field(description="By device: on, or off and why.")
+    threads: int
+    jobs: int
+    restarts: int
+
+
+class Status(BaseModel):
+    devices: list[DeviceStatus]
+    unavailable: dict[str, str] = Field(description="Back ends with no device, and why.")
+    workers: list[WorkerStatus]
+    upscaler: str | None
+
+
+def _service(request: Request) -> Service:
+    service: Service = request.app.state.service
+    return service
+
+
+@router.get("/devices")
+async def devices(request: Request) -> Status:
+    """The machine's devices, best first, and what sits on each."""
+    service = _service(request)
+    workers = [
+        WorkerStatus(
+            id=worker.assignment.plan.index,
+            pid=worker.child.pid if worker.child else None,
+            state=worker.state,
+            error=worker.error,
+            device=worker.assignment.plan.device.name,
+            model=worker.assignment.model.name,
+            family=worker.assignment.model.family.name,
+            prediction=worker.prediction,
+            placement={part: on.name for part, on in worker.assignment.plan.placement.items()},
+            precision=worker.tuning.precision,
+            kernels=worker.tuning.kernels,
+            threads=worker.assignment.plan.threads,
+            jobs=len(worker.jobs),
+            restarts=worker.restarts,
+        )
+        for worker in service.pool.workers
+    ]
+    found = [
+        DeviceStatus(
+            name=device.name,
+            description=device.description,
+            memory=device.memory,
+            components=[
+                Seat(worker=worker.id, component=part)
+                for worker in workers
+                for part, name in worker.placement.items()
+                if name == device.name
+            ],
+        )
+        for device in service.inventory.devices
+    ]
+    upscaler = service.pool.workers[0].assignment.upscaler if workers else None
+    return Status(
+        devices=found,
+        unavailable=service.inventory.unavailable,
+        workers=workers,
+        upscaler=upscaler.name if upscaler else None,
+    )
+
+
+@router.get("/healthz")
+async def healthz() -> dict[str, str]:
+    """Answers as long as the server runs, also while the model loads."""
+    return {"status": "ok"}
+
+
+@router.get("/readyz", responses={503: {"description": "No worker is ready"}})
+async def readyz(request: Request) -> dict[str, str]:
+    """Succeeds when at least one worker takes jobs."""
+    if not _service(request).pool.ready_workers:
+        raise HTTPException(503, "no worker is ready")
+    return {"status": "ready"}
+
+
+@router.get("/metrics", response_class=Response)
+async def metrics(request: Request) -> Response:
+    """Prometheus metrics."""
+    registry = _service(request).metrics.registry
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)

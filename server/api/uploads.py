@@ -1,0 +1,70 @@
+"""Decodes uploaded pictures to upright 8-bit sRGB."""
+
+import io
+from contextlib import suppress
+
+import numpy as np
+from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+
+from pipelines.catalog.compression import flattened
+from server.api.problems import BadInputError
+
+# Pillow opens more, but some formats run other programs (EPS) or are rarely exercised.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+
+
+def _decode(data: bytes, field: str, megapixels: int) -> Image.Image:
+    too_large = BadInputError(field, f"must have at most {megapixels} megapixels")
+    try:
+        picture = Image.open(io.BytesIO(data), formats=_FORMATS)
+        if picture.width * picture.height <= megapixels * 10**6:
+            picture.load()
+            return ImageOps.exif_transpose(picture)
+    except Image.DecompressionBombError:
+        pass
+    except Exception as error:  # decoders raise many types on damaged files
+        known = not isinstance(error, UnidentifiedImageError)
+        cause = f"is damaged ({error}); it " if known else ""
+        raise BadInputError(field, f"{cause}must be a picture in {', '.join(_FORMATS)}") from None
+    raise too_large
+
+
+def _eight_bit(picture: Image.Image) -> Image.Image:
+    """Pillow's own conversion would clip deep greys to white instead of scaling them."""
+    if not picture.mode.startswith(("I", "F")):
+        return picture
+    levels = np.asarray(picture) * 255.0 if picture.mode == "F" else np.asarray(picture) / 257
+    return Image.fromarray(np.nan_to_num(levels).round().clip(0, 255).astype(np.uint8))
+
+
+def _plain(picture: Image.Image) -> Image.Image:
+    picture = _eight_bit(picture)
+    return picture.convert("RGBA" if picture.has_transparency_data else "RGB")
+
+
+def open_picture(data: bytes, megapixels: int) -> Image.Image:
+    """RGB, or RGBA where the file has transparency."""
+    picture = _decode(data, "image", megapixels)
+    if (profile := picture.info.get("icc_profile")) and picture.mode in ("RGB", "RGBA", "CMYK"):
+        with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
+            mode = "RGB" if picture.mode == "CMYK" else picture.mode
+            srgb = ImageCms.createProfile("sRGB")
+            converted = ImageCms.profileToProfile(
+                picture, io.BytesIO(profile), srgb, outputMode=mode
+            )
+            if converted is not None:
+                converted.info, picture = picture.info, converted
+    return _plain(picture)
+
+
+def open_mask(data: bytes, megapixels: int) -> Image.Image:
+    """Grey. Transparent parts count as black, so white strokes on a clear layer work."""
+    picture = _plain(_decode(data, "mask", megapixels))
+    mask = flattened(picture, "black").convert("L")
+    if picture.mode == "RGBA" and not mask.getbbox():
+        alpha = np.asarray(picture.getchannel("A"))
+        if alpha.min() != alpha.max():
+            raise BadInputError(
+                "mask", "is drawn in transparency alone; paint white where to repaint"
+            )
+    return mask

@@ -1,0 +1,125 @@
+"""A worker process: one pipeline and its engine, at the far end of a pipe."""
+
+import logging
+import os
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from queue import SimpleQueue
+
+from devices.device import OutOfMemoryError
+from devices.runtime import Runtime
+from pipelines.calls import NotFiniteError, run_alone
+from pipelines.catalog.errors import ModelError, one_line
+from pipelines.catalog.tasks import Drawing, Picture
+from pipelines.engine import Engine
+from pipelines.jobs import perform
+from pipelines.pipeline import Pipeline, load_pipeline
+from server.pool import messages
+from server.pool.messages import Assignment, Report
+
+log = logging.getLogger(__name__)
+
+
+class _Reporter:
+    """Sends from a thread of its own, so that a large picture never holds up a device."""
+
+    def __init__(self, pipe: Connection, runtimes: dict[str, Runtime]) -> None:
+        self.outbox: SimpleQueue[Report] = SimpleQueue()
+        self._runtimes = runtimes
+        self._tuning: messages.Tuning | None = None
+        threading.Thread(target=self._send, args=[pipe], daemon=True).start()
+
+    def _send(self, pipe: Connection) -> None:
+        try:
+            while True:
+                pipe.send(self.outbox.get())
+        finally:
+            os._exit(1)  # a worker that cannot report would hold its jobs for ever
+
+    def report_tuning(self) -> None:
+        tuning = messages.Tuning(
+            {name: dict(runtime.kernels) for name, runtime in self._runtimes.items()},
+            {name: runtime.policy.describe() for name, runtime in self._runtimes.items()},
+        )
+        if tuning != self._tuning:
+            self._tuning = tuning
+            self.outbox.put(tuning)
+
+    def finished(self, job: int, result: Picture, timings: dict[str, float]) -> None:
+        self.outbox.put(messages.Finished(job, result, timings))
+
+    def failed(self, job: int, error: Exception) -> None:
+        cause: messages.Cause = "internal"
+        if isinstance(error, NotFiniteError):
+            cause = "not_finite"
+        elif isinstance(error, OutOfMemoryError | MemoryError):
+            cause = "out_of_memory"
+        log.error("Job %d failed: %s", job, error, exc_info=error if cause == "internal" else None)
+        self.outbox.put(messages.Failed(job, cause, one_line(error)))
+
+    def passed(self, stage: str, rows: int, seconds: float) -> None:
+        self.outbox.put(messages.Passed(stage, rows, seconds))
+        self.report_tuning()
+
+    def broke(self, error: Exception) -> None:
+        log.error("A device failed, so this worker ends", exc_info=error)
+        os._exit(1)
+
+
+def _warm_up(pipeline: Pipeline) -> None:
+    """Let a GPU load its kernels and record the graph for a lone picture of the default size."""
+    size = pipeline.model.default_size
+    task = Drawing(
+        prompt="",
+        width=size,
+        height=size,
+        steps=3,
+        cfg_scale=2,
+        sampler="euler",
+        scheduler="discrete",
+        seed=0,
+    )
+    try:
+        run_alone(perform(pipeline, task))
+    except (OutOfMemoryError, NotFiniteError) as error:  # other requests may still succeed
+        log.warning("Warm-up at %dx%d failed: %s", size, size, error)
+
+
+def _load(assignment: Assignment) -> tuple[Pipeline, dict[str, Runtime]]:
+    plan = assignment.plan
+    runtimes = {
+        device.name: Runtime(
+            device, assignment.precision, plan.memory_shares[device.name], assignment.tuned
+        )
+        for device in dict.fromkeys(plan.placement.values())
+    }
+    placed = {component: runtimes[device.name] for component, device in plan.placement.items()}
+    pipeline = load_pipeline(
+        assignment.model, placed, assignment.upscaler, assignment.max_native_size
+    )
+    if "cpu" not in (pipeline.diffusion.device, pipeline.vae_decode.device):
+        _warm_up(pipeline)
+    return pipeline, runtimes
+
+
+def serve(pipe: Connection, assignment: Assignment) -> None:
+    try:
+        pipeline, runtimes = _load(assignment)
+    except Exception as error:
+        log.debug("Loading failed", exc_info=True)
+        context = "" if isinstance(error, ModelError) else f"cannot load {assignment.model.name}: "
+        pipe.send(messages.CannotLoad(context + one_line(error)))
+        return
+    reporter = _Reporter(pipe, runtimes)
+    engine = Engine(reporter)
+    reporter.report_tuning()
+    reporter.outbox.put(messages.Ready(pipeline.model.prediction))
+    with suppress(EOFError, OSError):
+        while True:
+            match pipe.recv():
+                case messages.Start(job, task):
+                    engine.submit(job, perform(pipeline, task))
+                case messages.Cancel(job):
+                    engine.cancel(job)
+    os._exit(0)
