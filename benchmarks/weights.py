@@ -1,0 +1,170 @@
+"""Models with seeded random weights, which cost what trained ones cost to load and run."""
+
+import math
+import zlib
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from pipelines import networks
+from pipelines.catalog.families import FAMILIES, Family
+from pipelines.catalog.identify import UNET, VAE
+from pipelines.catalog.parts import Config, Naming, Part
+from pipelines.catalog.stored import Header
+from pipelines.weights.loading import build_empty
+from pipelines.weights.names import stored_name
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    family_name: str
+    unet: Config
+    vae: Config
+    clips: tuple[Config, ...]
+
+    @property
+    def family(self) -> Family:
+        return next(family for family in FAMILIES if family.name == self.family_name)
+
+
+def unet(channels: list[int], attention: list[bool], text_width: int, **more: Any) -> Config:
+    return {
+        "block_out_channels": channels,
+        "down_block_types": ["CrossAttnDownBlock2D" if a else "DownBlock2D" for a in attention],
+        "up_block_types": ["CrossAttnUpBlock2D" if a else "UpBlock2D" for a in attention[::-1]],
+        "cross_attention_dim": text_width,
+        "layers_per_block": 2,
+        "sample_size": 64,
+    } | more
+
+
+def vae(channels: list[int], layers: int, **more: Any) -> Config:
+    return {
+        "block_out_channels": channels,
+        "layers_per_block": layers,
+        "down_block_types": ["DownEncoderBlock2D"] * 4,
+        "up_block_types": ["UpDecoderBlock2D"] * 4,
+    } | more
+
+
+def clip(width: int, layers: int, activation: str) -> Config:
+    return {
+        "hidden_size": width,
+        "intermediate_size": 4 * width,
+        "num_hidden_layers": layers,
+        "num_attention_heads": width // 64,
+        "hidden_act": activation,
+        "projection_dim": width,
+    }
+
+
+def open_clip_heads(channels: list[int]) -> Config:
+    return {"attention_head_dim": [c // 64 for c in channels], "use_linear_projection": True}
+
+
+def size_embedding(inputs: int) -> Config:
+    return {
+        "addition_embed_type": "text_time",
+        "addition_time_embed_dim": 256,
+        "projection_class_embeddings_input_dim": inputs,
+    }
+
+
+_SD, _XL, _VAE = [320, 640, 1280, 1280], [320, 640, 1280], [128, 256, 512, 512]
+FULL_SIZE = {
+    "sd1": Blueprint(
+        "sd1", unet(_SD, [True] * 3 + [False], 768), vae(_VAE, 2), (clip(768, 12, "quick_gelu"),)
+    ),
+    "sd2": Blueprint(
+        "sd2",
+        unet(_SD, [True] * 3 + [False], 1024) | open_clip_heads(_SD),
+        vae(_VAE, 2),
+        (clip(1024, 23, "gelu"),),
+    ),
+    "sdxl": Blueprint(
+        "sdxl",
+        unet(_XL, [False, True, True], 2048, transformer_layers_per_block=[1, 2, 10])
+        | open_clip_heads(_XL)
+        | size_embedding(2816),
+        vae(_VAE, 2, scaling_factor=0.13025),
+        (clip(768, 12, "quick_gelu"), clip(1280, 32, "gelu")),
+    ),
+}
+
+
+def randomise(network: nn.Module, label: str, dtype: torch.dtype = torch.float32) -> Any:
+    """Activations stay near unit variance, so that the prompt matters. Values are exact in fp16."""
+    state = {}
+    for name, parameter in network.named_parameters():
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{label} {name}".encode()))
+        values = torch.randn(parameter.shape, generator=generator)
+        if values.ndim > 1:
+            values /= math.sqrt(values[0].numel())
+        else:
+            values = 0.02 * values if name.endswith("bias") else 1 + 0.05 * values
+        state[name] = values.half().to(dtype)
+    network.load_state_dict(state, assign=True)
+    return network.eval()
+
+
+def build(blueprint: Blueprint, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
+    """The networks, by their names in a diffusers folder."""
+    builders = {
+        "unet": partial(networks.build_unet, blueprint.unet),
+        "vae": partial(networks.build_vae, blueprint.vae),
+    }
+    for encoder, config in zip(blueprint.family.encoders, blueprint.clips, strict=True):
+        builders[encoder.folder] = partial(networks.build_clip, config, encoder.projected)
+    return {name: randomise(build_empty(each), name, dtype) for name, each in builders.items()}
+
+
+def renamed(network: nn.Module, config: Config, naming: Naming) -> dict[str, Tensor]:
+    """A network's tensors as a file with that naming holds them."""
+    part, pieces = Part(config, Header(Path(), {}), naming), dict[str, list[Tensor]]()
+    # OpenCLIP stacks query, key and value in that order, and CLIP declares the query last.
+    for name, tensor in sorted(network.state_dict().items(), key=lambda i: "q_proj" not in i[0]):
+        stored = stored_name(name, part)
+        if stored == "text_projection":
+            tensor = tensor.T
+        elif naming == "ldm_vae" and tensor.ndim == 2:
+            tensor = tensor[..., None, None]
+        pieces.setdefault(stored, []).append(tensor.half())
+    return {name: torch.cat(tensors).contiguous() for name, tensors in pieces.items()}
+
+
+def single_file(blueprint: Blueprint, built: dict[str, Any]) -> dict[str, Tensor]:
+    parts = {
+        UNET: renamed(built["unet"], blueprint.unet, "ldm_unet"),
+        VAE: renamed(built["vae"], blueprint.vae, "ldm_vae"),
+    }
+    for encoder, config in zip(blueprint.family.encoders, blueprint.clips, strict=True):
+        tensors = renamed(
+            built[encoder.folder], config, "open_clip" if encoder.open_clip else "clip"
+        )
+        if encoder.unused_layers:
+            first, spare = "resblocks.0.", f"resblocks.{config['num_hidden_layers']}."
+            tensors |= {
+                k.replace(first, spare): v.clone() for k, v in tensors.items() if first in k
+            }
+        parts[encoder.prefixes[0] + ("" if encoder.open_clip else "text_model.")] = tensors
+    return {prefix + k: v for prefix, tensors in parts.items() for k, v in tensors.items()}
+
+
+def full_size_file(family: str, folder: Path) -> Path:
+    path = folder / f"random-{family}.safetensors"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        blueprint, partial_path = FULL_SIZE[family], path.with_suffix(".partial")
+        tensors = single_file(blueprint, build(blueprint, torch.float16))
+        if projection := [name for name in tensors if name.endswith("text_projection")]:
+            # stable-diffusion.cpp applies it transposed; a symmetric one keeps that out of the way.
+            matrix = tensors[projection[0]]
+            tensors[projection[0]] = ((matrix + matrix.T) / math.sqrt(2)).contiguous()
+        save_file(tensors, partial_path)
+        partial_path.replace(path)
+    return path

@@ -1,0 +1,91 @@
+"""Loads pipelines and runs tasks in the test's own process."""
+
+import io
+from collections import defaultdict
+from functools import cache
+from queue import SimpleQueue
+
+import numpy as np
+from PIL import Image
+
+from devices.backends import Cpu
+from devices.runtime import Runtime
+from pipelines.calls import run_alone
+from pipelines.catalog import demo
+from pipelines.catalog.identify import identify
+from pipelines.catalog.samplers import SAMPLERS
+from pipelines.catalog.tasks import Drawing
+from pipelines.jobs import perform
+from pipelines.pipeline import load_pipeline
+
+SAME = 45  # dB
+[CPU] = Cpu().devices()
+
+
+def load(model, upscaler=None, device=CPU, max_native_size=None, **options):
+    runtime = Runtime(device, **options)
+    return load_pipeline(model, defaultdict(lambda: runtime), upscaler, max_native_size)
+
+
+@cache
+def demo_pipeline(precision="auto"):
+    return load(identify(demo.FOLDER), max_native_size=demo.NATIVE_SIZE, precision_name=precision)
+
+
+def task(sampler="euler", **changes):
+    usual = {
+        "prompt": "a red circle",
+        "negative_prompt": "blurry",
+        "width": 64,
+        "height": 64,
+        "steps": 5,
+        "cfg_scale": 4,
+        "scheduler": "simple",
+        "eta": SAMPLERS[sampler].eta,
+        "seed": 7,
+        "rng": "cpu",
+    }
+    return Drawing(sampler=sampler, **usual | changes)
+
+
+def opened(data):
+    return Image.open(io.BytesIO(data))
+
+
+def draw(pipeline, work):
+    return np.asarray(opened(run_alone(perform(pipeline, work)).data))
+
+
+def photo(width=64, height=64, seed=0):
+    """Smooth colours with no symmetry."""
+    coarse = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def saved(picture, file_format="png", **options):
+    file = io.BytesIO()
+    picture.save(file, file_format, **options)
+    return file.getvalue()
+
+
+class Recorder:
+    """Listens to an engine."""
+
+    def __init__(self):
+        self.endings, self.passes, self.on_pass = SimpleQueue(), [], lambda: None
+
+    def finished(self, job, result, timings):
+        self.endings.put((job, result))
+
+    def failed(self, job, error):
+        self.endings.put((job, error))
+
+    def passed(self, stage, rows, seconds):
+        self.passes.append((stage, rows))
+        self.on_pass()
+
+    def broke(self, error):
+        self.endings.put(("broke", error))
+
+    def wait(self, count):
+        return dict(self.endings.get(timeout=120) for _ in range(count))

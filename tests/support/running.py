@@ -1,0 +1,106 @@
+"""A real server in a process of its own."""
+
+import base64
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.drawing import opened, saved
+
+ROOT = Path(__file__).parents[2]
+LATENTD = (sys.executable, "-m", "server")
+
+
+def environment(*paths, **variables):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("LATENTD_")}
+    search = {"PYTHONPATH": os.pathsep.join(map(str, (*paths, ROOT)))} if paths else {}
+    return inherited | {"HF_HUB_OFFLINE": "1"} | search | variables
+
+
+def run(*arguments, env=None):
+    command = [*LATENTD, *map(str, arguments)]
+    return subprocess.run(
+        command, env=env or environment(), capture_output=True, text=True, timeout=120
+    )
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def encoded(picture):
+    return base64.b64encode(saved(picture)).decode()
+
+
+def pictures(response):
+    assert response.status_code == 200, response.text
+    return [opened(base64.b64decode(image["data"])) for image in response.json()["images"]]
+
+
+class Server:
+    def __init__(self, process, port, log):
+        self.process, self.port, self._log = process, port, log
+        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def answers(self, path):
+        assert self.process.poll() is None, self.output
+        try:
+            return self.http.get(path).status_code == 200
+        except httpx.ConnectError:
+            return False
+
+    def post(self, route, **fields):
+        return self.http.post(route, json=fields)
+
+    def workers(self):
+        return self.http.get("/devices").json()["workers"]
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
+
+    def send(self, route, **fields):
+        """A connection on which a request has been sent and nothing read."""
+        body, connection = json.dumps(fields), socket.create_connection(("127.0.0.1", self.port))
+        head = f"POST {route} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall((head + body).encode())
+        return connection
+
+
+@contextmanager
+def serving(*flags, env=None, program=LATENTD, wait_for="/readyz"):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*program, "serve", f"--port={port}", "--threads=1", *map(str, flags)]
+    with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
+        process = subprocess.Popen(
+            command, env=env or environment(), cwd=folder, stdout=log, stderr=log
+        )
+        server = Server(process, port, Path(log.name))
+        try:
+            until(lambda: server.answers(wait_for))
+            yield server
+        finally:
+            server.http.close()
+            process.kill()
+            process.wait()
