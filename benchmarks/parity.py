@@ -38,8 +38,9 @@ def main() -> None:
     parser.add_argument("--sd-cli", type=Path, required=True)
     parser.add_argument("--family", choices=CASES, action="append")
     parser.add_argument("--work", type=Path, default=Path("benchmarks/work"))
+    parser.add_argument("--threads", type=int, default=host.thread_quota())
     args = parser.parse_args()
-    threads, failures = host.thread_quota(), 0
+    threads, failures = args.threads, 0
     print("| Family | Case | dB | dB with one word changed |\n|---|---|---|---|")
     for family in args.family or CASES:
         prediction, cases = CASES[family]

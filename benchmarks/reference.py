@@ -21,6 +21,10 @@ class ClipTokenizer:
 
     def __init__(self, padding: int) -> None:
         self._encode, self._padding = Tokenizer().encode, padding
+        self.added_tokens_encoder: dict[str, int] = {}
+
+    def tokenize(self, text: str) -> list[str]:
+        return text.split()
 
     def __call__(self, texts: str | list[str], **options: Any) -> SimpleNamespace:
         listed = [texts] if isinstance(texts, str) else texts

@@ -6,6 +6,8 @@ import signal
 import threading
 from multiprocessing.connection import Connection
 
+from tqdm import tqdm
+
 from devices import host
 from server.logs import configure_logging
 from server.pool.messages import Assignment
@@ -36,6 +38,7 @@ def work(pipe: Connection, assignment: Assignment) -> None:
     _follow_parent()
     configure_logging(assignment.log_level, f"worker {assignment.plan.index}: ")
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(assignment.plan.threads)
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed worker would leak
     if assignment.plan.uses_cpu:
         host.keep_freed_memory()
     from server.worker import serve

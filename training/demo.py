@@ -55,7 +55,11 @@ def train_vae(steps: int, rng: random.Random) -> Any:
         latent = posterior.sample() + 0.1 * torch.randn_like(posterior.mean)
         drawn = vae.decode(latent).sample
         error = functional.mse_loss(drawn, wanted) + 0.3 * functional.l1_loss(drawn, wanted)
-        return torch.add(error, 2e-5 * posterior.kl().mean())
+        # Left free, the encoder hides colour in faint signals that the slightest noise drowns, and
+        # img2img forgets its picture at any strength. So three channels are tied to a thumbnail.
+        thumbnail = 2 * functional.avg_pool2d(wanted, 8) - 1
+        drift = functional.mse_loss(posterior.mean[:, :3], thumbnail)
+        return torch.add(error + 0.3 * drift, 2e-5 * posterior.kl().mean())
 
     fit("vae", vae, loss, steps, 4e-3)
     with torch.no_grad():
@@ -117,8 +121,8 @@ def train_denoiser(vae: Any, steps: int, rng: random.Random) -> tuple[Any, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("pipelines/demo"))
-    parser.add_argument("--vae-steps", type=int, default=1600)
-    parser.add_argument("--steps", type=int, default=3600)
+    parser.add_argument("--vae-steps", type=int, default=1800)
+    parser.add_argument("--steps", type=int, default=4000)
     args = parser.parse_args()
     torch.manual_seed(0)
     rng = random.Random(0)

@@ -1,0 +1,188 @@
+import random
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.reference import psnr
+from devices.device import OutOfMemoryError
+from pipelines.calls import Call, NotFiniteError, Stage
+from pipelines.catalog.identify import identify
+from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS
+from pipelines.catalog.tasks import Hires, Upscaling
+from pipelines.catalog.upscalers import identify_upscaler
+from pipelines.engine import Engine
+from pipelines.jobs import perform
+from tests.support.drawing import SAME, Recorder, draw, load, opened, photo, task
+
+PROMPTS = [
+    "a red circle",
+    "",
+    "a (blue:1.4) [square]",
+    "one BREAK two",
+    "cat " * 170,
+    "dog BREAK " * 5,
+]
+
+
+@pytest.fixture
+def heard():
+    return Recorder()
+
+
+@pytest.fixture
+def engine(heard):
+    running = Engine(heard)
+    yield running
+    running.close()
+
+
+def random_task(rng):
+    """Every option of a task belongs here."""
+    if rng.random() < 0.1:
+        image = np.asarray(photo(20, 12, rng.randrange(99)))
+        return Upscaling(
+            image=image, upscaler=rng.choice(["lanczos", "Double"]), repeats=1, width=40, height=24
+        )
+    sampler = rng.choice(list(SAMPLERS))
+    work = task(
+        sampler,
+        prompt=rng.choice(PROMPTS),
+        negative_prompt=rng.choice(PROMPTS),
+        width=rng.choice([64, 64, 64, 72]),
+        height=48,
+        steps=rng.randint(1, 6),
+        cfg_scale=rng.choice([1, 2.5, 7]),
+        scheduler=rng.choice(list(SCHEDULERS)),
+        eta=None if SAMPLERS[sampler].eta is None else rng.choice([0, 0.5, 1]),
+        seed=rng.randrange(2**63),
+        clip_skip=rng.randint(1, 3),
+        rng=rng.choice(["cuda", "cpu"]),
+        vae_tiling=rng.random() < 0.3,
+    )
+    if rng.random() < 0.3:
+        upscaler = rng.choice(["latent", "latent_bicubic", "lanczos", "Double"])
+        work = replace(work, hires=Hires(80, 64, rng.randint(1, 3), rng.uniform(0.2, 1), upscaler))
+    if rng.random() < 0.4:
+        image = photo(*work.final_size, rng.randrange(99))
+        mask = np.asarray(image.convert("L").point(lambda v: 255 * (v > 128)))
+        work = replace(
+            work, image=np.asarray(image), strength=rng.random(), mask=rng.choice([None, mask])
+        )
+    return work
+
+
+@pytest.mark.parametrize("name", ["sd1", "sd2_inpaint", "sdxl"])
+def test_any_mix_of_jobs_with_joins_and_cancels_equals_the_solo_runs(zoo, name, engine, heard):
+    pipeline = load(
+        replace(identify(zoo.file(name)), prediction="v"), identify_upscaler(zoo.upscaler())
+    )
+    rng = random.Random(name)
+    tasks = dict(enumerate(random_task(rng) for _ in range(24)))
+    waiting, doomed, cancelled = list(tasks), rng.sample(list(tasks), 6), []
+
+    def between_passes():
+        if waiting and rng.random() < 0.6:
+            job = waiting.pop()
+            engine.submit(job, perform(pipeline, tasks[job]))
+        if rng.random() < 0.3 and engine.cancel(job := rng.choice(doomed)):
+            cancelled.append(job)
+            heard.endings.put((job, None))
+
+    def keep_the_passes_coming():
+        while waiting:
+            yield [Call(Stage("tick", "cpu", lambda x: (x,)), {"x": torch.zeros(1)})]
+
+    heard.on_pass = between_passes
+    engine.submit(-1, keep_the_passes_coming())
+    results = heard.wait(len(tasks) + 1)
+    for job in tasks.keys() - cancelled:
+        assert psnr(opened(results[job].data), draw(pipeline, tasks[job])) >= SAME, tasks[job]
+    assert cancelled and heard.endings.empty()
+    assert max(rows for stage, rows in heard.passes if stage == "diffusion") > 4
+
+
+def test_different_prompts_samplers_and_step_counts_share_passes(zoo, engine, heard):
+    tasks = [
+        task("euler", steps=20),
+        task("heun", prompt="cat " * 100, steps=9),
+        task("unipc", steps=14),
+    ]
+    for job, work in enumerate(tasks):
+        engine.submit(job, perform(zoo.pipeline("sd1"), work))
+    heard.wait(3)
+    assert ("diffusion", 6) in heard.passes
+
+
+def test_a_nan_fails_its_own_job_only(zoo, engine, heard):
+    pipeline = zoo.pipeline("sd1")
+    engine.submit(1, perform(pipeline, task(steps=8)))
+    engine.submit(2, perform(pipeline, task(cfg_scale=1e38)))
+    results = heard.wait(2)
+    assert isinstance(results[2], NotFiniteError)
+    assert psnr(opened(results[1].data), draw(pipeline, task(steps=8))) >= SAME
+
+
+def counting(stage, passes, rows=1, width=1):
+    x = torch.zeros(1, width)
+    for _ in range(passes):
+        outputs = yield [Call(stage, {"x": x}, 1 / 8)] * rows
+        x = outputs[-1][0]
+    return x[0, 0].item()
+
+
+def test_keys_take_turns(engine, heard):
+    widths, both_in = [], threading.Barrier(2)
+
+    def run(x):
+        widths.append(x.shape[1])
+        return (x + 1,)
+
+    def job(width):
+        both_in.wait()
+        return (yield from counting(stage, 2000, width=width))
+
+    stage = Stage("net", "cpu", run)
+    engine.submit(1, job(1))
+    engine.submit(2, job(2))
+    assert heard.wait(2) == {1: 2000, 2: 2000}
+    assert "12" * 100 in "".join(map(str, widths))
+
+
+def test_stages_on_different_devices_overlap(engine, heard):
+    meeting = threading.Barrier(2, timeout=20)
+
+    def run(x):
+        meeting.wait()
+        return (x + 1,)
+
+    for job, device in enumerate("ab"):
+        engine.submit(job, counting(Stage("net", device, run), 3))
+    assert heard.wait(2) == {0: 3, 1: 3}
+
+
+def test_a_cancelled_job_gets_no_further_pass(engine, heard):
+    heard.on_pass = lambda: engine.cancel(1) and engine.submit(2, counting(stage, 3))
+    stage = Stage("net", "cpu", lambda x: (x + 1,))
+    engine.submit(1, counting(stage, 100))
+    assert heard.wait(1) == {2: 3}
+    assert heard.passes == [("net", 1)] * 4
+
+
+@pytest.mark.parametrize("fitting", [2, 0])
+def test_out_of_memory_shrinks_the_batch_and_then_fails_the_job(fitting, engine, heard):
+    def run(x):
+        if len(x) > fitting:
+            raise OutOfMemoryError
+        return (x + 1,)
+
+    engine.submit(1, counting(Stage("net", "cpu", run), 3, rows=8))
+    result = heard.wait(1)[1]
+    assert result == 3 if fitting else isinstance(result, OutOfMemoryError)
+
+
+def test_any_other_device_error_breaks_the_engine(engine, heard):
+    engine.submit(1, counting(Stage("net", "cpu", lambda x: 1 / 0), 1))
+    assert isinstance(heard.wait(1)["broke"], ZeroDivisionError)

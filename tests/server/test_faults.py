@@ -1,0 +1,129 @@
+"""Staying up. The server has one slot, so anything that holds it shows."""
+
+import contextlib
+import os
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from benchmarks.reference import psnr
+from tests.support.drawing import SAME
+from tests.support.running import encoded, pictures, serving, until
+
+QUICK = {"prompt": "a red circle", "width": 64, "height": 64, "steps": 3, "seed": 5}
+ENDLESS = QUICK | {"steps": 100_000}
+NOISE = encoded(Image.fromarray(np.random.default_rng(0).integers(0, 256, (128, 128, 3), np.uint8)))
+HUGE_REPLY = {"image": NOISE, "repeats": 2}
+
+
+@pytest.fixture(scope="module")
+def server():
+    flags = ("--device=cpu", "--max-batch=1", "--max-queue=2", "--max-steps=100000")
+    with serving(*flags, wait_for="/healthz") as running:
+        yield running
+
+
+@pytest.fixture
+def clients():
+    with ThreadPoolExecutor(4) as threads:
+        yield threads
+
+
+def steps_done(server):
+    return server.metric("latentd_pass_rows_count", stage="diffusion")
+
+
+def kill_worker(server):
+    pid = until(lambda: server.workers() and server.workers()[0]["pid"])
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: server.workers()[0]["pid"] != pid)
+
+
+def test_a_request_during_loading_is_answered_even_if_the_loading_worker_is_killed(server, clients):
+    assert server.http.get("/readyz").status_code == 503
+    reply = clients.submit(server.post, "/txt2img", **QUICK)
+    kill_worker(server)
+    assert pictures(reply.result())[0].size == (64, 64)
+
+
+def test_a_worker_killed_mid_job_is_restarted_and_the_job_finishes(server, clients):
+    fields, before = QUICK | {"steps": 60}, steps_done(server)
+    restarts = server.metric("latentd_worker_restarts_total")
+    reply = clients.submit(server.post, "/txt2img", **fields)
+    until(lambda: steps_done(server) > before)
+    kill_worker(server)
+    assert server.answers("/healthz") and not server.answers("/readyz")
+    assert psnr(pictures(reply.result())[0], pictures(server.post("/txt2img", **fields))[0]) >= SAME
+    assert server.metric("latentd_worker_restarts_total") == restarts + 1
+
+
+def test_a_worker_killed_mid_reply_is_restarted_and_the_job_finishes(server, clients):
+    until(lambda: server.answers("/readyz"))
+    worker, front = psutil.Process(server.workers()[0]["pid"]), psutil.Process(server.process.pid)
+    done = server.metric("latentd_jobs_total", outcome="done")
+    worker.suspend()
+    reply = clients.submit(server.post, "/upscale", **HUGE_REPLY)
+    until(lambda: server.metric("latentd_jobs_running"))
+    time.sleep(0.2)
+    # With the front stopped, the worker goes idle only once its reply has filled the pipe.
+    front.suspend()
+    worker.resume()
+    until(lambda: worker.cpu_percent(0.5) == 0)
+    worker.kill()
+    front.resume()
+    assert pictures(reply.result())[0].size == (2048, 2048)
+    assert server.metric("latentd_jobs_total", outcome="done") == done + 1
+    assert server.workers()[0]["pid"] != worker.pid
+
+
+def test_a_full_queue_is_a_429_and_hanging_up_frees_slot_and_queue(server):
+    cancelled = server.metric("latentd_jobs_total", outcome="cancelled")
+    with contextlib.ExitStack() as connections:
+        connections.enter_context(server.send("/txt2img", **ENDLESS))
+        until(lambda: server.metric("latentd_jobs_running") == 1)
+        connections.enter_context(server.send("/txt2img", **ENDLESS, count=2))
+        until(lambda: server.metric("latentd_jobs_queued") == 2)
+        refused = server.post("/txt2img", **QUICK)
+        assert refused.status_code == 429 and int(refused.headers["Retry-After"]) > 0
+        assert server.answers("/readyz")
+    until(lambda: server.metric("latentd_jobs_total", outcome="cancelled") == cancelled + 3)
+    assert pictures(server.post("/txt2img", **QUICK))
+    before = steps_done(server)
+    assert pictures(server.post("/txt2img", **QUICK))
+    assert steps_done(server) == before + QUICK["steps"]
+
+
+def test_clients_that_stop_reading_or_sending_stall_nobody(server):
+    done = server.metric("latentd_jobs_total", outcome="done")
+    with (
+        server.send("/upscale", **HUGE_REPLY),
+        socket.create_connection(("127.0.0.1", server.port)) as mute,
+    ):
+        mute.sendall(b"POST /txt2img HTTP/1.1\r\nHost: test\r\nContent-Length: 99\r\n\r\n{")
+        until(lambda: server.metric("latentd_jobs_total", outcome="done") > done)
+        assert pictures(server.post("/txt2img", **QUICK))
+    until(lambda: server.metric("latentd_requests_total", status="499"))
+    assert "Traceback" not in server.output
+
+
+def test_sigterm_finishes_running_requests_and_leaves_no_process(server, clients):
+    family, before = psutil.Process(server.process.pid).children(recursive=True), steps_done(server)
+    reply = clients.submit(server.post, "/txt2img", **QUICK | {"steps": 60})
+    until(lambda: steps_done(server) > before)
+    server.process.terminate()
+    assert pictures(reply.result())
+    assert server.process.wait(30) == 0
+    until(lambda: all(map(has_ended, family)))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

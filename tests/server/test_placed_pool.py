@@ -1,0 +1,71 @@
+"""Two workers, placed by a settings file on test devices whose tensors refuse to mix."""
+
+import pytest
+
+from benchmarks.reference import psnr
+from tests.support.drawing import SAME, draw, task
+from tests.support.fake_backend import GREEDY_WIDTH, POISON_WIDTH
+from tests.support.running import environment, pictures, serving, until
+
+FIELDS = {
+    "prompt": "a red circle",
+    "negative_prompt": "blurry",
+    "width": 64,
+    "height": 64,
+    "steps": 5,
+}
+FIELDS |= {"cfg_scale": 4, "sampler": "euler", "scheduler": "simple", "rng": "cpu", "seed": 7}
+SETTINGS = """
+max_native_size = 64
+
+[[workers]]
+device = "fake:0"
+[workers.placement]
+text_encoders = ["fake:2", "cpu"]
+vae = "FAKE3"
+
+[[workers]]
+device = "fake:1"
+"""
+
+
+@pytest.fixture(scope="module")
+def server(zoo, plugin_folder):
+    (plugin_folder / "latentd.toml").write_text(SETTINGS)
+    env = environment(plugin_folder, LATENTD_MODEL=str(zoo.file("sdxl")))
+    with serving("--config", plugin_folder / "latentd.toml", env=env) as running:
+        until(lambda: all(worker["state"] == "ready" for worker in running.workers()))
+        yield running
+
+
+def test_devices_shows_what_sits_on_each(server):
+    status = server.http.get("/devices").json()
+    seats = {
+        d["name"]: [(s["worker"], s["component"]) for s in d["components"]]
+        for d in status["devices"]
+    }
+    assert seats["fake:0"] == [(0, "diffusion")] and seats["fake:3"] == [(0, "vae")]
+    assert seats["fake:2"] == [(0, "text_encoder")] and seats["cpu"] == [(0, "text_encoder_2")]
+    assert len(seats["fake:1"]) == 4 and "absent_driver" in status["unavailable"]["broken"]
+
+
+def test_one_requests_pictures_spread_over_both_workers_and_match_the_cpus(server, zoo):
+    drawn = pictures(server.post("/txt2img", **FIELDS, count=2))
+    for seed, picture in enumerate(drawn, 7):
+        assert psnr(picture, draw(zoo.pipeline("sdxl"), task(seed=seed))) >= SAME
+    passes = server.metric("latentd_pass_rows_count", stage="diffusion")
+    assert passes == server.metric("latentd_pass_rows_bucket", stage="diffusion", le="2.0") == 10
+
+
+def test_out_of_memory_fails_the_job_and_spares_the_worker(server):
+    response = server.post("/txt2img", **FIELDS | {"width": 8 * GREEDY_WIDTH})
+    assert (response.status_code, response.json()["cause"]) == (507, "out_of_memory")
+    assert pictures(server.post("/txt2img", **FIELDS))
+    assert [worker["restarts"] for worker in server.workers()] == [0, 0]
+
+
+def test_a_device_error_ends_the_worker(server):
+    pid = server.workers()[0]["pid"]
+    with server.send("/txt2img", **FIELDS | {"width": 8 * POISON_WIDTH}):
+        until(lambda: server.workers()[0]["pid"] != pid)
+    assert "device-side assert" in server.output

@@ -1,0 +1,104 @@
+import pytest
+
+from devices.device import Device, Inventory, UnknownDeviceError
+from pipelines.catalog.identify import identify
+from server.pool.plans import plan_workers
+from server.settings import Settings, StartupError, load_settings
+from tests.support.running import ROOT
+
+CPU = Device("cpu", "", 64)
+TWO_CARDS = Inventory([Device("cuda:0", "", 24), Device("cuda:1", "", 8), CPU])
+
+
+@pytest.fixture
+def toml(tmp_path):
+    def written(text):
+        (tmp_path / "a.toml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+        return tmp_path / "a.toml"
+
+    return written
+
+
+@pytest.fixture
+def plan(zoo):
+    def planned(inventory=TWO_CARDS, config=None, **flags):
+        return plan_workers(
+            load_settings(flags, config), inventory, identify(zoo.file("sdxl")), None
+        )
+
+    return planned
+
+
+def seats(plans):
+    return [" ".join(device.name for device in plan.placement.values()) for plan in plans]
+
+
+def test_flags_win_over_the_environment_which_wins_over_the_file(toml, monkeypatch):
+    monkeypatch.setenv("LATENTD_MAX_BATCH", "2")
+    monkeypatch.setenv("LATENTD_MAX_COUNT", "2")
+    monkeypatch.setenv("LATENTD_DEVICE", "cuda:0, cuda:1")
+    monkeypatch.setenv("LATENTD_PLACE", "te=cpu")
+    settings = load_settings(
+        {"max_count": "3"}, toml("max_queue = 1\nmax_batch = 1\nmax_count = 1\n")
+    )
+    assert (settings.max_queue, settings.max_batch, settings.max_count) == (1, 2, 3)
+    assert (settings.device, settings.place.text_encoders) == (["cuda:0", "cuda:1"], "cpu")
+
+
+def test_the_port_variable_that_kubernetes_injects_is_ignored(monkeypatch):
+    monkeypatch.setenv("LATENTD_PORT", "tcp://10.0.0.1:80")
+    assert load_settings({}).port == 7860
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("modle = 'a'", "modle: no such setting"),
+        ("port = 'x'", "port: .*integer"),
+        ("place = 'gpu=cpu'", "no component 'gpu'.*diffusion"),
+        ("place = 'cpu'", "component=device"),
+        ("[[workers]]\ndevce = 'cpu'", "workers.0.dev"),
+        ("model = ", "not valid TOML"),
+    ],
+)
+def test_bad_settings_are_named(toml, text, message):
+    with pytest.raises(StartupError, match=message):
+        load_settings({}, toml(text))
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ({}, ["cuda:0 cuda:0 cuda:0 cuda:0", "cuda:1 cuda:1 cuda:1 cuda:1"]),
+        ({"inventory": Inventory([CPU])}, ["cpu cpu cpu cpu"]),
+        ({"place": "te=cpu,vae=CUDA1"}, ["cpu cpu cuda:0 cuda:1"]),
+        ({"place": "unet=cuda:1"}, ["cuda:1 cuda:1 cuda:1 cuda:1"]),
+        ({"place": "te=cpu+cuda:0", "device": ["cuda:1"]}, ["cpu cuda:0 cuda:1 cuda:1"]),
+    ],
+)
+def test_placement(plan, flags, expected):
+    assert seats(plan(**flags)) == expected
+
+
+def test_flags_override_the_files_workers(plan, toml):
+    config = toml("[[workers]]\ndevice = 'cuda:0'\n[workers.placement]\nvae = 'cuda:1'\nte = 'cpu'")
+    assert seats(plan(config=config, place="vae=cpu")) == ["cpu cpu cuda:0 cpu"]
+    assert seats(plan(config=config, device=["cpu"])) == ["cpu cpu cpu cpu"]
+
+
+def test_shared_devices_and_threads_are_divided(plan):
+    first, second = plan(device=["cuda:0", "cuda:1"], place="te=cpu,vae=cuda:1", threads=8)
+    assert (first.threads, first.memory_shares["cpu"], first.memory_shares["cuda:0"]) == (4, 0.5, 1)
+    assert first.memory_shares["cuda:1"] < second.memory_shares["cuda:1"] < 1
+
+
+def test_wrong_placements_are_refused(plan):
+    with pytest.raises(UnknownDeviceError, match="cuda:0, cuda:1, cpu"):
+        plan(place="upscaler=cuda:2")
+    with pytest.raises(StartupError, match="3 devices, but the model has 2"):
+        plan(place="te=cpu+cpu+cpu")
+
+
+def test_every_setting_is_documented():
+    manual = (ROOT / "docs/settings.md").read_text()
+    assert [name for name in Settings.model_fields if f"`{name}`" not in manual] == []

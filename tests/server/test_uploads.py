@@ -1,0 +1,72 @@
+"""Pictures as people really save them give the clean file's pixels."""
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image, ImageCms
+
+from benchmarks.reference import psnr
+from server.api.problems import BadInputError
+from server.api.uploads import open_mask, open_picture
+from tests.support.drawing import photo, saved
+
+CLEAN = photo(96, 64)
+GREY = CLEAN.convert("L")
+ROTATED = Image.Exif()
+ROTATED[ExifTags.Base.Orientation] = 6
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+# The same profile with its red and green primaries exchanged.
+SWAPPED = SRGB.replace(b"rXYZ", b"?XYZ").replace(b"gXYZ", b"rXYZ").replace(b"?XYZ", b"gXYZ")
+RED, GREEN, BLUE = CLEAN.split()
+
+PICTURES = {
+    "phone": (saved(CLEAN.rotate(90, expand=True), "jpeg", quality=98, exif=ROTATED), CLEAN),
+    "cmyk": (saved(CLEAN.convert("CMYK"), "jpeg", quality=98), CLEAN),
+    "palette": (saved(CLEAN.quantize()), CLEAN.quantize()),
+    "grey": (saved(GREY), GREY),
+    "16-bit": (saved(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)), GREY),
+    "webp": (saved(CLEAN, "webp", lossless=True), CLEAN),
+    "profile": (saved(Image.merge("RGB", (GREEN, RED, BLUE)), icc_profile=SWAPPED), CLEAN),
+    "broken profile": (saved(CLEAN, icc_profile=b"nonsense"), CLEAN),
+}
+
+
+@pytest.mark.parametrize("name", PICTURES)
+def test_pictures(name):
+    data, expected = PICTURES[name]
+    assert psnr(open_picture(data, 1), expected.convert("RGB")) > 33
+
+
+@pytest.mark.parametrize("mode", ["P", "L", "RGB"])
+def test_a_transparent_colour_becomes_alpha(mode):
+    picture = Image.frombytes("L", (2, 1), bytes([0, 9])).convert(mode)
+    data = saved(picture, transparency=picture.getpixel((1, 0)), icc_profile=SRGB)
+    assert np.asarray(open_picture(data, 1))[0, :, 3].tolist() == [255, 0]
+
+
+@pytest.mark.parametrize(
+    ("mode", "keep", "repaint"),
+    [
+        ("1", 0, 1),
+        ("RGB", "black", "white"),
+        ("RGBA", "black", "white"),
+        ("RGBA", "#ffffff00", "white"),
+        ("I;16", 0, 65535),
+    ],
+)
+def test_masks(mode, keep, repaint):
+    mask = Image.new(mode, (2, 1), keep)
+    mask.paste(Image.new(mode, (1, 1), repaint), (1, 0))
+    assert np.asarray(open_mask(saved(mask), 1)).tolist() == [[0, 255]]
+
+
+def test_a_mask_with_no_white_but_a_shape_in_its_alpha_is_refused():
+    mask = Image.new("RGBA", (2, 1))
+    mask.putpixel((0, 0), (0, 0, 0, 255))
+    with pytest.raises(BadInputError, match="paint white"):
+        open_mask(saved(mask), 1)
+
+
+@pytest.mark.parametrize("side", [1001, 20_000])
+def test_too_many_pixels_are_refused(side):
+    with pytest.raises(BadInputError, match="1 megapixels"):
+        open_picture(saved(Image.new("1", (side, side))), 1)
