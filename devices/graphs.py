@@ -1,6 +1,5 @@
 """CUDA graphs: a forward pass recorded once per input shape, then replayed in one launch."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +13,8 @@ Outputs = tuple[Tensor, ...]
 Replay = Callable[[], None]
 Recorder = Callable[[Callable[[], Outputs]], tuple[Replay, Outputs]]
 
-MAX_GRAPHS = 24
+MAX_GRAPHS = 48
+_SHAPES_REMEMBERED = 4096
 
 
 class CudaRecorder:
@@ -50,41 +50,50 @@ class Graphed:
     def __init__(
         self,
         forward: Callable[..., Outputs],
-        record: Recorder,
+        new_recorder: Callable[[], Recorder],
         give_up: Callable[[Exception], None],
     ) -> None:
-        self._forward, self._give_up = forward, give_up
-        self._record: Recorder | None = record
-        self._graphs: OrderedDict[Hashable, _Graph | None] = OrderedDict()
+        self._forward, self._new_recorder, self._give_up = forward, new_recorder, give_up
+        self._record: Recorder | None = None
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._recordable: dict[Hashable, bool] = {}  # the shapes seen so far
+
+    def drop(self) -> bool:
+        """Free the graphs, and say whether there were any.
+
+        They go all together: destroying one frees the cuBLAS workspace that the others still use.
+        """
+        had_any = bool(self._graphs)
+        self._graphs, self._record = {}, None
+        return had_any
 
     def __call__(self, **inputs: Any) -> Outputs:
-        if self._record is None:
-            return self._forward(**inputs)
         key = tuple((k, v.shape if isinstance(v, Tensor) else v) for k, v in inputs.items())
-        seen = key in self._graphs
-        graph = self._graphs.setdefault(key, None)
-        self._graphs.move_to_end(key)
-        if graph is not None:
+        if graph := self._graphs.get(key):
             for name, value in inputs.items():
                 if isinstance(value, Tensor):
                     graph.inputs[name].copy_(value)
             graph.replay()
             return tuple(output.clone() for output in graph.outputs)
-        if len(self._graphs) > MAX_GRAPHS:
-            self._graphs.popitem(last=False)
         plain = self._forward(**inputs)
-        if seen and all(output.isfinite().all() for output in plain):
+        if key not in self._recordable:
+            if len(self._recordable) >= _SHAPES_REMEMBERED:
+                self._recordable.clear()
+            self._recordable[key] = True
+        elif self._recordable[key] and all(output.isfinite().all() for output in plain):
+            if len(self._graphs) >= MAX_GRAPHS:
+                self.drop()
             try:
-                self._graphs[key] = self._capture(self._record, inputs, plain)
-            except torch.OutOfMemoryError:
-                raise
+                self._graphs[key] = self._capture(inputs, plain)
             except Exception as error:
-                self._record = None
-                self._graphs.clear()
-                self._give_up(error)
+                self.drop()
+                self._recordable[key] = False
+                if not isinstance(error, torch.OutOfMemoryError):
+                    self._give_up(error)
         return plain
 
-    def _capture(self, record: Recorder, inputs: dict[str, Any], plain: Outputs) -> _Graph:
+    def _capture(self, inputs: dict[str, Any], plain: Outputs) -> _Graph:
+        record = self._record = self._record or self._new_recorder()
         fixed = {k: v.clone() if isinstance(v, Tensor) else v for k, v in inputs.items()}
         replay, outputs = record(lambda: self._forward(**fixed))
         replay()

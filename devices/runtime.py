@@ -33,6 +33,7 @@ class Runtime:
         self.backend = backend = discovery.backends()[device.backend]()
         self.allowance = Allowance(int(device.memory * memory_share * FAST_WEIGHTS_SHARE))
         self.kernels = dict.fromkeys(backend.kernels, "on" if tuned else "off: by setting")
+        self.graphed: list[Graphed] = []
         self._checked: set[torch.dtype] = set()
         with backend.current(device):
             if memory_share < 1:
@@ -71,7 +72,17 @@ class Runtime:
             allowance = self.allowance if self.uses("winograd") else None
             kernels = Kernels(partial(self.upload, dtype), self.uses("channels_last"), allowance)
             placed = install(module.eval(), kernels, progress)
-        return Runner(self, placed, dtype, repeated, exact_inputs)
+        graphed = None
+        if repeated and self.uses("cuda_graphs"):
+            graphed = Graphed(placed, CudaRecorder, partial(self.turn_off, "cuda_graphs"))
+            self.graphed.append(graphed)
+        return Runner(self, placed, graphed, dtype, exact_inputs)
+
+    def free_memory(self) -> bool:
+        """Say whether more was freed than the allocator frees by itself before it gives up."""
+        dropped = sum(graphed.drop() for graphed in self.graphed)
+        self.backend.release_memory()
+        return dropped > 0
 
     def _check_kernels(self, dtype: torch.dtype) -> None:
         if dtype in self._checked:
@@ -100,40 +111,33 @@ class Runner:
         self,
         runtime: Runtime,
         module: nn.Module,
+        graphed: Graphed | None,
         dtype: torch.dtype,
-        repeated: bool,
         exact_inputs: Collection[str],
     ) -> None:
         self.runtime, self.dtype = runtime, dtype
-        self._module, self._repeated, self._exact_inputs = module, repeated, exact_inputs
-        self._graphed: Graphed | None = None
+        self._module, self._graphed, self._exact_inputs = module, graphed, exact_inputs
 
     def __call__(self, **inputs: Any) -> Outputs:
         runtime, backend = self.runtime, self.runtime.backend
         fused = runtime.uses("fused_attention")
         attention = nullcontext() if fused else sdpa_kernel(SDPBackend.MATH)
         with backend.current(runtime.device), torch.inference_mode(), attention:
-            try:
-                return self._run(inputs)
-            except Exception as error:
-                if not backend.is_out_of_memory(error):
-                    raise
-            # Past the handler, the traceback no longer holds the failed pass's activations.
-            self._graphed = None
-            backend.release_memory()
-            raise OutOfMemoryError(f"{runtime.device.name} ran out of memory")
+            while True:
+                try:
+                    return self._run(inputs)
+                except Exception as error:
+                    if not backend.is_out_of_memory(error):
+                        raise
+                # Past the handler, the traceback no longer holds the failed pass's activations.
+                if not runtime.free_memory():
+                    raise OutOfMemoryError(f"{runtime.device.name} ran out of memory")
 
     def _run(self, inputs: dict[str, Any]) -> Outputs:
+        runtime, uploaded = self.runtime, dict(inputs)
         for name, value in inputs.items():
             if isinstance(value, Tensor):
                 dtype = torch.float32 if name in self._exact_inputs else self.dtype
-                inputs = inputs | {name: self.runtime.upload(dtype, value)}
-        return tuple(map(self.runtime.backend.download, self._forward()(**inputs)))
-
-    def _forward(self) -> Callable[..., Outputs]:
-        if not (self._repeated and self.runtime.uses("cuda_graphs")):
-            return self._module
-        if self._graphed is None:
-            give_up = partial(self.runtime.turn_off, "cuda_graphs")
-            self._graphed = Graphed(self._module, CudaRecorder(), give_up)
-        return self._graphed
+                uploaded[name] = runtime.upload(dtype, value)
+        forward = self._graphed if self._graphed and runtime.uses("cuda_graphs") else self._module
+        return tuple(map(runtime.backend.download, forward(**uploaded)))

@@ -6,7 +6,7 @@ from pipelines.catalog.parts import Config, Naming, Part
 from pipelines.catalog.stored import Header
 
 _HEAD_WIDTH = 64
-_CLIP_BAGGAGE = r"(text_model\.)?embeddings\.position_ids|logit_scale|attn_mask"
+_CLIP_BAGGAGE = r".*\.position_ids$|logit_scale|attn_mask"
 
 
 def unet_part(header: Header, family: Family) -> Part:
@@ -74,7 +74,7 @@ def text_encoder_part(header: Header, encoder: Encoder, config: Config | None = 
     if "token_embedding.weight" in header or header.has("transformer.resblocks."):
         naming: Naming = "open_clip"
         table, layer, widening = "token_embedding", "transformer.resblocks.", "mlp.c_fc"
-        layers = header.count(layer) - encoder.unused_layers
+        layers = min(header.count(layer), encoder.used_layers or header.count(layer))
         header = header.without(rf"transformer\.resblocks\.{layers}\.")
     else:
         naming = "clip"

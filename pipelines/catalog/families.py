@@ -9,7 +9,8 @@ class Encoder:
     folder: str  # where a diffusers folder does
     open_clip: bool = False  # OpenCLIP's tensor names, activation and padding
     projected: bool = False  # it supplies the pooled vector
-    unused_layers: int = 0  # final layers that single files hold and the model never runs
+    unused_layers: int = 0  # final layers that the model never runs, and some files leave out
+    used_layers: int | None = None  # set with the above
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ FAMILIES = (
                 "text_encoder",
                 open_clip=True,
                 unused_layers=1,
+                used_layers=23,
             ),
         ),
         size=512,

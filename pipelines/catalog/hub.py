@@ -4,7 +4,6 @@ import re
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
-from huggingface_hub.errors import LocalEntryNotFoundError
 
 from pipelines.catalog.errors import ModelError, one_line
 from pipelines.catalog.folders import weight_files
@@ -41,21 +40,20 @@ def _cached(repo: str) -> list[str]:
     return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
 
 
-def _fetch(repo: str, name: str) -> Path:
-    try:
-        return Path(huggingface_hub.hf_hub_download(repo, name, local_files_only=True))
-    except LocalEntryNotFoundError:
-        return Path(huggingface_hub.hf_hub_download(repo, name))
+def _fetch(repo: str, name: str, *, offline: bool = False) -> Path:
+    return Path(huggingface_hub.hf_hub_download(repo, name, local_files_only=offline))
 
 
 def _download(repo: str, folders: tuple[str, ...]) -> Path:
     try:
-        names = huggingface_hub.list_repo_files(repo)
+        names, offline = huggingface_hub.list_repo_files(repo), False
     except Exception:  # offline or refused: what was downloaded before still serves
-        if not (names := _cached(repo)):
+        names, offline = _cached(repo), True
+        if not names:
             raise
     chosen = _choose(repo, names, folders)
-    paths = [_fetch(repo, name) for name in chosen]
+    # Online, cached files are asked for too, which links them into the newest snapshot.
+    paths = [_fetch(repo, name, offline=offline) for name in chosen]
     return paths[0] if len(paths) == 1 else paths[-1].parents[chosen[-1].count("/")]
 
 

@@ -15,7 +15,8 @@ UNET, VAE = "model.diffusion_model.", "first_stage_model."
 _BAGGAGE = (
     r"model_ema\.|embedding_manager\.|denoiser\.|v_pred$|ztsnr$|posterior_"
     r"|\w*(alphas_cumprod\w*|betas|logvar|lvlb_weights|sigmas)$"
-    r"|cond_stage_model\.(logit_scale|text_projection)"
+    r"|ddim_|(cond_stage_model|conditioner\.embedders\.\d)\.(logit_scale|text_projection)"
+    r"|.*\.position_ids$"
 )
 _LOOKALIKES = {
     r"lora_(down|A)|hada_w1|lokr_w1": "a LoRA",

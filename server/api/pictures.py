@@ -45,6 +45,7 @@ async def _while_connected(request: Request, answering: Awaitable[Response]) -> 
 async def _make(service: Service, body: R, admit: Admit[R], accept: str) -> Response:
     started = time.monotonic()
     file_format, bare = negotiate(accept, body)
+    service.pool.require_room()  # before any time goes into decoding uploads
     admitted = await asyncio.to_thread(admit, body, await service.offer(), file_format)
     outcomes = service.pool.submit(admitted.tasks)
     try:

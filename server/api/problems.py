@@ -50,6 +50,7 @@ def problem_response(error: Exception) -> Response:
             status, detail, headers = error.status_code, error.detail, error.headers
         case _:
             status, detail = 500, "an internal error occurred; the server's log has the details"
+            cause = "internal"
     problem = ProblemDetails(
         title=HTTPStatus(status).phrase, status=status, detail=detail, errors=errors, cause=cause
     )

@@ -44,6 +44,12 @@ def _default_devices(inventory: Inventory, placed: dict[str, Device]) -> list[De
     )
 
 
+def _memory_share(device: Device, own: int, everyones: list[int]) -> float:
+    """A worker's weights, and an equal part of what all the weights leave free to work in."""
+    free = max(0, device.memory - sum(everyones))
+    return (own + free / len(everyones)) / (sum(everyones) + free)
+
+
 def plan_workers(
     settings: Settings, inventory: Inventory, model: Model, upscaler: Upscaler | None
 ) -> list[WorkerPlan]:
@@ -59,20 +65,24 @@ def plan_workers(
     for worker, home in zip(workers, homes, strict=True):
         named = _named(worker.placement, encoders, inventory) | common
         placements.append({component: named.get(component, home) for component in parts})
-        load: Counter[str] = Counter()
+        load: Counter[Device] = Counter()
         for component, device in placements[-1].items():
-            load[device.name] += parts[component].header.parameters
+            full = settings.precision == "fp32" or (settings.precision, device.name) == (
+                "auto",
+                "cpu",
+            )
+            load[device] += parts[component].header.parameters * (4 if full else 2)
         loads.append(load)
-    total = sum(loads, Counter[str]())
     threads = settings.threads or host.thread_quota()
-    sharing = sum("cpu" in load for load in loads)
-    return [
-        WorkerPlan(
-            index,
-            home,
-            placement,
-            {name: size / total[name] for name, size in load.items()},
-            max(1, threads // (sharing if "cpu" in load else len(loads))),
-        )
-        for index, (home, placement, load) in enumerate(zip(homes, placements, loads, strict=True))
-    ]
+    on_cpu = [any(device.name == "cpu" for device in load) for load in loads]
+    plans = []
+    for index, load in enumerate(loads):
+        shares = {
+            device.name: _memory_share(
+                device, own, [each[device] for each in loads if device in each]
+            )
+            for device, own in load.items()
+        }
+        own_threads = max(1, threads // (sum(on_cpu) if on_cpu[index] else len(loads)))
+        plans.append(WorkerPlan(index, homes[index], placements[index], shares, own_threads))
+    return plans

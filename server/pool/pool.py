@@ -52,12 +52,15 @@ class Pool:
             supervisor.cancel()
         await asyncio.gather(*self._supervisors, return_exceptions=True)
 
-    def submit(self, tasks: Sequence[Task]) -> list[asyncio.Future[Result]]:
-        """All of a request's pictures are admitted, or none."""
+    def require_room(self) -> None:
         if reason := self._why_none_starts:
             raise JobError("unavailable", f"no worker can start: {reason}")
         if len(self.queue) >= self._max_queue:
             raise QueueFullError
+
+    def submit(self, tasks: Sequence[Task]) -> list[asyncio.Future[Result]]:
+        """All of a request's pictures are admitted, or none."""
+        self.require_room()
         loop = asyncio.get_running_loop()
         jobs = [Job(next(self._ids), task, loop.create_future()) for task in tasks]
         for job in jobs:

@@ -47,20 +47,27 @@ class Worker:
         """Runs until cancelled. `changed` hears of each new state, with the jobs left orphaned."""
         failed_starts = 0
         while True:
-            self.state, self.child = "loading", Child(children.work, self.assignment)
+            self.state, reason = "loading", None
             try:
-                reason = await self._listen(self.child, changed)
-                failed_starts = failed_starts + 1 if self.state == "loading" else 0
-                self.state = "failed"
-            finally:
-                code = await self.child.end()
-            ending = f"was killed by signal {-code}" if code and code < 0 else f"exited with {code}"
+                self.child = child = Child(children.work, self.assignment)
+            except (OSError, RuntimeError) as error:  # out of files, memory or threads
+                ending = f"could not be spawned ({error})"
+                failed_starts += 1
+            else:
+                try:
+                    reason = await self._listen(child, changed)
+                    failed_starts = failed_starts + 1 if self.state == "loading" else 0
+                finally:
+                    self.state = "failed"
+                    code = await child.end() or 0
+                ending = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
+            self.state = "failed"
             if failed_starts >= _DEATHS_WHILE_LOADING:
                 reason = reason or f"the worker {ending} while loading; is there enough memory?"
             self.error = reason or self.error
             orphans, self.jobs, self.child = list(self.jobs.values()), {}, None
             changed(orphans)
-            await asyncio.sleep(min(2**failed_starts / 4, _LONGEST_BACKOFF))
+            await asyncio.sleep(min(2 ** min(failed_starts, 10) / 4, _LONGEST_BACKOFF))
             log.warning(
                 "Restarting worker %d: %s", self.assignment.plan.index, reason or f"it {ending}"
             )

@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from devices import graphs
+from devices import graphs, runtime
 from devices.graphs import Graphed
+from tests.support.drawing import CPU
 
 
 class Imitation:
@@ -28,7 +29,7 @@ def scale(x, factor):
 
 def test_a_repeated_shape_is_replayed_and_each_caller_keeps_its_result():
     recorder = Imitation()
-    graphed = Graphed(scale, recorder, pytest.fail)
+    graphed = Graphed(scale, lambda: recorder, pytest.fail)
     inputs = [torch.full((2,), float(i)) for i in range(1, 6)]
     results = [graphed(x=x, factor=2) for x in inputs]
     assert [result[0].tolist() for result in results] == [[2 * i] * 2 for i in range(1, 6)]
@@ -37,20 +38,57 @@ def test_a_repeated_shape_is_replayed_and_each_caller_keeps_its_result():
     assert graphed(x=inputs[0], factor=3)[0].tolist() == [3, 3]
 
 
-def test_a_graph_that_disagrees_turns_graphs_off():
-    recorder, reasons = Imitation(error=1), []
-    graphed = Graphed(scale, recorder, reasons.append)
-    assert [graphed(x=torch.ones(1), factor=2)[0].item() for _ in range(4)] == [2] * 4
-    assert recorder.recordings == len(reasons) == 1
+class Scale(torch.nn.Module):
+    def forward(self, x, factor):
+        return scale(x, factor)
 
 
-def test_the_least_recently_used_graph_is_dropped(monkeypatch):
+def graphing_runtime(recorder, monkeypatch):
+    monkeypatch.setattr(runtime, "CudaRecorder", lambda: recorder)
+    opened = runtime.Runtime(CPU)
+    opened.kernels["cuda_graphs"] = "on"
+    return opened, opened.place(Scale(), repeated=True)
+
+
+def test_a_graph_that_disagrees_turns_graphs_off(monkeypatch):
+    opened, run = graphing_runtime(recorder := Imitation(error=1), monkeypatch)
+    assert [run(x=torch.ones(1), factor=f)[0].item() for f in (2, 2, 2, 3, 3)] == [2, 2, 2, 3, 3]
+    assert recorder.recordings == 1 and opened.kernels["cuda_graphs"].startswith("off: differs")
+
+
+def test_past_the_limit_all_graphs_and_their_recorder_go_together(monkeypatch):
     monkeypatch.setattr(graphs, "MAX_GRAPHS", 2)
-    recorder = Imitation()
-    graphed = Graphed(scale, recorder, pytest.fail)
-    for size in (1, 1, 2, 2, 1, 3, 3, 1):
+    recorders = []
+    graphed = Graphed(scale, lambda: recorders.append(Imitation()) or recorders[-1], pytest.fail)
+    for size in (1, 1, 2, 2, 3, 3, 2):
         graphed(x=torch.ones(size), factor=2)
-    assert recorder.recordings == 3
-    for size in (2, 2):
-        graphed(x=torch.ones(size), factor=2)
-    assert recorder.recordings == 4
+    assert [recorder.recordings for recorder in recorders] == [2, 2]
+
+
+def test_a_shape_too_large_to_record_keeps_running_plainly():
+    attempts = []
+
+    def greedy(run):
+        attempts.append(run)
+        raise torch.OutOfMemoryError
+
+    graphed = Graphed(scale, lambda: greedy, pytest.fail)
+    assert [graphed(x=torch.ones(1), factor=2)[0].item() for _ in range(4)] == [2] * 4
+    assert len(attempts) == 1
+
+
+def test_another_network_that_runs_out_of_memory_gets_the_graphs_memory(monkeypatch):
+    opened, run = graphing_runtime(recorder := Imitation(), monkeypatch)
+    failures = [torch.OutOfMemoryError()]
+
+    class Decoder(torch.nn.Module):
+        def forward(self):
+            if failures:
+                raise failures.pop()
+            return (torch.ones(1),)
+
+    for _ in range(2):
+        run(x=torch.ones(1), factor=2)
+    assert opened.place(Decoder())()[0] == 1
+    run(x=torch.ones(1), factor=2)
+    assert recorder.recordings == 2

@@ -102,6 +102,25 @@ def test_other_savers_names(zoo, write, name, old, new):
     assert_draws_as(zoo, name, write(tensors, "named wrongly.ckpt"))
 
 
+def test_an_sd2_file_without_its_unused_last_layer(zoo, write):
+    tensors = without(tiny.tensors("sd2"), "cond_stage_model.model.transformer.resblocks.23.")
+    assert_draws_as(zoo, "sd2", write(tensors))
+
+
+def test_leftovers_of_merging_and_training_tools_are_skipped(zoo, write):
+    leftovers = [
+        "conditioner.embedders.1.model.transformer.text_model.embeddings.position_ids",
+        "conditioner.embedders.0.logit_scale",
+        "conditioner.embedders.0.text_projection.weight",
+        "cond_stage_model.transformer.text_model.embeddings.position_ids",
+        "denoiser.sigmas",
+        "ddim_alphas",
+        "sqrt_recipm1_alphas_cumprod",
+    ]
+    extra = {name: torch.zeros(1) for name in leftovers}
+    assert_draws_as(zoo, "sdxl", write(tiny.tensors("sdxl") | extra))
+
+
 def test_a_folder_with_half_variants_shards_pickles_and_old_names(zoo, tmp_path):
     folder, networks = shutil.copytree(zoo.folder("sd1"), tmp_path / "model"), tiny.networks("sd1")
     for path in folder.rglob("*.safetensors"):

@@ -88,6 +88,19 @@ async def test_a_job_cancelled_while_its_worker_dies_is_not_run_again(monkeypatc
 
 
 @on_a_pool
+async def test_a_spawn_that_fails_is_tried_again(monkeypatch):
+    failures = [OSError("too many open files")] * 2
+
+    def spawn(*arguments):
+        if failures:
+            raise failures.pop()
+        return Puppet(*arguments)
+
+    monkeypatch.setattr(supervisor, "Child", spawn)
+    assert (await started()).workers[0].restarts == 2
+
+
+@on_a_pool
 async def test_a_worker_that_always_dies_while_loading_stops_start_up(monkeypatch):
     monkeypatch.setattr(Puppet, "greeting", None)
     with pytest.raises(StartupError, match="signal 9 while loading"):

@@ -6,8 +6,8 @@ from server.pool.plans import plan_workers
 from server.settings import Settings, StartupError, load_settings
 from tests.support.running import ROOT
 
-CPU = Device("cpu", "", 64)
-TWO_CARDS = Inventory([Device("cuda:0", "", 24), Device("cuda:1", "", 8), CPU])
+CPU = Device("cpu", "", 64 * 2**30)
+TWO_CARDS = Inventory([Device("cuda:0", "", 24 * 2**30), Device("cuda:1", "", 8 * 2**30), CPU])
 
 
 @pytest.fixture
@@ -89,7 +89,8 @@ def test_flags_override_the_files_workers(plan, toml):
 def test_shared_devices_and_threads_are_divided(plan):
     first, second = plan(device=["cuda:0", "cuda:1"], place="te=cpu,vae=cuda:1", threads=8)
     assert (first.threads, first.memory_shares["cpu"], first.memory_shares["cuda:0"]) == (4, 0.5, 1)
-    assert first.memory_shares["cuda:1"] < second.memory_shares["cuda:1"] < 1
+    visitor, resident = first.memory_shares["cuda:1"], second.memory_shares["cuda:1"]
+    assert 0.49 < visitor < resident and visitor + resident == pytest.approx(1)
 
 
 def test_wrong_placements_are_refused(plan):

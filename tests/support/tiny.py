@@ -20,9 +20,9 @@ BLUEPRINTS = {
     "sd1": Blueprint("sd1", unet([32, 64, 64], [True, True, False], 64, **_SMALL), _VAE, (_CLIP,)),
     "sd2": Blueprint(
         "sd2",
-        unet([64, 128], [True, False], 128, **_SMALL, **open_clip_heads([64, 128])),
+        unet([64, 128], [True, False], 64, **_SMALL, **open_clip_heads([64, 128])),
         _VAE,
-        (_OPEN_CLIP,),
+        (clip(64, 23, "gelu"),),
     ),
     "sdxl": Blueprint(
         "sdxl",
