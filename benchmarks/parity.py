@@ -4,6 +4,7 @@ import argparse
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from benchmarks import peers, weights
 from benchmarks.reference import psnr
@@ -11,51 +12,69 @@ from devices import host
 
 ENOUGH_DB = 45
 _BASE = peers.Order(width=64, height=64, steps=6, cfg_scale=3, scheduler="discrete", rng="cuda")
-_SAMPLERS = "euler_a heun dpm2 dpm++2s_a dpm++2m dpm++2mv2 ipndm ipndm_v lcm"
+_SAMPLERS = {  # each with its nearest relative, from which the comparison must tell it apart
+    "euler_a": "euler",
+    "heun": "dpm2",
+    "dpm2": "heun",
+    "dpm++2s_a": "euler_a",
+    "dpm++2m": "dpm++2mv2",
+    "dpm++2mv2": "dpm++2m",
+    "lcm": "euler_a",
+}
 _SCHEDULERS = "karras exponential ays gits sgm_uniform simple smoothstep kl_optimal lcm"
 
-# Winograd convolution is not used below 128 pixels.
-_LARGER = replace(_BASE, width=256, height=256, steps=3)
-_EVERY_SETTING = {
-    "256x256": _LARGER,
-    "cpu noise": replace(_BASE, rng="cpu"),
-    "weights": replace(_BASE, prompt="a (lighthouse:1.4) on a [cliff] at ((dusk))"),
-    "two chunks": replace(_BASE, prompt="a tall lighthouse " * 30),
-    **{name: replace(_BASE, sampler=name) for name in _SAMPLERS.split()},
-    "ddim": replace(_BASE, sampler="ddim", scheduler="simple", eta=0.5),
-    "tcd": replace(_BASE, sampler="tcd", scheduler="lcm", eta=0.3),
-    **{f"{name} schedule": replace(_BASE, scheduler=name) for name in _SCHEDULERS.split()},
-}
-CASES = {
-    "sd1": ("epsilon", {"euler": _BASE} | _EVERY_SETTING),
-    "sd2": ("v", {"euler": _BASE}),
-    "sdxl": ("epsilon", {"euler": _BASE, "ays schedule": replace(_BASE, scheduler="ays")}),
+Case = tuple[dict[str, Any], dict[str, Any]]  # changes to the base order, and a near miss
+_EULER: Case = ({}, {"sampler": "euler_a"})
+# Random weights show most samplers and schedules better under v-prediction.
+CASES: dict[tuple[str, str], list[Case]] = {
+    ("sd1", "epsilon"): [
+        ({"width": 256, "height": 256, "steps": 3}, {"cfg_scale": 4}),  # large enough for Winograd
+        ({"rng": "cpu"}, {"rng": "cuda"}),
+        ({"prompt": "a (lighthouse:1.4) on a [cliff] at ((dusk))"}, {"prompt": _BASE.prompt}),
+        ({"prompt": "a tall lighthouse " * 30}, {"prompt": "a tall lighthouse " * 25}),
+        ({"sampler": "ipndm"}, {"sampler": "ipndm_v"}),
+        ({"sampler": "ipndm_v"}, {"sampler": "ipndm"}),
+    ],
+    ("sd1", "v"): [
+        _EULER,
+        *(({"sampler": name}, {"sampler": relative}) for name, relative in _SAMPLERS.items()),
+        ({"sampler": "ddim", "scheduler": "simple", "eta": 0.5}, {"eta": 0.4}),
+        ({"sampler": "tcd", "scheduler": "lcm", "eta": 0.3}, {"eta": 0.2}),
+        *(({"scheduler": name}, {"scheduler": "discrete"}) for name in _SCHEDULERS.split()),
+    ],
+    ("sd2", "v"): [_EULER],
+    ("sdxl", "epsilon"): [_EULER, ({"scheduler": "ays"}, {"scheduler": "exponential"})],
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sd-cli", type=Path, required=True)
-    parser.add_argument("--family", choices=CASES, action="append")
+    parser.add_argument("--family", choices=weights.FULL_SIZE, action="append")
     parser.add_argument("--work", type=Path, default=Path("benchmarks/work"))
     parser.add_argument("--threads", type=int, default=host.thread_quota())
     args = parser.parse_args()
     threads, failures = args.threads, 0
-    print("| Family | Case | dB | dB with one word changed |\n|---|---|---|---|")
-    for family in args.family or CASES:
-        prediction, cases = CASES[family]
+    print("| Model | Case | dB | One word changed | One setting changed |\n|---|---|---|---|---|")
+    for (family, prediction), cases in CASES.items():
+        if args.family and family not in args.family:
+            continue
         model = weights.full_size_file(family, args.work)
         flag = prediction.replace("epsilon", "eps")
         theirs = peers.sd_cpp(args.sd_cli, model, threads, "--prediction", flag)
-        expected = {name: theirs(order)[0] for name, order in cases.items()}
+        expected = [theirs(replace(_BASE, **changes))[0] for changes, _ in cases]
         with peers.latentd(model, threads, "--device=cpu", f"--prediction={prediction}") as ours:
-            for name, order in cases.items():
-                changed = replace(order, prompt=order.prompt.replace("lighthouse", "windmill"))
-                same, control = (psnr(ours(o)[0], expected[name]) for o in (order, changed))
-                failures += not control < ENOUGH_DB <= same
-                print(f"| {family} | {name} | {same:.1f} | {control:.1f} |", flush=True)
+            for (changes, near_miss), picture in zip(cases, expected, strict=True):
+                order = replace(_BASE, **changes)
+                reworded = replace(order, prompt=order.prompt.replace("lighthouse", "windmill"))
+                orders = (order, reworded, replace(order, **near_miss))
+                same, *controls = scores = [psnr(ours(each)[0], picture) for each in orders]
+                failures += not max(controls) < ENOUGH_DB <= same
+                name = " ".join(map(str, changes.values()))[:40] or _BASE.sampler
+                figures = " | ".join(f"{score:.1f}" for score in scores)
+                print(f"| {family}, {prediction} | {name} | {figures} |", flush=True)
     if failures:
-        sys.exit(f"{failures} cases differ, or do not notice the changed word")
+        sys.exit(f"{failures} cases differ, or do not notice a change")
 
 
 if __name__ == "__main__":

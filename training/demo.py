@@ -55,8 +55,7 @@ def train_vae(steps: int, rng: random.Random) -> Any:
         latent = posterior.sample() + 0.1 * torch.randn_like(posterior.mean)
         drawn = vae.decode(latent).sample
         error = functional.mse_loss(drawn, wanted) + 0.3 * functional.l1_loss(drawn, wanted)
-        # Left free, the encoder hides colour in faint signals that the slightest noise drowns, and
-        # img2img forgets its picture at any strength. So three channels are tied to a thumbnail.
+        # Left free, the encoder keeps colour in faint signals that slight noise drowns.
         thumbnail = 2 * functional.avg_pool2d(wanted, 8) - 1
         drift = functional.mse_loss(posterior.mean[:, :3], thumbnail)
         return torch.add(error + 0.3 * drift, 2e-5 * posterior.kl().mean())
@@ -107,8 +106,14 @@ def train_denoiser(vae: Any, steps: int, rng: random.Random) -> tuple[Any, Any]:
     def loss() -> Tensor:
         chosen = rng.sample(encoded[rng.choice(SIZES)], 24)
         clean = torch.stack([latent for _, latent in chosen])
-        ids = torch.tensor([tokens(scene, tokenizer, rng) for scene, _ in chosen])
         times = (torch.rand(len(chosen)) ** 0.7 * 1000).long()  # the prompt acts at high noise
+        # At low noise most captions are wrong. Otherwise it learns to trust the prompt over the
+        # picture, and img2img redraws everything at any strength.
+        told = [
+            Scene.pick(rng) if rng.random() < (550 - time) / 300 else scene
+            for (scene, _), time in zip(chosen, times.tolist(), strict=True)
+        ]
+        ids = torch.tensor([tokens(scene, tokenizer, rng) for scene in told])
         keep, drown = signal[times].sqrt(), (1 - signal[times]).sqrt()
         noise = torch.randn_like(clean)
         velocity = unet(keep * clean + drown * noise, times, text(ids).last_hidden_state).sample
