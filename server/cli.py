@@ -4,12 +4,12 @@ import argparse
 import asyncio
 import os
 import sys
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from devices.device import UnknownDeviceError
 from pipelines.catalog.errors import ModelError
+from server import VERSION
 from server.logs import configure_logging
 from server.settings import Settings, StartupError, load_settings
 
@@ -41,7 +41,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="latentd", description="An image-generation server.")
-    parser.add_argument("--version", action="version", version=f"latentd {version('latentd')}")
+    parser.add_argument("--version", action="version", version=f"latentd {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
     _add_settings(commands.add_parser("serve", help="serve a model over HTTP"))
     _add_settings(commands.add_parser("devices", help="list devices, and what would sit on each"))

@@ -5,8 +5,8 @@ from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
 from pipelines.catalog import demo
+from server import VERSION
 from server.api import pictures, status
-from server.api.infotext import VERSION
 from server.api.problems import problem_response
 from server.service import Service
 

@@ -1,13 +1,12 @@
 """A picture's settings, as the text that A1111 stores and many programs read."""
 
 import json
-from importlib.metadata import version
 
 from pipelines.catalog.parts import Model
 from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS
 from pipelines.catalog.tasks import Drawing
+from server import VERSION
 
-VERSION = version("latentd")
 _UPSCALER_LABELS = {
     "latent": "Latent",
     "latent_bicubic": "Latent (bicubic)",
