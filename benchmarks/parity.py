@@ -30,7 +30,7 @@ CASES: dict[tuple[str, str], list[Case]] = {
     ("sd1", "epsilon"): [
         ({"width": 256, "height": 256, "steps": 3}, {"cfg_scale": 4}),  # large enough for Winograd
         ({"rng": "cpu"}, {"rng": "cuda"}),
-        ({"prompt": "a (lighthouse:1.4) on a [cliff] at ((dusk))"}, {"prompt": _BASE.prompt}),
+        ({"prompt": "a (lighthouse:3) on a [cliff] at (dusk:0.1)"}, {"prompt": _BASE.prompt}),
         ({"prompt": "a tall lighthouse " * 30}, {"prompt": "a tall lighthouse " * 25}),
         ({"sampler": "ipndm"}, {"sampler": "ipndm_v"}),
         ({"sampler": "ipndm_v"}, {"sampler": "ipndm"}),

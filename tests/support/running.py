@@ -22,7 +22,7 @@ LATENTD = (sys.executable, "-m", "server")
 
 def environment(*paths, **variables):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("LATENTD_")}
-    search = {"PYTHONPATH": os.pathsep.join(map(str, (*paths, ROOT)))} if paths else {}
+    search = {"PYTHONPATH": os.pathsep.join(map(str, (*paths, ROOT)))}
     return inherited | {"HF_HUB_OFFLINE": "1"} | search | variables
 
 
