@@ -43,7 +43,7 @@ CASES: dict[tuple[str, str], list[Case]] = {
         *(({"scheduler": name}, {"scheduler": "discrete"}) for name in _SCHEDULERS.split()),
     ],
     ("sd2", "v"): [_EULER],
-    ("sdxl", "epsilon"): [_EULER, ({"scheduler": "ays"}, {"scheduler": "exponential"})],
+    ("sdxl", "epsilon"): [_EULER, ({"scheduler": "ays"}, {"scheduler": "discrete"})],
 }
 
 
