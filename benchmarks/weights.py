@@ -8,16 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers import AutoencoderKL
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from pipelines import networks
 from pipelines.catalog.families import FAMILIES, Family
 from pipelines.catalog.identify import UNET, VAE
 from pipelines.catalog.parts import Config, Naming, Part
 from pipelines.catalog.stored import Header
+from pipelines.networks.denoisers import UNet
+from pipelines.networks.encoders import build_encoder
 from pipelines.weights.loading import build_empty
-from pipelines.weights.names import stored_name
+from pipelines.weights.names import origin_of
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Blueprint:
 
     @property
     def family(self) -> Family:
-        return next(family for family in FAMILIES if family.name == self.family_name)
+        return FAMILIES[self.family_name]
 
 
 def unet(channels: list[int], attention: list[bool], text_width: int, **more: Any) -> Config:
@@ -59,7 +61,6 @@ def clip(width: int, layers: int, activation: str) -> Config:
         "num_hidden_layers": layers,
         "num_attention_heads": width // 64,
         "hidden_act": activation,
-        "projection_dim": width,
     }
 
 
@@ -99,9 +100,10 @@ FULL_SIZE = {
 
 def randomise(network: nn.Module, label: str, dtype: torch.dtype = torch.float32) -> Any:
     """Activations stay near unit variance, so that the prompt matters. Values are exact in fp16."""
-    state = {}
-    for name, parameter in network.named_parameters():
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{label} {name}".encode()))
+    state, first_names = {}, dict[int, str]()
+    for name, parameter in network.state_dict(keep_vars=True).items():
+        seed = f"{label} {first_names.setdefault(id(parameter), name)}"  # tied ones stay equal
+        generator = torch.Generator().manual_seed(zlib.crc32(seed.encode()))
         values = torch.randn(parameter.shape, generator=generator)
         if values.ndim > 1:
             values /= math.sqrt(values[0].numel())
@@ -115,25 +117,25 @@ def randomise(network: nn.Module, label: str, dtype: torch.dtype = torch.float32
 def build(blueprint: Blueprint, dtype: torch.dtype = torch.float32) -> dict[str, Any]:
     """The networks, by their names in a diffusers folder."""
     builders = {
-        "unet": partial(networks.build_unet, blueprint.unet),
-        "vae": partial(networks.build_vae, blueprint.vae),
+        "unet": partial(UNet.build, blueprint.unet),
+        "vae": partial(AutoencoderKL.from_config, blueprint.vae),
     }
     for encoder, config in zip(blueprint.family.encoders, blueprint.clips, strict=True):
-        builders[encoder.folder] = partial(networks.build_clip, config, encoder.projected)
+        projection = {"projection_dim": config["hidden_size"]} if encoder.projected else {}
+        builders[encoder.folder] = partial(build_encoder, encoder, config | projection)
     return {name: randomise(build_empty(each), name, dtype) for name, each in builders.items()}
 
 
 def renamed(network: nn.Module, config: Config, naming: Naming) -> dict[str, Tensor]:
     """A network's tensors as a file with that naming holds them."""
-    part, pieces = Part(config, Header(Path(), {}), naming), dict[str, list[Tensor]]()
-    # OpenCLIP stacks query, key and value in that order, and CLIP declares the query last.
-    for name, tensor in sorted(network.state_dict().items(), key=lambda i: "q_proj" not in i[0]):
-        stored = stored_name(name, part)
-        if stored == "text_projection":
-            tensor = tensor.T
-        elif naming == "ldm_vae" and tensor.ndim == 2:
+    part, state = Part(config, Header(Path(), {}), naming), network.state_dict()
+    pieces: dict[str, list[Tensor]] = {}
+    for origin, name in sorted((origin_of(name, part), name) for name in state):
+        tensor = state[name].T if origin.transposed else state[name]
+        if naming == "ldm_vae" and tensor.ndim == 2:
             tensor = tensor[..., None, None]
-        pieces.setdefault(stored, []).append(tensor.half())
+        halves = tensor.half().chunk(2)[::-1] if origin.swapped else [tensor.half()]
+        pieces.setdefault(origin.name, []).extend(halves)
     return {name: torch.cat(tensors).contiguous() for name, tensors in pieces.items()}
 
 

@@ -1,7 +1,8 @@
 """Back ends: each lists its devices and moves tensors to and from them."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -27,11 +28,19 @@ class Backend(ABC):
     def upload(self, tensor: Tensor, device: Device, dtype: torch.dtype) -> Tensor: ...
 
     def download(self, tensor: Tensor) -> Tensor:
-        return tensor.cpu().float()
+        return tensor.cpu()
 
     def current(self, device: Device) -> AbstractContextManager[object]:
         """Make the device this thread's default, so that no other one gets a context."""
         return nullcontext()
+
+    def copying(self, device: Device) -> AbstractContextManager[object]:
+        """Uploads in this scope do not wait for the device's work. They are done when it ends."""
+        return nullcontext()
+
+    def finish(self, device: Device) -> None:
+        """Wait for the work that this thread has queued, if `copying` can overtake it."""
+        return
 
     def has_bf16(self, device: Device) -> bool:
         return False
@@ -57,7 +66,7 @@ class Cpu(Backend):
 
     def devices(self) -> list[Device]:
         description = f"{host.processor_name()}, {host.thread_quota()} threads"
-        return [Device("cpu", description, host.memory_limit())]
+        return [Device("cpu", description, host.memory_limit(), host.free_memory())]
 
     def upload(self, tensor: Tensor, device: Device, dtype: torch.dtype) -> Tensor:
         return tensor.to(dtype)
@@ -70,6 +79,7 @@ class _CudaLike(Backend):
     """Vendors whose torch module mirrors `torch.cuda`."""
 
     torch_name: str
+    _copy_stream: Any = None
 
     @property
     def api(self) -> Any:
@@ -84,7 +94,16 @@ class _CudaLike(Backend):
         if not self.api.is_available():
             raise UnavailableError("no card is visible, or its driver is missing")
         cards = [self.api.get_device_properties(i) for i in range(self.api.device_count())]
-        return [Device(f"{self.name}:{i}", c.name, c.total_memory) for i, c in enumerate(cards)]
+        return [
+            Device(f"{self.name}:{i}", card.name, card.total_memory, self._free_memory(i))
+            for i, card in enumerate(cards)
+        ]
+
+    def _free_memory(self, index: int) -> int | None:
+        try:
+            return int(self.api.mem_get_info(index)[0])
+        except (RuntimeError, AttributeError):  # not every Intel card can tell
+            return None
 
     def upload(self, tensor: Tensor, device: Device, dtype: torch.dtype) -> Tensor:
         return tensor.to(f"{self.torch_name}:{device.index}", dtype)
@@ -92,6 +111,18 @@ class _CudaLike(Backend):
     def current(self, device: Device) -> AbstractContextManager[object]:
         scope: AbstractContextManager[object] = self.api.device(device.index)
         return scope
+
+    @contextmanager
+    def copying(self, device: Device) -> Iterator[None]:
+        with self.current(device):
+            # One stream for good, because the allocator keeps freed memory for the same stream.
+            self._copy_stream = self._copy_stream or self.api.Stream()
+            with self.api.stream(self._copy_stream):
+                yield
+            self._copy_stream.synchronize()
+
+    def finish(self, device: Device) -> None:
+        self.api.current_stream(device.index).synchronize()
 
     def has_bf16(self, device: Device) -> bool:
         return bool(self.api.is_bf16_supported())

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 PrecisionName = Literal["auto", "fp32", "fp16", "bf16"]
+Home = Literal["device", "ram", "disk"]  # where weights wait between uses
 
 _UNNUMBERED = ("cpu", "mps")
 _OTHER_SPELLINGS = {"hip": "rocm", "sycl": "xpu", "metal": "mps", "mtl": "mps"}
@@ -23,6 +24,7 @@ class Device:
     name: str
     description: str
     memory: int
+    free: int | None = field(default=None, compare=False)  # when it was found, if it can tell
 
     @property
     def backend(self) -> str:
@@ -49,6 +51,11 @@ class Inventory:
         reason = f" ({self.unavailable[backend]})" if backend in self.unavailable else ""
         names = ", ".join(device.name for device in self.devices)
         raise UnknownDeviceError(f"no device {spelling!r}{reason}; this machine has: {names}")
+
+
+def streamed_block_limit(module_bytes: int) -> int:
+    """The most that one block of a streamed module holds, unless it is a single layer."""
+    return min(module_bytes // 8, 2**28)
 
 
 def canonical_name(spelling: str) -> str:

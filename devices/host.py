@@ -36,6 +36,10 @@ def memory_limit(cgroup: Path = CGROUP) -> int:
     return min([psutil.virtual_memory().total, *limits])
 
 
+def free_memory() -> int:
+    return min(psutil.virtual_memory().available, memory_limit())
+
+
 def processor_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None

@@ -1,14 +1,18 @@
-"""The Linear and the Conv that stand in for torch's: a stored weight, and a kernel for it."""
+"""The layers that stand in for torch's: a stored weight, and a kernel for it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from devices import winograd
+from devices import mapping, winograd
+from devices.packed import Packed, Values
+from devices.storage import Storage, Weight
+
+_SMALLEST_VOCABULARY = 256  # smaller tables hold positions, and the libraries read them directly
 
 
 @dataclass
@@ -31,20 +35,57 @@ class Kernels:
     upload: Callable[[Tensor], Tensor]  # a stored tensor, to the module's device and precision
     channels_last: bool = False
     winograd: Allowance | None = None
+    storage: Storage = field(default_factory=Storage)
+
+    def convert(self, stored: Tensor) -> Tensor:
+        converted = self.upload(stored)
+        (mapping.fetch if converted is stored else mapping.release)(stored)
+        return converted
 
 
-class Linear(nn.Module):
+def _stored(source: nn.Module) -> Values:
+    weight: Any = source.weight
+    stored: Values = weight if isinstance(weight, Packed) else weight.data
+    return stored
+
+
+class Layer(nn.Module):
+    kept: Weight | None = None  # None where the weight was converted once
+
+
+class Linear(Layer):
     def __init__(self, source: nn.Linear, kernels: Kernels) -> None:
         super().__init__()
         self.in_features, self.out_features = source.in_features, source.out_features
-        self.weight = kernels.upload(source.weight.data)
         self.bias = None if source.bias is None else kernels.upload(source.bias.data)
+        stored = _stored(source)
+        if isinstance(stored, Tensor) and kernels.storage.converts_once(stored):
+            self.weight = kernels.convert(stored)
+        else:
+            self.kept = Weight(stored, kernels.storage)
+            self.weight = kernels.upload(torch.empty(0))  # some networks ask it for their dtype
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias)
+        if self.kept is None:
+            return functional.linear(x, self.weight, self.bias)
+        x = x.contiguous()
+        outputs = [
+            functional.linear(x, weight, None if self.bias is None else self.bias[rows])
+            for rows, weight in self.kept.pieces()
+        ]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
 
-class Conv(nn.Module):
+class Vocabulary(Layer):
+    def __init__(self, source: nn.Embedding, kernels: Kernels) -> None:
+        super().__init__()
+        self.table = Weight(_stored(source), kernels.storage)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.table.look_up(tokens.flatten()).view(*tokens.shape, -1)
+
+
+class Conv(Layer):
     def __init__(self, source: nn.Conv2d, kernels: Kernels) -> None:
         super().__init__()
         if source.padding_mode != "zeros":
@@ -54,42 +95,84 @@ class Conv(nn.Module):
         padding: Any = source.padding
         self.geometry = (source.stride, padding, source.dilation, source.groups)
         self.bias = None if source.bias is None else kernels.upload(source.bias.data)
-        self.stored = source.weight.data
+        self.stored = _stored(source)
         self.direct: Tensor | None = None
         self.transformed: Tensor | None = None
         regular = source.kernel_size == (3, 3) and self.geometry == ((1, 1), (1, 1), (1, 1), 1)
         # Winograd's worth depends on the input's size, so such a layer waits for its first call.
         self.allowance = kernels.winograd if regular else None
-        if self.allowance is None:
+        if not kernels.storage.converts_once(self.stored):
+            self.kept = Weight(self.stored, kernels.storage)
+        elif self.allowance is None:
             self.stored = self._direct_weight()
 
     def _direct_weight(self) -> Tensor:
+        if self.kept is not None:
+            return self.kept.whole().contiguous(memory_format=self.layout)
         if self.direct is None:
+            assert isinstance(self.stored, Tensor)
             self.direct = self.kernels.upload(self.stored).contiguous(memory_format=self.layout)
+            mapping.release(self.stored)
         return self.direct
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.allowance is not None and winograd.pays(self.stored, x):
-            size = winograd.transformed_bytes(self.stored)
-            if self.transformed is None and self.allowance.take(size):
+    def _winograd_weight(self, x: Tensor) -> Tensor | None:
+        if self.allowance is None or not winograd.pays(self.stored.shape, x):
+            return None
+        if self.transformed is None and self.kept is None:
+            assert isinstance(self.stored, Tensor)
+            if self.allowance.take(winograd.transformed_bytes(self.stored)):
                 self.transformed, self.direct = winograd.transform_weight(self.stored), None
-            if self.transformed is not None:
-                return winograd.convolve(x, self.transformed, self.bias)
+                mapping.release(self.stored)
+        if self.transformed is None and winograd.pays_for_one_call(x):
+            return winograd.transform_weight(self._direct_weight())
+        return self.transformed
+
+    def forward(self, x: Tensor) -> Tensor:
+        if (transformed := self._winograd_weight(x)) is not None:
+            return winograd.convolve(x, transformed, self.bias)
         x = x.contiguous(memory_format=self.layout)
         return functional.conv2d(x, self._direct_weight(), self.bias, *self.geometry)
 
 
-def install(module: nn.Module, kernels: Kernels, progress: Callable[[int], object]) -> nn.Module:
+def holds_packed(module: nn.Module, weight: Packed) -> bool:
+    """Whether `install` has a layer that can use this module's weight as it is."""
+    if isinstance(module, nn.Embedding):
+        return module.num_embeddings >= _SMALLEST_VOCABULARY and weight.row_step == 1
+    return type(module) in (nn.Linear, nn.Conv2d)
+
+
+def own_bytes(module: nn.Module) -> int:
+    """Of a module that is not yet installed, without its children."""
+    packed = [value for value in vars(module).values() if isinstance(value, Packed)]
+    return sum(each.nbytes for each in packed) + sum(p.nbytes for p in module.parameters(False))
+
+
+def stored_bytes(module: nn.Module) -> int:
+    return sum(map(own_bytes, module.modules()))
+
+
+def install(
+    module: nn.Module,
+    kernels: Kernels,
+    progress: Callable[[int], object],
+    leave: Container[nn.Module] = (),
+) -> nn.Module:
     """Swap in our layers throughout, and upload every other tensor. Progress is in stored bytes."""
-    progress(sum(parameter.nbytes for parameter in module.parameters(recurse=False)))
+    if module in leave:
+        return module
+    progress(own_bytes(module))
     if type(module) is nn.Linear:
         return Linear(module, kernels)
     if type(module) is nn.Conv2d:
         return Conv(module, kernels)
+    large = type(module) is nn.Embedding and module.num_embeddings >= _SMALLEST_VOCABULARY
+    if large and not kernels.storage.converts_once(_stored(module)):
+        assert isinstance(module, nn.Embedding)
+        return Vocabulary(module, kernels)
     for name, child in list(module.named_children()):
-        setattr(module, name, install(child, kernels, progress))
+        setattr(module, name, install(child, kernels, progress, leave))
     for name, parameter in list(module.named_parameters(recurse=False)):
-        setattr(module, name, nn.Parameter(kernels.upload(parameter.data), requires_grad=False))
+        setattr(module, name, nn.Parameter(kernels.convert(parameter.data), requires_grad=False))
     for name, buffer in list(module.named_buffers(recurse=False)):
-        setattr(module, name, kernels.upload(buffer))
+        setattr(module, name, kernels.storage.upload(buffer))  # rotary tables need their fp32
     return module

@@ -35,9 +35,14 @@ _OUTPUT = _on_both_axes([[*(p**power for p in _POINTS), power == 3] for power in
 _REACHES_EVERY_OUTPUT = 7  # the point (1, 1), whose column of _OUTPUT is all ones
 
 
-def pays(weight: Tensor, x: Tensor) -> bool:
+def pays(shape: tuple[int, ...], x: Tensor) -> bool:
     """Thin layers lose their gain in the transforms, small pictures in reading larger weights."""
-    return min(weight.shape[:2]) >= 64 and x.shape[2] * x.shape[3] >= 256
+    return min(shape[:2]) >= 64 and x.shape[2] * x.shape[3] >= 256
+
+
+def pays_for_one_call(x: Tensor) -> bool:
+    """Whether it is worth transforming the weight, only to throw the result away."""
+    return x.shape[0] * x.shape[2] * x.shape[3] >= 2048
 
 
 def transformed_bytes(weight: Tensor) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
@@ -27,6 +28,7 @@ class Stage:
     name: str
     device: str
     run: Callable[..., Outputs]
+    masks_text: bool = True  # it takes a `context_mask`
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Call:
     def key(self) -> Hashable:
         """Calls with equal keys can run together."""
         shapes = {k: v.shape if isinstance(v, Tensor) else v for k, v in self.inputs.items()}
-        if "context" in shapes:
+        if "context" in shapes and self.stage.masks_text:
             shapes["context"] = max(shapes["context"][1], SHARED_TEXT_TOKENS)
         return self.stage, *shapes.items()
 
@@ -70,7 +72,8 @@ def run_alone(work: Work[T]) -> T:
     try:
         calls = next(work)
         while True:
-            calls = work.send(run_together(calls) if calls else [])
+            batches = (list(alike) for _, alike in groupby(calls, lambda call: call.key))
+            calls = work.send([output for batch in batches for output in run_together(batch)])
     except StopIteration as end:
         result: T = end.value
         return result

@@ -1,6 +1,7 @@
 """txt2img and img2img, with masks and the hires fix."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import torch
 from PIL import Image
@@ -9,11 +10,13 @@ from torch.nn import functional
 
 from pipelines import families, tiling
 from pipelines.calls import Work
+from pipelines.catalog.families import Flow
 from pipelines.catalog.tasks import LANCZOS, LATENT_UPSCALERS, Drawing, Hires
-from pipelines.denoising import Guide, denoise, guidance_embedding
+from pipelines.denoising import Guide, denoise, guidance_input
 from pipelines.families import Inputs
 from pipelines.pictures import Size, resized, to_picture, to_tensor
 from pipelines.pipeline import Pipeline
+from pipelines.sampling.levels import FlowLevels, Levels, NoiseLevels
 from pipelines.sampling.noise import noise_source
 from pipelines.sampling.run import Run
 from pipelines.sampling.samplers import IMPLEMENTATIONS
@@ -32,34 +35,38 @@ class _Pass:
     last: int  # of which this many run
 
 
-def native_size(size: Size, limit: int | None) -> Size:
+def native_size(size: Size, limit: int | None, multiple: int = CELL) -> Size:
     """The size to draw at: the same shape, with no side above the limit."""
     shrink = min(1, limit / max(size)) if limit else 1
-    width, height = (max(1, round(side * shrink / CELL)) * CELL for side in size)
+    width, height = (max(1, round(side * shrink / multiple)) * multiple for side in size)
     return width, height
 
 
 class _Painter:
     def __init__(self, pipeline: Pipeline, task: Drawing) -> None:
         self.pipeline, self.task, self.model = pipeline, task, pipeline.model
-        self.family = families.conditioning(self.model.family.name)
+        self.family, self.code = self.model.family, families.code_of(self.model.family.name)
         self.source = None if task.image is None else Image.fromarray(task.image)
         self.mask = None if task.mask is None else Image.fromarray(task.mask)
         self.prompts: list[Inputs] = []
 
     def paint(self) -> Work[Image.Image]:
         task, limit = self.task, self.pipeline.max_native_size
-        size = native_size((task.width, task.height), limit)
-        start, last = None, task.steps
+        size = native_size((task.width, task.height), limit, self.family.size_multiple)
+        start, last, flows = None, task.steps, isinstance(self.family.noise, Flow)
         if self.source is not None and task.strength is not None:
             start = yield from self.encode(to_tensor(resized(self.source, size)))
-            last = min(int(task.strength * task.steps) + 1, task.steps)
+            # A flow's first step leaves nothing of the picture, so there the count is not raised.
+            wanted = task.strength * task.steps
+            last = min(max(1, math.ceil(wanted - 1e-9)) if flows else int(wanted) + 1, task.steps)
         yield from self.read_prompts()
         latent = yield from self.sample(_Pass(size, task.steps, last), start, original=start)
         if hires := task.hires:
-            size = native_size(task.final_size, limit)
+            size = native_size(task.final_size, limit, self.family.size_multiple)
             start = yield from self.enlarge_latent(latent, size, hires)
             steps = int(hires.steps / min(hires.strength, 0.999))
+            if flows:
+                steps = math.ceil(hires.steps / hires.strength - 1e-9)
             latent = yield from self.sample(_Pass(size, steps, hires.steps), start)
         picture = yield from self.decode(latent)
         if picture.size != task.final_size:
@@ -70,23 +77,23 @@ class _Painter:
 
     def read_prompts(self) -> Work[None]:
         task = self.task
-        clip_skip = max(task.clip_skip, self.model.family.clip_skip)
+        clip_skip = max(task.clip_skip, self.family.clip_skip)
         texts = [task.prompt] if task.cfg_scale == 1 else [task.prompt, task.negative_prompt]
         for index, text in enumerate(texts):
             encoders = self.pipeline.text_encoders
-            inputs = yield from self.family.condition(encoders, text, clip_skip, index == 1)
-            if task.guidance is not None and (width := self.model.guidance_width):
-                inputs["guidance"] = guidance_embedding(task.guidance, width)
+            inputs = yield from self.code.condition(encoders, text, clip_skip, index == 1)
+            if task.guidance is not None:
+                inputs["guidance"] = guidance_input(task.guidance, self.model.guidance_width)
             self.prompts.append(inputs)
 
     def encode(self, pixels: Tensor) -> Work[Tensor]:
         stage, tiled = self.pipeline.vae_encode, self.task.vae_tiling
         latent = yield from tiling.apply(stage, pixels * 2 - 1, _ENCODING, tiled=tiled)
-        return latent * self.model.latent_scale
+        return (latent - self.family.latent_shift) * self.family.latent_scale
 
     def decode(self, latent: Tensor) -> Work[Image.Image]:
         stage, tiled = self.pipeline.vae_decode, self.task.vae_tiling
-        unscaled = latent / self.model.latent_scale
+        unscaled = latent / self.family.latent_scale + self.family.latent_shift
         pixels = yield from tiling.apply(stage, unscaled, _DECODING, tiled=tiled)
         yield []
         return to_picture(pixels / 2 + 0.5)
@@ -99,7 +106,7 @@ class _Painter:
         return (yield from self.encode(to_tensor(picture)))
 
     def guide(self, size: Size, original: Tensor | None) -> Work[Guide]:
-        rows = [row | self.family.size_inputs(*size, i == 1) for i, row in enumerate(self.prompts)]
+        rows = [row | self.code.size_inputs(*size, i == 1) for i, row in enumerate(self.prompts)]
         if self.mask is None and not self.model.inpaints:
             return Guide(rows, self.task.cfg_scale)
         pixels, wanted = torch.zeros(1, 3, size[1], size[0]), torch.ones(1, 1, size[1], size[0])
@@ -120,15 +127,24 @@ class _Painter:
     def sample(
         self, plan: _Pass, start: Tensor | None, original: Tensor | None = None
     ) -> Work[Tensor]:
-        task, levels = self.task, self.pipeline.levels
-        guide = yield from self.guide(plan.size, original)
-        sigmas = schedule(task.scheduler, plan.steps, levels, self.model.family.ays, plan.last)
-        noise = noise_source(
-            task.rng, task.seed, (1, 4, plan.size[1] // CELL, plan.size[0] // CELL)
+        task, width, height = self.task, plan.size[0] // CELL, plan.size[1] // CELL
+        levels = self.levels(patches=width * height // 4)
+        sigmas = schedule(task.scheduler, plan.steps, levels, self.family.ays, plan.last)
+        guide = replace((yield from self.guide(plan.size, original)), slg=task.slg)
+        noise = noise_source(task.rng, task.seed, (1, self.family.latent_channels, height, width))
+        x = noise() * sigmas[0] + (0 if start is None else start * levels.signal(sigmas[0]))
+        run = Run(sigmas, noise, task.eta or 0.0, levels)
+        return (
+            yield from denoise(self.pipeline, guide, IMPLEMENTATIONS[task.sampler](x, run), run)
         )
-        x = noise() * sigmas[0] + (0 if start is None else start)
-        sampling = IMPLEMENTATIONS[task.sampler](x, Run(sigmas, noise, task.eta or 0.0, levels))
-        return (yield from denoise(self.pipeline, guide, sampling))
+
+    def levels(self, patches: int) -> Levels:
+        noise = self.family.noise
+        if not isinstance(noise, Flow):
+            return NoiseLevels(noise, self.model.zero_snr)
+        if self.task.flow_shift is not None:
+            return FlowLevels(self.task.flow_shift)
+        return FlowLevels(noise.shift_at(patches), noise.last_sigma)
 
 
 def draw(pipeline: Pipeline, task: Drawing) -> Work[Image.Image]:

@@ -1,7 +1,7 @@
 """Loads a model's components onto their devices."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,12 +10,15 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
-from devices.runtime import Runtime
-from pipelines import esrgan, networks
+from devices.layers import stored_bytes
+from devices.placing import Site, Stack, place
+from pipelines import esrgan, families
 from pipelines.calls import Stage
 from pipelines.catalog.parts import Model, Prediction, Upscaler, components, text_encoder_names
-from pipelines.sampling.levels import NoiseLevels
-from pipelines.text import Clip
+from pipelines.catalog.tokenizers import tokenizer_of
+from pipelines.networks.encoders import ClipEncoder, SentenceEncoder, build_encoder
+from pipelines.networks.vaes import build_vae, halves
+from pipelines.text import TextEncoder
 from pipelines.weights.files import Files
 from pipelines.weights.loading import build_empty, fill
 
@@ -31,24 +34,22 @@ class PlacedUpscaler:
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
     model: Model  # its prediction is decided
-    text_encoders: list[Clip]
+    text_encoders: list[TextEncoder]
     diffusion: Stage
     vae_encode: Stage
     vae_decode: Stage
     upscaler: PlacedUpscaler | None
-    levels: NoiseLevels
     max_native_size: int | None
 
 
 def empty_networks(model: Model, upscaler: Upscaler | None) -> dict[str, nn.Module]:
     builders: dict[str, Callable[[], nn.Module]] = {
-        name: partial(networks.build_clip, part.config, facts.projected)
-        for name, part, facts in zip(
-            text_encoder_names(model), model.text_encoders, model.family.encoders, strict=True
-        )
+        name: partial(build_encoder, facts, part.config)
+        for name, (facts, part) in zip(text_encoder_names(model), model.encoders, strict=True)
     }
-    builders["diffusion"] = partial(networks.build_unet, model.diffusion.config)
-    builders["vae"] = partial(networks.build_vae, model.vae.config)
+    denoiser = families.code_of(model.family.name).DENOISER
+    builders["diffusion"] = partial(denoiser.build, model.diffusion.config)
+    builders["vae"] = partial(build_vae, model.vae)
     if upscaler:
         architecture = esrgan.ARCHITECTURES[upscaler.architecture]
         builders["upscaler"] = partial(architecture, **upscaler.part.config)
@@ -79,37 +80,47 @@ def _decide_prediction(model: Model, diffusion: Stage) -> Model:
 
 def load_pipeline(
     model: Model,
-    runtimes: Mapping[str, Runtime],
+    sites: Mapping[str, Sequence[Site]],
     upscaler: Upscaler | None = None,
     max_native_size: int | None = None,
 ) -> Pipeline:
-    """`runtimes` gives each component's device."""
-    parts, files = components(model, upscaler), Files()
+    """`sites` says where each component goes. Only the denoiser may have more than one."""
+    parts, files, family = components(model, upscaler), Files(), model.family
+    tokenizer = tokenizer_of(model) if model.tokenizer_kind else None
     # Every part is checked before any is uploaded, which is the slow half.
     loaded = {
         name: fill(network, parts[name], files.read)
         for name, network in empty_networks(model, upscaler).items()
     }
-    total = sum(weight.nbytes for network in loaded.values() for weight in network.parameters())
+    encoding, decoding = halves(loaded["vae"])
+    total = sum(map(stored_bytes, loaded.values()))
     bar = tqdm(desc=f"Loading {model.name}", total=total, unit="B", unit_scale=True, mininterval=1)
 
-    def place(component: str, module: nn.Module, name: str = "", **needs: Any) -> Stage:
-        runtime = runtimes[component]
-        runner = runtime.place(module, progress=bar.update, **needs)
-        return Stage(name or component, runtime.device.name, runner)
+    def stage(component: str, module: nn.Module, name: str = "", **needs: Any) -> Stage:
+        compact = parts[component].header.compact
+        runner = place(module, sites[component], compact=compact, progress=bar.update, **needs)
+        return Stage(name or component, runner.runtime.device.name, runner, family.masks_text)
 
     with bar:
-        encoders = [
-            Clip(place(name, networks.TextEncoder(loaded[name])), facts)
-            for name, facts in zip(text_encoder_names(model), model.family.encoders, strict=True)
-        ]
-        denoiser = networks.Denoiser(loaded["diffusion"])
-        diffusion = place("diffusion", denoiser, repeated=True, exact_inputs=denoiser.EXACT_INPUTS)
-        encode = place("vae", networks.VaeEncoder(loaded["vae"]), "vae_encode", wide_range=True)
-        decode = place("vae", networks.VaeDecoder(loaded["vae"]), "vae_decode", wide_range=True)
+        encoders = []
+        for name, (facts, _) in zip(text_encoder_names(model), model.encoders, strict=True):
+            clip = facts.kind == "clip"  # T5's and Qwen's activations outgrow fp16
+            module = ClipEncoder(loaded[name]) if clip else SentenceEncoder(loaded[name])
+            encoders.append(TextEncoder(stage(name, module, wide_range=not clip), facts, tokenizer))
+        denoiser = families.code_of(family.name).DENOISER(loaded["diffusion"])
+        diffusion = stage(
+            "diffusion",
+            denoiser,
+            stack=Stack(denoiser.network, denoiser.blocks()),
+            wide_range=family.wide_range,
+            repeated=denoiser.RECORDABLE,
+            exact_inputs=denoiser.EXACT_INPUTS,
+        )
+        encode = stage("vae", encoding, "vae_encode", wide_range=True)
+        decode = stage("vae", decoding, "vae_decode", wide_range=True)
         enlarger = None
         if upscaler:
-            enlarger = PlacedUpscaler(place("upscaler", loaded["upscaler"]), upscaler.scale)
+            enlarger = PlacedUpscaler(stage("upscaler", loaded["upscaler"]), upscaler.scale)
     return Pipeline(
         model=_decide_prediction(model, diffusion),
         text_encoders=encoders,
@@ -117,6 +128,5 @@ def load_pipeline(
         vae_encode=encode,
         vae_decode=decode,
         upscaler=enlarger,
-        levels=NoiseLevels(model.betas, model.zero_snr),
         max_native_size=max_native_size,
     )

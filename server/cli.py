@@ -13,6 +13,8 @@ from server import VERSION
 from server.logs import configure_logging
 from server.settings import Settings, StartupError, load_settings
 
+_TABLES = ("place", "weights", "max_memory")  # their flags may be repeated
+
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
     """One flag per setting. Values stay text, for the settings model to check."""
@@ -24,13 +26,15 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         options: dict[str, Any] = {"help": field.description + shown, "default": argparse.SUPPRESS}
         if bool in kinds:
             options["action"] = argparse.BooleanOptionalAction
-        elif name in ("device", "place"):
+        elif name in ("device", *_TABLES):
             options["action"] = "append"
         elif choices := [
             c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)
         ]:
             options["choices"] = choices
-        parser.add_argument(f"--{name.replace('_', '-')}", **options)
+        # stable-diffusion.cpp has these two with an underscore.
+        other = [f"--{name}"] if name in ("clip_l", "clip_g") else []
+        parser.add_argument(f"--{name.replace('_', '-')}", *other, **options)
     parser.add_argument(
         "--config",
         type=Path,
@@ -39,31 +43,62 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_conversion(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", type=Path, help="a weights file, or one network's folder")
+    parser.add_argument("output", type=Path, help="a name that ends in .gguf or .safetensors")
+    parser.add_argument("--type", help="such as q4_k, q8_0, bf16 or f8_e4m3 (default: as stored)")
+    parser.add_argument(
+        "--tensor-type-rules",
+        dest="rules",
+        action="append",
+        default=[],
+        help=r"regex=type, such as '^vae\.=f16,attn=q8_0'; the first match wins over --type",
+    )
+    parser.add_argument("--force", action="store_true", help="replace the output if it exists")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="latentd", description="An image-generation server.")
     parser.add_argument("--version", action="version", version=f"latentd {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
     _add_settings(commands.add_parser("serve", help="serve a model over HTTP"))
     _add_settings(commands.add_parser("devices", help="list devices, and what would sit on each"))
+    _add_settings(commands.add_parser("fetch", help="download what a model needs, or tokenizers"))
+    inspecting = commands.add_parser("inspect", help="say what a file is, and what memory it needs")
+    inspecting.add_argument("path", type=Path)
+    _add_conversion(commands.add_parser("convert", help="write a GGUF or safetensors file"))
     return parser
+
+
+def _settings(flags: dict[str, Any]) -> Settings:
+    config = flags.pop("config")
+    tables = {name: ",".join(flags[name]) for name in _TABLES if name in flags}
+    settings = load_settings(flags | tables, config)
+    configure_logging(settings.log_level)
+    return settings
+
+
+def _run(command: str, **flags: Any) -> None:
+    from server.commands import convert, devices, fetch, inspect
+    from server.serving import serve
+
+    match command:
+        case "serve":
+            asyncio.run(serve(_settings(flags)))
+        case "devices":
+            asyncio.run(devices.list_devices(_settings(flags)))
+        case "fetch":
+            fetch.fetch(_settings(flags))
+        case "inspect":
+            inspect.inspect(**flags)
+        case "convert":
+            convert.convert(**flags)
 
 
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # read when the hub client is imported
-    from server.listing import list_devices
-    from server.serving import serve
-
-    flags = vars(_parser().parse_args())
-    command, config = (
-        {"serve": serve, "devices": list_devices}[flags.pop("command")],
-        flags.pop("config"),
-    )
-    if "place" in flags:
-        flags["place"] = ",".join(flags["place"])
     try:
-        settings = load_settings(flags, config)
-        configure_logging(settings.log_level)
-        asyncio.run(command(settings))
+        _run(**vars(_parser().parse_args()))
     except (StartupError, ModelError, UnknownDeviceError) as error:
         sys.exit(f"latentd: {error}")
     except KeyboardInterrupt:

@@ -5,53 +5,31 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from devices import host
 from devices.device import Inventory
-from pipelines.catalog import demo, hub
-from pipelines.catalog.identify import identify
-from pipelines.catalog.parts import Model, Upscaler
-from pipelines.catalog.upscalers import identify_upscaler
+from pipelines.catalog import demo
 from server import children
 from server.metrics import Metrics
+from server.offers import Offer, find_models
 from server.pool.jobs import QueueFullError
 from server.pool.messages import Assignment
-from server.pool.plans import plan_workers
+from server.pool.plans import WorkerPlan, plan_workers
 from server.pool.pool import Pool
 from server.pool.process import Child
+from server.pool.written import as_toml
 from server.settings import Settings, StartupError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Offer:
-    """What requests may ask for."""
-
-    model: Model
-    upscaler: Upscaler | None
-    settings: Settings
-
-
-def find_models(settings: Settings) -> Offer:
-    path, name = (
-        hub.locate(settings.model, hub.MODEL_FOLDERS) if settings.model else (demo.FOLDER, None)
-    )
-    vae_path, vae_name = hub.locate(settings.vae, hub.VAE_FOLDERS) if settings.vae else (None, None)
-    model = identify(path, vae_path)
-    model = replace(
-        model,
-        name=name or model.name,
-        own_defaults=None if settings.model else demo.DEFAULTS,
-        vae_name=vae_name or model.vae_name,
-        prediction=settings.prediction or model.prediction,
-        zero_snr=model.zero_snr if settings.zero_snr is None else settings.zero_snr,
-    )
-    upscaler = identify_upscaler(hub.locate(settings.upscaler)[0]) if settings.upscaler else None
-    return Offer(model, upscaler, settings)
+def plan_for(offer: Offer, inventory: Inventory) -> list[WorkerPlan]:
+    threads = offer.settings.threads or host.thread_quota()
+    return plan_workers(offer.settings, inventory, offer.model, offer.upscaler, threads)
 
 
 async def find_devices() -> Inventory:
@@ -93,11 +71,15 @@ class Service:
         settings = self.settings
         offer = await _in_background(lambda: find_models(settings))
         self.inventory = await find_devices()
-        native_size = settings.max_native_size or (None if settings.model else demo.NATIVE_SIZE)
-        plans = plan_workers(settings, self.inventory, offer.model, offer.upscaler)
-        for plan in plans:
-            seats = ", ".join(f"{name} on {device.name}" for name, device in plan.placement.items())
-            log.info("Worker %d: %s", plan.index, seats)
+        native_size = settings.max_native_size or (
+            demo.NATIVE_SIZE if settings.serves_demo else None
+        )
+        plans = plan_for(offer, self.inventory)
+        model = offer.model
+        log.info(
+            "%s is %s (latent scale %g)", model.name, model.family.label, model.family.latent_scale
+        )
+        log.info("The plan, as settings that can be kept:\n%s", as_toml(plans, settings))
         assign = partial(
             Assignment,
             model=offer.model,

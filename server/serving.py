@@ -28,12 +28,12 @@ def _listen(host: str, port: int) -> socket.socket:
 def _greeting(settings: Settings, port: int) -> str:
     host = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    prompt = "a lighthouse at dusk" if settings.model else "a red circle"
+    prompt = "a red circle" if settings.serves_demo else "a lighthouse at dusk"
     lines = [
         f"latentd is ready at {url} (API reference: {url}/docs). Try:",
         f"""  curl {url}/txt2img -H 'Accept: image/png' -d '{{"prompt": "{prompt}"}}' -o out.png""",
     ]
-    if not settings.model:
+    if settings.serves_demo:
         lines += [
             f"This is the demo, {demo.DESCRIPTION}.",
             "For a real model, name a file, a diffusers folder or a hub id:",

@@ -4,7 +4,7 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator
 from pydantic_settings import (
     BaseSettings,
     EnvSettingsSource,
@@ -14,64 +14,31 @@ from pydantic_settings import (
 )
 
 from devices.device import PrecisionName
-from pipelines.catalog.parts import Prediction
-
-_COMPONENTS = {
-    "text_encoders": ("te", "clip", "text_encoder"),
-    "diffusion": ("unet", "dit"),
-    "vae": (),
-    "upscaler": (),
-}
+from server.placement import MemoryLimits, Placement, Weights, WorkerSettings
 
 
 class StartupError(Exception):
     """The server cannot start. The message is one line that names the cause."""
 
 
-class Placement(BaseModel):
-    """Where components sit. Those not named sit on the worker's device."""
-
-    model_config = ConfigDict(extra="forbid")
-
-    text_encoders: str | list[str] | None = None
-    diffusion: str | None = None
-    vae: str | None = None
-    upscaler: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_flag(cls, given: Any) -> Any:
-        """`te=cuda:0+cpu,vae=cuda:1`, or a table that may use the same short names."""
-        if isinstance(given, str):
-            pairs = [item.partition("=") for item in given.split(",") if item.strip()]
-            if not all(device.strip() for _, _, device in pairs):
-                raise ValueError("write it as component=device, such as te=cpu,vae=cuda:1")
-            given = {k.strip().lower(): v.split("+") if "+" in v else v for k, _, v in pairs}
-        if not isinstance(given, dict):
-            return given
-        names = {each: name for name, short in _COMPONENTS.items() for each in (name, *short)}
-        if unknown := given.keys() - names.keys():
-            raise ValueError(f"no component {min(unknown)!r}; there are {', '.join(names)}")
-        return {names[name]: device for name, device in given.items()}
-
-
-class WorkerSettings(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    device: str
-    placement: Placement = Placement()
-
-
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="LATENTD_", env_ignore_empty=True, extra="forbid")
 
-    model: str | None = Field(
-        None, description="a .safetensors or .ckpt file, a diffusers folder or a hub id"
-    )
-    vae: str | None = Field(None, description="a VAE to use instead of the model's own")
+    model: str | None = Field(None, description="a checkpoint, a diffusers folder or a hub id")
+    diffusion_model: str | None = Field(None, description="a denoiser in a file of its own")
+    clip_l: str | None = Field(None, description="a CLIP-L text encoder, or SD 2's CLIP-H")
+    clip_g: str | None = Field(None, description="a CLIP-G text encoder")
+    t5xxl: str | None = Field(None, description="a T5 text encoder")
+    llm: str | None = Field(None, description="a Qwen2.5-VL or Qwen3 text encoder")
+    vae: str | None = Field(None, description="a VAE")
+    tokenizer: str | None = Field(None, description="T5's or Qwen's tokenizer.json")
     upscaler: str | None = Field(None, description="an ESRGAN or Real-ESRGAN file")
-    prediction: Prediction | None = Field(None, description="what the model predicts")
+    prediction: Literal["epsilon", "v"] | None = Field(None, description="what the model predicts")
     zero_snr: bool | None = Field(None, description="the model was trained to zero terminal SNR")
+    latent_scale: float | None = Field(None, gt=0, le=100, description="the VAE's scaling factor")
+    chroma_t5_mask: bool | None = Field(None, description="hide Chroma's padding from T5")
+    chroma_dit_mask: bool | None = Field(None, description="hide it from the denoiser")
+    chroma_mask_pad: int | None = Field(None, ge=0, description="padding that the denoiser sees")
     max_native_size: int | None = Field(
         None, ge=8, multiple_of=8, description="draw no side larger than this, and upscale instead"
     )
@@ -88,6 +55,12 @@ class Settings(BaseSettings):
     place: Annotated[Placement, NoDecode] = Field(
         Placement(), description="where every worker's components sit, such as te=cpu,vae=cuda:1"
     )
+    weights: Annotated[Weights, NoDecode] = Field(
+        Weights(), description="where weights wait (device, ram or disk), such as te=disk"
+    )
+    max_memory: Annotated[MemoryLimits, NoDecode] = Field(
+        MemoryLimits({}), description="the most to use of each device, such as cuda:0=6GiB"
+    )
     workers: list[WorkerSettings] = []
     precision: PrecisionName = Field("auto", description="auto is fp32 on a CPU and fp16 on a GPU")
     tuned: bool = Field(True, description="use the tuned kernels")
@@ -101,6 +74,10 @@ class Settings(BaseSettings):
     max_megapixels: int = Field(72, ge=1, le=170, description="of an uploaded or upscaled picture")
     max_prompt_chunks: int = Field(128, ge=1, description="75-token chunks per prompt")
     max_body_mb: int = Field(64, ge=1, description="the size of a request's body")
+
+    @property
+    def serves_demo(self) -> bool:
+        return not (self.model or self.diffusion_model)
 
     @field_validator("device", mode="before")
     @classmethod

@@ -8,6 +8,7 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
 from devices.device import OutOfMemoryError
+from devices.placing import Site
 from devices.runtime import Runtime
 from pipelines.calls import NotFiniteError, run_alone
 from pipelines.catalog.errors import ModelError, one_line
@@ -69,13 +70,14 @@ class _Reporter:
 
 def _warm_up(pipeline: Pipeline) -> None:
     """Let a GPU load its kernels and record the graph for a lone picture of the default size."""
-    size = pipeline.model.default_size
+    size, defaults = pipeline.model.default_size, pipeline.model.defaults
     task = Drawing(
         prompt="",
         width=size,
         height=size,
-        steps=3,
-        cfg_scale=2,
+        steps=3 if pipeline.model.family.unet else 1,
+        cfg_scale=defaults.cfg_scale,
+        guidance=defaults.guidance,
         sampler="euler",
         scheduler="discrete",
         seed=0,
@@ -90,11 +92,21 @@ def _load(assignment: Assignment) -> tuple[Pipeline, dict[str, Runtime]]:
     plan = assignment.plan
     runtimes = {
         device.name: Runtime(
-            device, assignment.precision, plan.memory_shares[device.name], assignment.tuned
+            device,
+            assignment.precision,
+            plan.memory_shares[device.name],
+            assignment.tuned,
+            plan.spare[device.name],
         )
-        for device in dict.fromkeys(plan.placement.values())
+        for device in dict.fromkeys(each for seat in plan.seats.values() for each in seat.devices)
     }
-    placed = {component: runtimes[device.name] for component, device in plan.placement.items()}
+    placed = {
+        component: [
+            Site(runtimes[device.name], seat.home, kept, share)
+            for device, kept, share in zip(seat.devices, seat.kept, seat.shares, strict=True)
+        ]
+        for component, seat in plan.seats.items()
+    }
     pipeline = load_pipeline(
         assignment.model, placed, assignment.upscaler, assignment.max_native_size
     )

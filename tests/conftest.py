@@ -6,7 +6,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import pytest
 import torch
 
-from tests.support import fake_backend, tiny
+from tests.support import fake_backend, tiny, tiny_dits
 
 torch.set_num_threads(1)  # test files run side by side
 
@@ -29,6 +29,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def zoo(tmp_path_factory):
     return tiny.Zoo(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def dits(tmp_path_factory):
+    return tiny_dits.Zoo(tmp_path_factory.mktemp("dits"))
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ from pipelines.catalog.families import Defaults
 
 FOLDER = Path(__file__).parent.parent / "demo"
 NATIVE_SIZE = 64
-DEFAULTS = Defaults(cfg_scale=2.0)  # it follows prompts closely, and stronger guidance stains it
+DEFAULTS = Defaults(cfg_scale=3.0)  # stronger guidance bends its shapes
 DESCRIPTION = (
     "a miniature model that draws one shape. It knows circle, square and triangle; red, green, "
     'blue, yellow, orange and purple; and "on black" or "on white"'

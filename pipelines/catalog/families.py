@@ -1,16 +1,36 @@
 """Each family's facts. Its conditioning is the module of the same name in `pipelines.families`."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Slot = Literal["clip_l", "clip_g", "t5xxl", "llm"]  # the setting that supplies an encoder's file
+EncoderKind = Literal["clip", "t5", "qwen2", "qwen3"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Encoder:
-    prefixes: tuple[str, ...]  # where single files keep it
-    folder: str  # where a diffusers folder does
-    open_clip: bool = False  # OpenCLIP's tensor names, activation and padding
-    projected: bool = False  # it supplies the pooled vector
+    slot: Slot
+    kind: EncoderKind = "clip"
+    folder: str = "text_encoder"  # where a diffusers folder keeps it
+    prefixes: tuple[str, ...] = ()  # where single files do, besides under its slot's name
+    optional: bool = False
+
+    open_clip: bool = False  # OpenCLIP's activation and padding
+    pooled: bool = False  # it supplies a pooled vector,
+    projected: bool = False  # through its projection
     unused_layers: int = 0  # final layers that the model never runs, and some files leave out
-    used_layers: int | None = None  # set with the above
+    used_layers: int | None = None  # set with the above, for a CLIP
+
+    padded_to: int = 0  # T5: the tokens that a prompt is padded to
+    masked: bool = False  # T5: it does not attend to that padding
+    kept_padding: int | None = None  # T5: the padding that the denoiser sees; None is all of it
+
+    @property
+    def all_prefixes(self) -> tuple[str, ...]:
+        comfy = {"qwen2": "qwen25_7b", "qwen3": "qwen3_4b"}.get(self.kind, self.slot)
+        spellings = (f"{comfy}.transformer.", f"{self.slot}.transformer.", f"{self.slot}.")
+        return *self.prefixes, *(f"text_encoders.{each}" for each in spellings)
 
 
 @dataclass(frozen=True)
@@ -19,21 +39,54 @@ class Defaults:
     cfg_scale: float = 7.0
     sampler: str = "euler_a"
     guidance: float | None = None  # None where the model has no such input
+    scheduler: str | None = None  # None leaves it to the sampler
+
+
+@dataclass(frozen=True)
+class Flow:
+    """How far a rectified flow's schedule leans towards noise (Esser et al. 2024, 5.3.2)."""
+
+    shift: float  # at 256 patches
+    growth: float = 0.0  # of its logarithm, with each further patch
+    last_sigma: float | None = None  # the `simple` schedule is stretched to end here
+
+    def shift_at(self, patches: int) -> float:
+        # Beyond 2048x2048 the straight line would crowd every step into pure noise.
+        return self.shift * math.exp(self.growth * (min(patches, 128**2) - 256))
+
+
+@dataclass(frozen=True)
+class Betas:
+    start: float = 0.00085
+    end: float = 0.012
+    root: int = 2  # they are evenly spaced in this root
 
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
     name: str
+    label: str
     encoders: tuple[Encoder, ...]
-    size: int
-    size_multiple: int = 8
+    size: int = 1024
+    size_multiple: int = 16
     defaults: Defaults = Defaults()
+    noise: Betas | Flow = Betas()
+    ays: tuple[float, ...] = ()  # Align Your Steps (Sabour et al. 2024): the sigmas for ten steps
     clip_skip: int = 1  # the layer it was trained on, counted from the end
-    latent_scale: float
-    heads: int | None = None  # per attention layer; None means one per 64 channels
+
+    latent_channels: int = 16
+    latent_scale: float = 1.0
+    latent_shift: float = 0.0
+    video_vae: bool = False  # Wan 2.1's architecture
+
+    unet: bool = False
+    wide_range: bool = False  # the denoiser's activations outgrow fp16
+    masks_text: bool = True  # so prompts of different lengths can share a pass
+    skips_layers: bool = False  # it can do skip-layer guidance
+    keeps_guided_length: bool = False  # guidance may turn a patch's prediction, not lengthen it
+    heads: int | None = None  # per attention layer of a UNet; None means one per 64 channels
     size_conditioned: bool = False
     probes_prediction: bool = False  # its epsilon and velocity files look alike
-    ays: tuple[float, ...]  # Align Your Steps (Sabour et al. 2024): the sigmas for ten steps
 
 
 _SD_AYS = (14.6146, 6.47458, 3.86367, 2.69462, 1.88419, 1.39438,
@@ -41,52 +94,144 @@ _SD_AYS = (14.6146, 6.47458, 3.86367, 2.69462, 1.88419, 1.39438,
 _SDXL_AYS = (14.6146, 6.31845, 3.76818, 2.18115, 1.34052, 0.862072,
              0.555069, 0.379854, 0.233236, 0.111419, 0.0291672)  # fmt: skip
 _FIRST, _SECOND = "conditioner.embedders.0.", "conditioner.embedders.1."
-
-FAMILIES = (
-    Family(
-        name="sd1",
-        encoders=(Encoder(("cond_stage_model.transformer.",), "text_encoder"),),
-        size=512,
-        latent_scale=0.18215,
-        heads=8,
-        ays=_SD_AYS,
-    ),
-    Family(
-        name="sd2",
-        encoders=(
-            Encoder(
-                ("cond_stage_model.model.", f"{_FIRST}model."),
-                "text_encoder",
-                open_clip=True,
-                unused_layers=1,
-                used_layers=23,
-            ),
-        ),
-        size=512,
-        clip_skip=2,
-        latent_scale=0.18215,
-        probes_prediction=True,
-        ays=_SD_AYS,
-    ),
-    Family(
-        name="sdxl",
-        encoders=(
-            Encoder((f"{_FIRST}transformer.",), "text_encoder"),
-            Encoder((f"{_SECOND}model.",), "text_encoder_2", open_clip=True, projected=True),
-        ),
-        size=1024,
-        clip_skip=2,
-        latent_scale=0.13025,
-        size_conditioned=True,
-        ays=_SDXL_AYS,
-    ),
-    Family(
-        name="sdxl_refiner",
-        encoders=(Encoder((f"{_FIRST}model.",), "text_encoder_2", open_clip=True, projected=True),),
-        size=1024,
-        clip_skip=2,
-        latent_scale=0.13025,
-        size_conditioned=True,
-        ays=_SDXL_AYS,
-    ),
+# stable-diffusion.cpp's converter renames encoders to these, or uses "te." for a folder's.
+_ONLY, _OTHER = "cond_stage_model.transformer.", "cond_stage_model.1.transformer."
+_CLIP_G = Encoder(
+    slot="clip_g", folder="text_encoder_2", open_clip=True, pooled=True, projected=True
 )
+_T5 = Encoder(slot="t5xxl", kind="t5")
+
+_SD1 = Family(
+    name="sd1",
+    label="SD 1.x",
+    encoders=(Encoder(slot="clip_l", prefixes=(_ONLY, "te.")),),
+    size=512,
+    size_multiple=8,
+    ays=_SD_AYS,
+    latent_channels=4,
+    latent_scale=0.18215,
+    unet=True,
+    heads=8,
+)
+_SD2 = replace(
+    _SD1,
+    name="sd2",
+    label="SD 2.x",
+    encoders=(
+        Encoder(
+            slot="clip_l",
+            prefixes=("cond_stage_model.model.", f"{_FIRST}model.", _ONLY, "te."),
+            open_clip=True,
+            unused_layers=1,
+            used_layers=23,
+        ),
+    ),
+    clip_skip=2,
+    heads=None,
+    probes_prediction=True,
+)
+_SDXL = replace(
+    _SD1,
+    name="sdxl",
+    label="SDXL",
+    encoders=(
+        Encoder(slot="clip_l", prefixes=(f"{_FIRST}transformer.", _ONLY, "te.")),
+        replace(_CLIP_G, prefixes=(f"{_SECOND}model.", _OTHER, "te.1.")),
+    ),
+    size=1024,
+    ays=_SDXL_AYS,
+    clip_skip=2,
+    latent_scale=0.13025,
+    heads=None,
+    size_conditioned=True,
+)
+_SDXL_REFINER = replace(
+    _SDXL,
+    name="sdxl_refiner",
+    label="the SDXL refiner",
+    encoders=(replace(_CLIP_G, prefixes=(f"{_FIRST}model.",)),),
+)
+_SD3 = Family(
+    name="sd3",
+    label="SD3",
+    encoders=(
+        Encoder(slot="clip_l", pooled=True, projected=True),
+        _CLIP_G,
+        replace(_T5, folder="text_encoder_3", optional=True, padded_to=256),
+    ),
+    defaults=Defaults(28, 4.5, "euler", scheduler="simple"),
+    noise=Flow(3.0),
+    clip_skip=2,
+    latent_scale=1.5305,
+    latent_shift=0.0609,
+    masks_text=False,
+    skips_layers=True,
+)
+_FLUX = Family(
+    name="flux",
+    label="FLUX.1 dev",
+    encoders=(
+        Encoder(slot="clip_l", pooled=True),
+        replace(_T5, folder="text_encoder_2", padded_to=512),
+    ),
+    defaults=Defaults(28, 1.0, "euler", guidance=3.5, scheduler="simple"),
+    noise=Flow(math.exp(0.5), (1.15 - 0.5) / (4096 - 256)),
+    latent_scale=0.3611,
+    latent_shift=0.1159,
+    wide_range=True,
+    masks_text=False,
+)
+_FLUX_SCHNELL = replace(
+    _FLUX,
+    name="flux_schnell",
+    label="FLUX.1 schnell",
+    encoders=(_FLUX.encoders[0], replace(_FLUX.encoders[1], padded_to=256)),
+    defaults=Defaults(4, 1.0, "euler", scheduler="simple"),
+    noise=Flow(1.0),
+)
+_CHROMA = replace(
+    _FLUX,
+    name="chroma",
+    label="Chroma",
+    encoders=(replace(_T5, padded_to=512, masked=True, kept_padding=1),),
+    defaults=Defaults(28, 4.0, "euler", scheduler="simple"),
+    masks_text=True,
+)
+_PIXART = Family(
+    name="pixart",
+    label="PixArt-Sigma",
+    encoders=(replace(_T5, masked=True, kept_padding=0),),
+    defaults=Defaults(20, 4.5, "dpm++2m", scheduler="sgm_uniform"),
+    noise=Betas(0.0001, 0.02, root=1),
+    latent_channels=4,
+    latent_scale=_SDXL.latent_scale,
+)
+_PIXART_ALPHA = replace(
+    _PIXART, name="pixart_alpha", label="PixArt-alpha", latent_scale=_SD1.latent_scale
+)
+_QWEN_IMAGE = Family(
+    name="qwen_image",
+    label="Qwen-Image",
+    encoders=(Encoder(slot="llm", kind="qwen2"),),
+    size=1328,
+    defaults=Defaults(30, 4.0, "euler", scheduler="simple"),
+    noise=Flow(math.exp(0.5), (0.9 - 0.5) / (8192 - 256), last_sigma=0.02),
+    video_vae=True,
+    wide_range=True,
+    keeps_guided_length=True,
+)
+_Z_IMAGE = replace(
+    _FLUX,
+    name="z_image",
+    label="Z-Image",
+    encoders=(Encoder(slot="llm", kind="qwen3", unused_layers=1),),
+    defaults=Defaults(8, 1.0, "euler", scheduler="simple"),  # Turbo's: the base model looks alike
+    noise=Flow(3.0),
+    masks_text=True,
+)
+
+FAMILIES = {
+    family.name: family
+    for family in (_SD1, _SD2, _SDXL, _SDXL_REFINER, _SD3, _FLUX, _FLUX_SCHNELL, _CHROMA, _PIXART,
+                   _PIXART_ALPHA, _QWEN_IMAGE, _Z_IMAGE)
+}  # fmt: skip

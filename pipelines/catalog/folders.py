@@ -1,29 +1,19 @@
-"""Reads a diffusers folder."""
+"""Reads the pieces of a diffusers folder."""
 
-import json
+import math
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
-from pipelines.catalog import configs
 from pipelines.catalog.errors import ModelError
-from pipelines.catalog.families import FAMILIES, Family
-from pipelines.catalog.headers import read_header
-from pipelines.catalog.parts import Config, Model, Part, Prediction
+from pipelines.catalog.families import FAMILIES, Betas, Flow
+from pipelines.catalog.headers import read_header, read_json
+from pipelines.catalog.parts import Config, Model, Prediction
 from pipelines.catalog.stored import Header
 
+DENOISER_FOLDERS = ("unet", "transformer")
 _PREDICTIONS: dict[str, Prediction] = {"epsilon": "epsilon", "v_prediction": "v"}
-
-
-def read_json(path: Path) -> Config:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ModelError(f"{path}: {error.strerror}") from error
-    except ValueError as error:
-        raise ModelError(f"{path}: not valid JSON ({error})") from error
-    if not isinstance(content, dict):
-        raise ModelError(f"{path}: not a JSON object")
-    return content
+_BETA_ROOTS = {"scaled_linear": 2, "linear": 1}
 
 
 def weight_files(names: Collection[str], *, prefer_half: bool = False) -> list[str]:
@@ -42,66 +32,58 @@ def weight_files(names: Collection[str], *, prefer_half: bool = False) -> list[s
     return []
 
 
-def read_component(folder: Path) -> tuple[Header, Config]:
-    config = read_json(folder / "config.json")
-    names = weight_files([path.name for path in folder.iterdir()])
-    if not names:
-        raise ModelError(f"{folder}: it holds no .safetensors or .bin weights")
-    shards = [read_header(folder / name) for name in names]
-    return Header(folder, {k: v for shard in shards for k, v in shard.tensors.items()}), config
+def is_pipeline(path: Path) -> bool:
+    return any((path / name).is_dir() for name in DENOISER_FOLDERS)
 
 
-def _family(folder: Path, unet: Config) -> Family:
-    present = {name for name in ("text_encoder", "text_encoder_2") if (folder / name).is_dir()}
-    for family in FAMILIES:
-        if (
-            {encoder.folder for encoder in family.encoders} == present
-            and family.size_conditioned == (unet.get("addition_embed_type") == "text_time")
-            and (family.heads is None)
-            == bool(unet.get("use_linear_projection") or family.size_conditioned)
-        ):
-            return family
-    raise ModelError(
-        f"{folder}: its text encoders and UNet are not those of SD 1.x, SD 2.x or SDXL"
+def read_component(path: Path) -> tuple[Header, Config | None]:
+    """A file, or a folder of one network and its config."""
+    if not path.is_dir():
+        return read_header(path), None
+    if not (names := weight_files([each.name for each in path.iterdir()])):
+        raise ModelError(
+            f"{path}: not a diffusers folder (it has no unet or transformer folder, and no weights "
+            "of its own); to load a checkpoint, name the file itself"
+        )
+    return replace(read_header(path / names[0]), path=path), read_json(path / "config.json")
+
+
+def _flow(stated: Config) -> Flow:
+    if not stated.get("use_dynamic_shifting"):
+        return Flow(stated.get("shift", 1.0), last_sigma=stated.get("shift_terminal"))
+    low, high = stated.get("base_shift", 0.5), stated.get("max_shift", 1.15)
+    few, many = stated.get("base_image_seq_len", 256), stated.get("max_image_seq_len", 4096)
+    growth = (high - low) / (many - few)
+    return Flow(math.exp(low + growth * (256 - few)), growth, stated.get("shift_terminal"))
+
+
+def _with_scheduler(model: Model, path: Path) -> Model:
+    stated, usual = read_json(path), model.family.noise
+    if isinstance(usual, Flow):
+        return replace(model, family=replace(model.family, noise=_flow(stated)))
+    prediction, spacing = stated.get("prediction_type", "epsilon"), stated.get("beta_schedule")
+    if prediction not in _PREDICTIONS or spacing not in _BETA_ROOTS:
+        raise ModelError(
+            f"{path}: only epsilon or v_prediction, on scaled_linear or linear betas, is supported"
+        )
+    start, end = stated.get("beta_start", usual.start), stated.get("beta_end", usual.end)
+    return replace(
+        model,
+        family=replace(model.family, noise=Betas(start, end, _BETA_ROOTS[spacing])),
+        prediction=_PREDICTIONS[prediction],
+        zero_snr=stated.get("rescale_betas_zero_snr", False),
     )
 
 
-def read_folder(folder: Path, vae: Part | None) -> Model:
-    if not (folder / "unet").is_dir():
-        raise ModelError(
-            f"{folder}: not a diffusers folder of SD 1.x, SD 2.x or SDXL (it has no unet folder); "
-            "to load a checkpoint, name the file itself"
-        )
-    header, unet = read_component(folder / "unet")
-    family = _family(folder, unet)
-    scheduler_file = folder / "scheduler/scheduler_config.json"
-    scheduler = read_json(scheduler_file) if scheduler_file.exists() else {}
-    prediction = scheduler.get("prediction_type", "epsilon")
-    if scheduler and (
-        prediction not in _PREDICTIONS or scheduler.get("beta_schedule") != "scaled_linear"
-    ):
-        raise ModelError(
-            f"{scheduler_file}: only epsilon or v_prediction, on scaled_linear betas, is supported"
-        )
-    encoders = []
-    for encoder in family.encoders:
-        tensors, config = read_component(folder / encoder.folder)
-        encoders.append(configs.text_encoder_part(tensors, encoder, config))
-    vae_file = folder / "vae/config.json"
-    own_vae = read_json(vae_file) if vae_file.exists() else {}
-    size = unet.get("sample_size")
-    return Model(
-        name=folder.resolve().name,
-        family=family,
-        text_encoders=tuple(encoders),
-        diffusion=Part(unet, header, "same"),
-        vae=vae or configs.vae_part(*read_component(folder / "vae")),
-        latent_scale=own_vae.get("scaling_factor", family.latent_scale),
-        prediction=_PREDICTIONS[prediction] if scheduler else None,
-        zero_snr=scheduler.get("rescale_betas_zero_snr", False),
-        betas=(
-            scheduler.get("beta_start", Model.betas[0]),
-            scheduler.get("beta_end", Model.betas[1]),
-        ),
-        trained_size=8 * size if isinstance(size, int) else None,
-    )
+def with_configs(model: Model, folder: Path) -> Model:
+    """What a folder states overrides the family's usual values."""
+    family = model.family
+    if (folder / "vae/config.json").exists():
+        vae = read_json(folder / "vae/config.json")
+        scale = vae.get("scaling_factor") or family.latent_scale
+        if family.name == "pixart" and scale == FAMILIES["pixart_alpha"].latent_scale:
+            family = FAMILIES["pixart_alpha"]
+        shift = vae.get("shift_factor") or family.latent_shift
+        model = replace(model, family=replace(family, latent_scale=scale, latent_shift=shift))
+    scheduler = folder / "scheduler/scheduler_config.json"
+    return _with_scheduler(model, scheduler) if scheduler.exists() else model

@@ -6,12 +6,18 @@ from pathlib import Path, PurePosixPath
 import huggingface_hub
 
 from pipelines.catalog.errors import ModelError, one_line
-from pipelines.catalog.folders import weight_files
+from pipelines.catalog.folders import DENOISER_FOLDERS, weight_files
+from pipelines.catalog.headers import shard_names
+from pipelines.catalog.tokenizers import FOLDER_FILES, HUB_REPOSITORIES
 
 _SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.+))?", re.ASCII)
-MODEL_FOLDERS = ("unet", "vae", "text_encoder", "text_encoder_2")
-VAE_FOLDERS = ("vae", ".")
+_ENDINGS = ("", "_2", "_3")
+MODEL_FOLDERS = (*DENOISER_FOLDERS, "vae", *(f"text_encoder{end}" for end in _ENDINGS))
+_SMALL_FILES = (
+    "scheduler/scheduler_config.json",
+    *(f"tokenizer{end}/{name}" for end in _ENDINGS for name in FOLDER_FILES),
+)
 
 
 def _choose(repo: str, names: list[str], folders: tuple[str, ...]) -> list[str]:
@@ -23,7 +29,8 @@ def _choose(repo: str, names: list[str], folders: tuple[str, ...]) -> list[str]:
         if "config.json" in inside and (weights := weight_files(inside, prefer_half=True)):
             chosen += [str(folder / name) for name in ("config.json", *weights)]
     if chosen:
-        return chosen + [name for name in names if name == "scheduler/scheduler_config.json"]
+        wanted = FOLDER_FILES if "config.json" in chosen else _SMALL_FILES
+        return chosen + [name for name in names if name in wanted]
     files = [name for name in names if name.lower().endswith(_SUFFIXES)]
     if len(files) != 1:
         listed = ", ".join(files[:8]) or "it has none"
@@ -66,7 +73,10 @@ def locate(source: str, folders: tuple[str, ...] = ()) -> tuple[Path, str | None
     if not hub or hub["repo"].lower().endswith(_SUFFIXES) or Path(path.parts[0]).exists():
         raise ModelError(f"{source}: no such file or folder")
     try:
-        found = _fetch(hub["repo"], hub["file"]) if hub["file"] else _download(hub["repo"], folders)
+        if hub["file"]:
+            found, *_ = [_fetch(hub["repo"], name) for name in shard_names(hub["file"])]
+        else:
+            found = _download(hub["repo"], folders)
     except ModelError:
         raise
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
@@ -75,3 +85,16 @@ def locate(source: str, folders: tuple[str, ...] = ()) -> tuple[Path, str | None
             f"{source}: no such file, and the hub did not supply it ({cause})"
         ) from error
     return found, hub["repo"].partition("/")[2] if found.is_dir() else None
+
+
+def tokenizer(kind: str) -> Path:
+    """From the hub's cache if it is there, so that a start never waits for the network."""
+    repo = HUB_REPOSITORIES[kind]
+    try:
+        return _fetch(repo, "tokenizer.json", offline="tokenizer.json" in _cached(repo))
+    except Exception as error:
+        raise ModelError(
+            f"the {kind} tokenizer is not in the hub's cache, and {repo} did not supply it "
+            f"({one_line(error)}); run `latentd fetch` where there is a network and copy the "
+            "cache, or name a tokenizer.json with --tokenizer"
+        ) from error

@@ -1,45 +1,70 @@
-"""Says what model a file or folder holds, from headers alone."""
+"""Puts a model together from a checkpoint, a folder or separate files, by headers alone."""
 
-import re
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pipelines.catalog import configs, folders
+from pipelines.catalog import folders, tokenizers
+from pipelines.catalog.configs import denoisers, encoders, vaes
 from pipelines.catalog.errors import ModelError
-from pipelines.catalog.families import FAMILIES, Family
-from pipelines.catalog.headers import read_header
-from pipelines.catalog.parts import Model, Part, Prediction
+from pipelines.catalog.families import Encoder, Family, Flow
+from pipelines.catalog.kinds import flag, kind_of, wanted
+from pipelines.catalog.parts import Config, Model, Part, Prediction
 from pipelines.catalog.stored import Header
 
 UNET, VAE = "model.diffusion_model.", "first_stage_model."
-_BAGGAGE = (
-    r"model_ema\.|embedding_manager\.|denoiser\.|v_pred$|ztsnr$|posterior_"
-    r"|\w*(alphas_cumprod\w*|betas|logvar|lvlb_weights|sigmas)$"
-    r"|ddim_|(cond_stage_model|conditioner\.embedders\.\d)\.(logit_scale|text_projection)"
-    r"|.*\.position_ids$"
+BAGGAGE = (
+    r"model_ema\.|embedding_manager\.|denoiser\.|posterior_|(model\.)?model_sampling\.|ddim_"
+    r"|\w*(alphas_cumprod\w*|betas|logvar|lvlb_weights|sigmas)$|.*\.position_ids$"
+    r"|(cond_stage_model(\.1)?|conditioner\.embedders\.\d|text_encoders\.\w+)"
+    r"\.(logit_scale|text_projection)"
 )
-_LOOKALIKES = {
-    r"lora_(down|A)|hada_w1|lokr_w1": "a LoRA",
-    r"input_hint_block|controlnet_cond_embedding": "a ControlNet",
-    r"double_blocks|joint_blocks": "a FLUX or SD3 model",
-    r"^decoder\.conv_in": "a VAE, which goes with --vae",
-    r"^(conv_first|body\.0|model\.0)\.": "an upscaler, which goes with --upscaler",
-    r"^(input_blocks|down_blocks)\.": "a UNet without its text encoder",
-}
 
 
-def _family(header: Header) -> tuple[Family, list[str]]:
-    """The family, and the prefix of each of its text encoders."""
-    if not header.has(f"{UNET}input_blocks."):
-        names = "\n".join(header.tensors)
-        kinds = [kind for mark, kind in _LOOKALIKES.items() if re.search(mark, names, re.MULTILINE)]
-        hint = f"; it looks like {kinds[0]}" if kinds else ""
-        raise ModelError(f"{header.path}: not an SD 1.x, SD 2.x or SDXL checkpoint{hint}")
-    for family in FAMILIES:
-        prefixes = [next(filter(header.has, e.prefixes), "") for e in family.encoders]
-        if all(prefixes) and family.size_conditioned == header.has(f"{UNET}label_emb."):
-            return family, prefixes
-    raise ModelError(f"{header.path}: it holds a UNet, but not the text encoders that go with it")
+@dataclass(frozen=True)
+class Source:
+    """A file, a folder of one network, or a diffusers folder, whose parts are read on demand."""
+
+    path: Path
+    header: Header | None = None
+    config: Config | None = None
+
+    @classmethod
+    def open(cls, path: Path) -> "Source":
+        return cls(path) if folders.is_pipeline(path) else cls(path, *folders.read_component(path))
+
+    def within(self, *names: str) -> "tuple[Header, Config | None] | None":
+        if self.header is not None:
+            return self.header, self.config
+        present = [self.path / name for name in names if (self.path / name).is_dir()]
+        return folders.read_component(present[0]) if present else None
+
+    def denoiser(self) -> tuple[Family, Part] | None:
+        found = self.within(*folders.DENOISER_FOLDERS)
+        return denoisers.denoiser(*found) if found else None
+
+    def vae(self) -> Part | None:
+        found = self.within("vae")
+        return vaes.vae(*found) if found else None
+
+    def text_encoder(self, facts: Encoder, *, alone: bool) -> Part | None:
+        """Only a file that is named `alone`, for this encoder, may hold it without a prefix."""
+        if not (found := self.within(facts.folder)):
+            return None
+        header = found[0].inside(facts.all_prefixes)
+        if header.prefix == "te.":
+            header = header.without(r"1\.")  # that is the second encoder
+        if not (header.prefix or alone or self.header is None):
+            return None
+        if encoders.encoder_kind(header) != facts.kind:
+            return None
+        return encoders.text_encoder(header, facts, found[1])
+
+    def refusal(self, expected: str) -> ModelError:
+        kind = kind_of(self.header) if self.header else None
+        return ModelError(
+            f"{self.path}: not {expected}" + (f"; it looks like {kind}" if kind else "")
+        )
 
 
 def _marked_prediction(header: Header) -> Prediction | None:
@@ -49,51 +74,86 @@ def _marked_prediction(header: Header) -> Prediction | None:
     return "epsilon" if stated == "epsilon" else None
 
 
-def read_checkpoint(header: Header, vae: Part | None = None) -> Model:
-    family, prefixes = _family(header)
-    known = (UNET, VAE, *prefixes)
-    header.refuse(name for name in header.without(_BAGGAGE).tensors if not name.startswith(known))
-    if vae is None and not header.has(VAE):
-        raise ModelError(f"{header.path}: it holds no VAE; supply one with --vae")
-    return Model(
-        name=header.path.stem,
+def _refuse_strays(header: Header, family: Family) -> None:
+    """In a checkpoint, whatever lies outside the known parts."""
+    if header.inside(denoisers.PREFIXES).prefix:
+        text = (prefix for facts in family.encoders for prefix in facts.all_prefixes)
+        known = (*denoisers.PREFIXES, *vaes.PREFIXES, *text, "v_pred", "ztsnr")
+        header.refuse(k for k in header.without(BAGGAGE).tensors if not k.startswith(known))
+
+
+def _check_fit(model: Model) -> None:
+    family, config, vae = model.family, model.diffusion.config, model.vae
+    levels = len(vae.config.get("block_out_channels", range(4)))
+    shape = vaes.latent_channels(vae), vaes.is_video_vae(vae), levels
+    if shape != (family.latent_channels, family.video_vae, 4):
+        raise ModelError(f"{vae.header.path}: this VAE is for another family than {family.label}")
+    keys = ("joint_attention_dim", "caption_channels", "cap_feat_dim", "cross_attention_dim")
+    needed = next((config[key] for key in keys if config.get(key)), 0)
+    for what, width, parts in (
+        ("text", needed, [p for e, p in model.encoders if family.unet or e.kind != "clip"]),
+        ("pooled", config.get("pooled_projection_dim"), [p for e, p in model.encoders if e.pooled]),
+    ):
+        supplied = sum(map(encoders.text_width, parts))
+        if width and parts and supplied != width:
+            names = " and ".join(dict.fromkeys(str(part.header.path) for part in parts))
+            raise ModelError(
+                f"{names}: the text encoders and the denoiser are from different models "
+                f"({supplied} {what} channels, where {width} are needed)"
+            )
+
+
+def find_parts(
+    family: Family, main: Source, apart: Mapping[str, Source]
+) -> tuple[dict[str, Part], list[str]]:
+    """The text encoders and the VAE by their settings' names, and what is missing, in words."""
+    parts, missing = {}, []
+    for slot, facts in ({e.slot: e for e in family.encoders} | {"vae": None}).items():
+        source = apart.get(slot, main)
+        part = source.text_encoder(facts, alone=slot in apart) if facts else source.vae()
+        if part:
+            parts[slot] = part
+        elif slot in apart:
+            raise source.refusal(f"the {wanted(facts)} that {flag(slot)} needs")
+        elif not (facts and facts.optional):
+            missing.append(f"no {wanted(facts)} (supply one with {flag(slot)})")
+    return parts, missing
+
+
+def assemble(main: Source, apart: Mapping[str, Source]) -> Model:
+    """`apart` holds the sources that replace or complete the main one, by their settings' names."""
+    holder = apart.get("diffusion_model", main)
+    if not (found := holder.denoiser()):
+        raise holder.refusal("a checkpoint or a diffusion model of a supported family")
+    family, diffusion = found
+    if unused := apart.keys() - {"diffusion_model", "vae", *(e.slot for e in family.encoders)}:
+        raise ModelError(f"{holder.path}: {family.label} has no use for {flag(min(unused))}")
+    parts, missing = find_parts(family, main, apart)
+    if missing:
+        raise ModelError(f"{holder.path}: it is {family.label}, with {', '.join(missing)}")
+    marked = holder.header or diffusion.header
+    _refuse_strays(marked, family)
+    if not diffusion.header.prefix:
+        diffusion = replace(diffusion, header=diffusion.header.without("v_pred$|ztsnr$"))
+    size = diffusion.config.get("sample_size")
+    model = Model(
+        name=holder.path.resolve().name if holder.path.is_dir() else holder.path.stem,
         family=family,
-        text_encoders=tuple(
-            configs.text_encoder_part(header.under(prefix), encoder)
-            for prefix, encoder in zip(prefixes, family.encoders, strict=True)
-        ),
-        diffusion=configs.unet_part(header.under(UNET), family),
-        vae=vae or configs.vae_part(header.under(VAE)),
-        latent_scale=family.latent_scale,
-        prediction=_marked_prediction(header),
-        zero_snr="ztsnr" in header,
+        text_encoders=tuple(part for slot, part in parts.items() if slot != "vae"),
+        diffusion=diffusion,
+        vae=parts["vae"],
+        prediction="flow" if isinstance(family.noise, Flow) else _marked_prediction(marked),
+        zero_snr="ztsnr" in marked,
+        trained_size=8 * size if isinstance(size, int) else None,
     )
+    _check_fit(model)
+    if main.header is None and (holder is main or ((own := main.denoiser()) and own[0] == family)):
+        model = folders.with_configs(model, main.path)
+    return replace(model, tokenizer=tokenizers.beside(model))
 
 
-def identify_vae(path: Path) -> Part:
-    if path.is_dir():
-        folder = path / "vae" if (path / "vae").is_dir() else path
-        return configs.vae_part(*folders.read_component(folder))
-    header = read_header(path)
-    return configs.vae_part(header.under(VAE) if header.has(VAE) else header)
-
-
-def identify(path: Path, vae_path: Path | None = None) -> Model:
-    vae = identify_vae(vae_path) if vae_path else None
-    model = (
-        folders.read_folder(path, vae) if path.is_dir() else read_checkpoint(read_header(path), vae)
-    )
-    inputs = model.diffusion.config.get("in_channels", 4)
-    if inputs not in (4, 9):
-        raise ModelError(
-            f"{path}: its UNet takes {inputs} channels; 4, or 9 for inpainting, are supported"
-        )
-    text_width = sum(part.config["hidden_size"] for part in model.text_encoders)
-    if text_width != model.diffusion.config.get("cross_attention_dim"):
-        raise ModelError(f"{path}: its text encoders and its UNet are from different models")
-    shape = model.vae.config
-    if (shape.get("latent_channels", 4), len(shape.get("block_out_channels", ()))) != (4, 4):
-        raise ModelError(
-            f"{model.vae.header.path}: this VAE is for another family than {model.family.name}"
-        )
-    return replace(model, vae_name=vae_path.name if vae_path else None)
+def identify(path: Path | None, vae: Path | None = None, **others: Path) -> Model:
+    """`others` are named as their settings are. Without a `path`, `diffusion_model` is needed."""
+    paths = others | ({"vae": vae} if vae else {})
+    apart = {slot: Source.open(each) for slot, each in paths.items()}
+    return assemble(Source.open(path) if path else apart["diffusion_model"], apart)

@@ -1,15 +1,17 @@
 """A model as identification finds it: its parts, their configs, and where their tensors lie."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
-from pipelines.catalog.families import Defaults, Family
+from pipelines.catalog.families import Defaults, Encoder, Family
 from pipelines.catalog.stored import Header
 
 Config = dict[str, Any]
-Prediction = Literal["epsilon", "v"]
-Naming = Literal["same", "ldm_unet", "ldm_vae", "old_vae", "clip", "open_clip", "old_esrgan",
-                 "esrgan"]  # fmt: skip
+Prediction = Literal["epsilon", "v", "flow"]
+Naming = Literal["same", "ldm_unet", "ldm_vae", "old_vae", "wan_vae", "clip", "open_clip", "t5",
+                 "llama_cpp_t5", "llama_cpp_llm", "flux", "sd3", "pixart", "z_image",
+                 "old_esrgan", "esrgan"]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -22,17 +24,25 @@ class Part:
 @dataclass(frozen=True, kw_only=True)
 class Model:
     name: str
-    family: Family
-    text_encoders: tuple[Part, ...]
+    family: Family  # with whatever a folder's configs or a setting changed
+    text_encoders: tuple[Part, ...]  # an optional last one may be absent
     diffusion: Part
     vae: Part
-    vae_name: str | None = None  # of a standalone VAE
-    latent_scale: float
+    tokenizer: Path | None = None  # T5's or Qwen's
+    part_names: tuple[tuple[str, str], ...] = ()  # of files named apart: TE, Unet or VAE, and name
     prediction: Prediction | None = None  # None until a setting, a marker or a probe decides
     zero_snr: bool = False
-    betas: tuple[float, float] = (0.00085, 0.012)
     trained_size: int | None = None
-    own_defaults: Defaults | None = None
+
+    @property
+    def encoders(self) -> list[tuple[Encoder, Part]]:
+        return list(zip(self.family.encoders, self.text_encoders, strict=False))
+
+    @property
+    def tokenizer_kind(self) -> Literal["t5", "qwen"] | None:
+        """Of the one encoder that is not a CLIP, if it has such."""
+        kind = self.encoders[-1][0].kind
+        return None if kind == "clip" else "t5" if kind == "t5" else "qwen"
 
     @property
     def inpaints(self) -> bool:
@@ -47,18 +57,27 @@ class Model:
     def defaults(self) -> Defaults:
         if self.guidance_width:
             return Defaults(steps=4, cfg_scale=1.0, sampler="lcm", guidance=8.0)
-        return self.own_defaults or self.family.defaults
+        return self.family.defaults
 
     @property
     def max_clip_skip(self) -> int:
-        encoders = zip(self.text_encoders, self.family.encoders, strict=True)
-        return int(min(part.config["num_hidden_layers"] + e.unused_layers for part, e in encoders))
+        if not self.family.unet and self.family.clip_skip == 1:  # it reads no CLIP layer's states
+            return 1
+        clips = [(facts, part) for facts, part in self.encoders if facts.kind == "clip"]
+        return int(min(part.config["num_hidden_layers"] + e.unused_layers for e, part in clips))
 
     @property
     def default_size(self) -> int:
-        if self.trained_size:
-            return max(self.trained_size, 512)  # early SD 1 folders wrongly say 256
+        if self.trained_size:  # early SD 1 folders wrongly say 256
+            return max(self.trained_size, 512) if self.family.unet else self.trained_size
         return 768 if self.family.probes_prediction and self.prediction == "v" else self.family.size
+
+    @property
+    def longest_side(self) -> int | None:
+        """Set where the denoiser has a table of positions."""
+        config = self.diffusion.config
+        patches = config.get("pos_embed_max_size") or min(config.get("axes_lens", [0]))
+        return self.family.size_multiple * patches or None
 
 
 @dataclass(frozen=True)

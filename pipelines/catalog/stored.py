@@ -6,16 +6,30 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from gguf import GGML_QUANT_SIZES
+
 from pipelines.catalog.errors import ModelError
+
+FLOATS = ("F64", "F32", "F16", "BF16")
+FP8 = ("F8_E4M3", "F8_E5M2")
+QUANTISED = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K",
+             "IQ4_NL", "IQ4_XS")  # fmt: skip
+# By type: the values in a block, and its bytes.
+BLOCKS = {kind.name: size for kind, size in GGML_QUANT_SIZES.items()} | dict.fromkeys(FP8, (1, 1))
+
+
+def byte_size(dtype: str, values: int) -> int:
+    per_block, size = BLOCKS.get(dtype, (1, 1))
+    return values // per_block * size
 
 
 @dataclass(frozen=True)
 class Extent:
-    """A strided view of a pickle file's bytes."""
+    """A file's bytes. Only a pickle's can be strided."""
 
     offset: int
     size: int
-    stride: tuple[int, ...]
+    stride: tuple[int, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -23,8 +37,23 @@ class Stored:
     path: Path
     name: str
     shape: tuple[int, ...]
-    dtype: str  # in safetensors' spelling
-    extent: Extent | None = None  # None in a safetensors file, where the name finds it
+    dtype: str  # in safetensors' spelling, or GGUF's
+    extent: Extent = Extent(0, 0)
+    scale: "Stored | None" = None  # of scaled fp8
+
+    @property
+    def values(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return byte_size(self.dtype, self.values)
+
+    def require_readable(self) -> None:
+        if self.dtype not in (known := FLOATS + FP8 + QUANTISED):
+            raise ModelError(
+                f"{self.path}: tensor {self.name!r} is {self.dtype}, not one of {', '.join(known)}"
+            )
 
 
 @dataclass(frozen=True)
@@ -35,6 +64,7 @@ class Header:
     tensors: dict[str, Stored]
     metadata: dict[str, str] = field(default_factory=dict)
     prefix: str = ""
+    gguf: bool = False
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
@@ -46,7 +76,7 @@ class Header:
 
     def side(self, name: str, axis: int = 0) -> int:
         shape = self[name].shape
-        if axis >= len(shape):
+        if not -len(shape) <= axis < len(shape) or not shape[axis]:
             raise ModelError(f"{self.path}: tensor {self.prefix + name!r} has shape {list(shape)}")
         return shape[axis]
 
@@ -58,6 +88,10 @@ class Header:
             k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)
         }
         return replace(self, tensors=inside, prefix=self.prefix + prefix)
+
+    def inside(self, prefixes: Iterable[str]) -> "Header":
+        """What lies under the first prefix that is in use, or else everything."""
+        return self.under(next(filter(self.has, prefixes), ""))
 
     def without(self, pattern: str) -> "Header":
         matches = re.compile(pattern).match
@@ -75,4 +109,13 @@ class Header:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(stored.shape) for stored in self.tensors.values())
+        return sum(stored.values for stored in self.tensors.values())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(stored.nbytes for stored in self.tensors.values())
+
+    @property
+    def compact(self) -> bool:
+        """The file was chosen for its size, so its weights must not grow in memory."""
+        return self.gguf or any(stored.dtype in FP8 for stored in self.tensors.values())

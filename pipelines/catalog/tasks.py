@@ -34,6 +34,16 @@ class Hires:
     upscaler: str
 
 
+@dataclass(frozen=True)
+class SkipLayers:
+    """Skip-layer guidance, between two fractions of the steps."""
+
+    scale: float
+    layers: tuple[int, ...]
+    start: float
+    end: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Drawing:
     """txt2img, or img2img when there is an image. Image and mask have the final size."""
@@ -48,6 +58,8 @@ class Drawing:
     sampler: str
     scheduler: str
     eta: float | None = None
+    flow_shift: float | None = None  # None is the model's own
+    slg: SkipLayers | None = None
     seed: int
     clip_skip: int = 1
     rng: Rng = "cuda"

@@ -1,4 +1,4 @@
-"""Each family's conditioning: a module named after it, with `condition` and `size_inputs`."""
+"""Each family's conditioning and denoiser, in a module named after it."""
 
 from collections.abc import Sequence
 from importlib import import_module
@@ -7,14 +7,17 @@ from typing import Protocol, cast
 from torch import Tensor
 
 from pipelines.calls import Work
-from pipelines.text import Clip
+from pipelines.networks.denoisers import Denoiser
+from pipelines.text import TextEncoder
 
 Inputs = dict[str, Tensor]
 
 
-class Conditioning(Protocol):
+class FamilyCode(Protocol):
+    DENOISER: type[Denoiser]
+
     def condition(
-        self, encoders: Sequence[Clip], prompt: str, clip_skip: int, negative: bool
+        self, encoders: Sequence[TextEncoder], prompt: str, clip_skip: int, negative: bool
     ) -> Work[Inputs]:
         """The denoiser's inputs that come from a prompt."""
 
@@ -22,5 +25,5 @@ class Conditioning(Protocol):
         """Those that come from the picture's size."""
 
 
-def conditioning(family: str) -> Conditioning:
-    return cast(Conditioning, import_module(f"{__name__}.{family}"))
+def code_of(family: str) -> FamilyCode:
+    return cast(FamilyCode, import_module(f"{__name__}.{family}"))

@@ -1,18 +1,8 @@
 """SD 1.x: one CLIP encoder's states, after its final norm."""
 
-from collections.abc import Sequence
+from pipelines.families.plain import condition, size_inputs
+from pipelines.networks.denoisers import UNet
 
-from pipelines.calls import Work
-from pipelines.families import Inputs
-from pipelines.text import Clip
+__all__ = ["DENOISER", "condition", "size_inputs"]
 
-
-def condition(
-    encoders: Sequence[Clip], prompt: str, clip_skip: int, negative: bool
-) -> Work[Inputs]:
-    encoded = yield from encoders[0].encode(prompt, clip_skip, normalise=True)
-    return {"context": encoded.states}
-
-
-def size_inputs(width: int, height: int, negative: bool) -> Inputs:
-    return {}
+DENOISER = UNet

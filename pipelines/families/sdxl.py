@@ -6,15 +6,18 @@ import torch
 
 from pipelines.calls import Work
 from pipelines.families import Inputs
-from pipelines.text import Clip
+from pipelines.networks.denoisers import UNet
+from pipelines.text import TextEncoder
+
+DENOISER = UNet
 
 
 def condition(
-    encoders: Sequence[Clip], prompt: str, clip_skip: int, negative: bool
+    encoders: Sequence[TextEncoder], prompt: str, clip_skip: int, negative: bool
 ) -> Work[Inputs]:
     encoded = []
     for encoder in encoders:
-        encoded.append((yield from encoder.encode(prompt, clip_skip, normalise=False)))
+        encoded.append((yield from encoder.encode(prompt, clip_skip)))
     pooled = encoded[-1].pooled
     assert pooled is not None
     inputs = {"context": torch.cat([each.states for each in encoded], dim=2), "pooled": pooled}

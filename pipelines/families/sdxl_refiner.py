@@ -3,9 +3,9 @@
 import torch
 
 from pipelines.families import Inputs
-from pipelines.families.sdxl import condition
+from pipelines.families.sdxl import DENOISER, condition
 
-__all__ = ["condition", "size_inputs"]
+__all__ = ["DENOISER", "condition", "size_inputs"]
 
 
 def size_inputs(width: int, height: int, negative: bool) -> Inputs:

@@ -3,7 +3,7 @@
 from functools import partial
 
 from pipelines.sampling import multistep, single_step
-from pipelines.sampling.run import Sampler
+from pipelines.sampling.run import Sampler, at_full_signal
 
 IMPLEMENTATIONS: dict[str, Sampler] = {
     "euler": single_step.euler,
@@ -13,9 +13,9 @@ IMPLEMENTATIONS: dict[str, Sampler] = {
     "dpm++2s_a": single_step.dpmpp_2s_ancestral,
     "dpm++2m": multistep.dpmpp_2m,
     "dpm++2mv2": multistep.dpmpp_2m_v2,
-    "dpm++sde": single_step.dpmpp_sde,
-    "dpm++2m_sde": multistep.dpmpp_2m,
-    "dpm++3m_sde": multistep.dpmpp_3m_sde,
+    "dpm++sde": at_full_signal(single_step.dpmpp_sde),
+    "dpm++2m_sde": at_full_signal(multistep.dpmpp_2m),
+    "dpm++3m_sde": at_full_signal(multistep.dpmpp_3m_sde),
     "unipc": multistep.unipc,
     "ipndm": multistep.ipndm,
     "ipndm_v": partial(multistep.ipndm, uneven=True),

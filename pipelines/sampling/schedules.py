@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.special import betaincinv
 
-from pipelines.sampling.levels import TIMESTEPS, Floats, NoiseLevels
+from pipelines.sampling.levels import TIMESTEPS, Floats, FlowLevels, Levels
 
 _LAST = TIMESTEPS - 1
 _LCM_STRIDE = 20  # consistency models are distilled on every twentieth timestep
@@ -44,55 +44,62 @@ def _stretch(table: Sequence[float] | Floats, n: int) -> Floats:
     return np.exp(np.interp(np.arange(n) / n, _even(0, 1, len(table)), np.log(table)))
 
 
-def _discrete(n: int, levels: NoiseLevels) -> Floats:
+def _discrete(n: int, levels: Levels) -> Floats:
     return levels.sigmas(_even(_LAST, 0, n))
 
 
-def _karras(n: int, levels: NoiseLevels) -> Floats:
+def _karras(n: int, levels: Levels) -> Floats:
     """Karras et al. 2022, equation 5."""
     return _even(levels.highest ** (1 / 7), levels.lowest ** (1 / 7), n) ** 7
 
 
-def _exponential(n: int, levels: NoiseLevels) -> Floats:
+def _exponential(n: int, levels: Levels) -> Floats:
     return np.exp(_even(np.log(levels.highest), np.log(levels.lowest), n))
 
 
-def _gits(n: int, levels: NoiseLevels) -> Floats:
+def _gits(n: int, levels: Levels) -> Floats:
     stops = _GITS_STOPS[min(max(n, 2), 20) - 2]
     return _stretch(levels.sigmas(np.array([100, *stops, 0]) * _LAST / 100), n)
 
 
-def _sgm_uniform(n: int, levels: NoiseLevels) -> Floats:
+def _sgm_uniform(n: int, levels: Levels) -> Floats:
     return _discrete(n + 1, levels)[:-1]
 
 
-def _simple(n: int, levels: NoiseLevels) -> Floats:
-    return levels.sigmas(_LAST - np.arange(n) * TIMESTEPS // n)
+def _simple(n: int, levels: Levels) -> Floats:
+    if not isinstance(levels, FlowLevels):
+        return levels.sigmas(_LAST - np.arange(n) * TIMESTEPS // n)
+    sigmas = levels.sigmas(_LAST - np.arange(n) * TIMESTEPS / n)
+    if levels.last_sigma and n > 1:
+        sigmas = 1 - (1 - sigmas) * (1 - levels.last_sigma) / (1 - float(sigmas[-1]))
+    return sigmas
 
 
-def _smoothstep(n: int, levels: NoiseLevels) -> Floats:
+def _smoothstep(n: int, levels: Levels) -> Floats:
     u = 1 - np.arange(n) / n
     return levels.sigmas(np.floor(u * u * (3 - 2 * u) * _LAST + 0.5))
 
 
-def _kl_optimal(n: int, levels: NoiseLevels) -> Floats:
+def _kl_optimal(n: int, levels: Levels) -> Floats:
     """Sabour et al. 2024, theorem 3.1."""
     return np.tan(_even(np.arctan(levels.highest), np.arctan(levels.lowest), n))
 
 
-def _lcm(n: int, levels: NoiseLevels) -> Floats:
+def _lcm(n: int, levels: Levels) -> Floats:
     return levels.sigmas(_LAST - np.arange(n) * (TIMESTEPS // _LCM_STRIDE) // n * _LCM_STRIDE)
 
 
-def _beta(n: int, levels: NoiseLevels) -> Floats:
+def _beta(n: int, levels: Levels) -> Floats:
     """Lee et al. 2024, spread over sigma as A1111 and diffusers spread it."""
+    if isinstance(levels, FlowLevels):  # over timesteps, as ComfyUI does, so that the shift counts
+        return levels.sigmas(np.rint(betaincinv(0.6, 0.6, 1 - np.arange(n) / n) * _LAST))
     quantiles: Floats = betaincinv(0.6, 0.6, _even(1, 0, n))
     return levels.lowest + quantiles * (levels.highest - levels.lowest)
 
 
-_SCHEDULES: dict[str, Callable[[int, NoiseLevels], Floats]] = {
+_SCHEDULES: dict[str, Callable[[int, Levels], Floats]] = {
     "discrete": _discrete,
-    "normal": _discrete,  # they differ only for models without a table of timesteps
+    "normal": _discrete,
     "karras": _karras,
     "exponential": _exponential,
     "gits": _gits,
@@ -106,7 +113,7 @@ _SCHEDULES: dict[str, Callable[[int, NoiseLevels], Floats]] = {
 
 
 def schedule(
-    name: str, steps: int, levels: NoiseLevels, ays: Sequence[float], last: int | None = None
+    name: str, steps: int, levels: Levels, ays: Sequence[float], last: int | None = None
 ) -> list[float]:
     """The sigmas of `steps` steps, or of their `last` few, and a final zero."""
     sigmas = _stretch(ays, steps) if name == "ays" else _SCHEDULES[name](steps, levels)

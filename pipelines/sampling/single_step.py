@@ -10,8 +10,8 @@ from pipelines.sampling.run import Run, Sampling, descend
 def euler(x: Tensor, run: Run) -> Sampling:
     """With eta above zero it is ancestral. In sigma space, DDIM is this very sampler."""
     for sigma, target in run.steps():
-        low, fresh = run.split(sigma, target)
-        x = run.renoise(descend(x, (yield x, sigma), sigma, low), fresh)
+        low = run.dip(sigma, target)
+        x = run.lift(descend(x, (yield x, sigma), sigma, low), low, target)
     return x
 
 
@@ -41,12 +41,12 @@ def dpm2(x: Tensor, run: Run) -> Sampling:
 def dpmpp_2s_ancestral(x: Tensor, run: Run) -> Sampling:
     """DPM-Solver++(2S) (Lu et al. 2022b), with ancestral noise."""
     for sigma, target in run.steps():
-        low, fresh = run.split(sigma, target)
+        low = run.dip(sigma, target)
         denoised = yield x, sigma
         if low > 0:
             middle = math.sqrt(sigma * low)
             denoised = yield descend(x, denoised, sigma, middle), middle
-        x = run.renoise(descend(x, denoised, sigma, low), fresh)
+        x = run.lift(descend(x, denoised, sigma, low), low, target)
     return x
 
 
@@ -70,16 +70,16 @@ def dpmpp_sde(x: Tensor, run: Run) -> Sampling:
 def lcm(x: Tensor, run: Run) -> Sampling:
     """Multistep consistency sampling (Luo et al. 2023)."""
     for sigma, target in run.steps():
-        x = run.renoise((yield x, sigma), target)
+        x = run.lift((yield x, sigma), 0, target)
     return x
 
 
 def tcd(x: Tensor, run: Run) -> Sampling:
     """Strategic stochastic sampling (Zheng et al. 2024, algorithm 4), with eta as its gamma."""
     for sigma, target in run.steps():
-        timestep = round(run.levels.timestep(target)) if target > 0 else 0
+        timestep = max(0, round(run.levels.timestep(target))) if target > 0 else 0
         low = float(run.levels.sigmas(math.floor((1 - run.eta) * timestep)))
         x = descend(x, (yield x, sigma), sigma, low)
         if run.eta > 0:
-            x = run.renoise(x, math.sqrt(max(0, target**2 - low**2)))
+            x = run.lift(x, low, target)
     return x

@@ -1,39 +1,42 @@
 """One lazy, memory-mapped view of stored tensors, whatever their file's format."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from pipelines.catalog.errors import ModelError
-from pipelines.catalog.stored import Stored
+from devices.mapping import map_file
+from devices.packed import Packed, Values, dense
+from pipelines.catalog.stored import BLOCKS, Stored
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 class Files:
     def __init__(self) -> None:
-        self._opened: dict[Path, Any] = {}
+        self._mapped: dict[Path, Tensor] = {}
 
-    def read(self, stored: Stored) -> Tensor:
-        path, extent = stored.path, stored.extent
+    def raw(self, stored: Stored, itemsize: int = 1) -> Tensor:
+        """Its bytes, at an address where they can be viewed as items of that size."""
+        if stored.path not in self._mapped:
+            self._mapped[stored.path] = map_file(stored.path)
+        offset = stored.extent.offset
+        data = self._mapped[stored.path][offset : offset + stored.extent.size]
+        return data.clone() if offset % itemsize else data  # older writers do not align their data
+
+    def read(self, stored: Stored) -> Values:
+        stored.require_readable()
+        scale = None
+        if stored.scale is not None:
+            scale = dense(self.read(stored.scale)).float().flatten().expand(stored.shape[0]).clone()
+        if not stored.values:
+            return torch.empty(stored.shape)
         if stored.dtype not in FLOATS:
-            raise ModelError(
-                f"{path}: tensor {stored.name!r} is {stored.dtype}, not one of {', '.join(FLOATS)}"
-            )
-        if path not in self._opened:
-            self._opened[path] = (
-                torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8)
-                if extent
-                else safe_open(path, framework="pt")
-            )
-        if extent is None:
-            tensor: Tensor = self._opened[path].get_tensor(stored.name)
-            return tensor
-        data: Tensor = self._opened[path][extent.offset : extent.offset + extent.size]
-        dtype = FLOATS[stored.dtype]
-        if extent.offset % dtype.itemsize:  # the legacy format does not align its data
-            data = data.clone()
-        return data.view(dtype).as_strided(stored.shape, extent.stride)
+            blocks = self.raw(stored).view(-1, BLOCKS[stored.dtype][1])
+            return Packed(stored.dtype, blocks, stored.shape or (1,), scale)
+        dtype, stride = FLOATS[stored.dtype], stored.extent.stride
+        data = self.raw(stored, dtype.itemsize).view(dtype)
+        tensor = (
+            data.view(stored.shape) if stride is None else data.as_strided(stored.shape, stride)
+        )
+        return tensor if scale is None else tensor * scale.view(-1, *[1] * (tensor.ndim - 1))

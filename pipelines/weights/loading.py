@@ -1,16 +1,18 @@
 """Builds a network without weights, and fills it from a part's stored tensors."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from devices.layers import holds_packed
+from devices.packed import Packed, Values, dense
 from pipelines.catalog.errors import ModelError
 from pipelines.catalog.parts import Part
 from pipelines.catalog.stored import Stored
-from pipelines.weights.names import stored_name
+from pipelines.weights.names import origin_of
+from pipelines.weights.rules import Origin
 
 
 def build_empty(build: Callable[[], nn.Module]) -> nn.Module:
@@ -23,29 +25,55 @@ def build_empty(build: Callable[[], nn.Module]) -> nn.Module:
         return build()
 
 
-def _arrange(tensor: Tensor, parameter: str, stored: str) -> Tensor:
-    """OpenCLIP fuses query, key and value, and multiplies by its projection from the right."""
-    if "in_proj_" in stored and (fused := re.search(r"([qkv])_proj", parameter)):
-        return tensor.tensor_split(3)["qkv".index(fused[1])]
-    return tensor.t() if stored == "text_projection" else tensor
+def _fits(stored: Sequence[int], needed: Sequence[int]) -> bool:
+    """Files disagree on sides of 1, and ggml folds five dimensions into four."""
+    folded = [needed[0] * needed[1], *needed[2:]] if len(needed) == 5 else needed
+    found, *allowed = ([side for side in shape if side != 1] for shape in (stored, needed, folded))
+    return found in allowed
 
 
-def fill(network: nn.Module, part: Part, read: Callable[[Stored], Tensor]) -> nn.Module:
-    header, state, used = part.header, {}, set()
-    for parameter, empty in network.named_parameters():
-        name = stored_name(parameter, part)
-        if name not in header and f"{name}.weight" in header:  # some savers' text_projection
-            name += ".weight"
-        stored = header[name]
-        tensor = _arrange(read(stored), parameter, name)
-        # Files disagree on whether a projection is a linear layer or a 1x1 convolution.
-        if tensor.squeeze().shape != empty.squeeze().shape:
+def _stored_shape(origin: Origin, parameter: Sequence[int]) -> list[int]:
+    start, stop, runs = origin.rows
+    shape = [parameter[0] * runs // (stop - start), *parameter[1:]]
+    return shape[::-1] if origin.transposed else shape
+
+
+def arrange(values: Values, origin: Origin) -> Values:
+    """A parameter, out of the tensor that holds it. Quantised rows stay so wherever they can."""
+    start, stop, runs = origin.rows
+    run = values.shape[0] // (2 if origin.swapped else runs)
+    if origin.transposed:
+        return dense(values).t()
+    if isinstance(values, Packed) and run % values.row_step:
+        values = dense(values)
+    if origin.swapped:
+        return values.rolled(run) if isinstance(values, Packed) else values.roll(run, 0)
+    return values[start * run : stop * run]
+
+
+def _assign(network: nn.Module, name: str, values: Values) -> None:
+    path, _, attribute = name.rpartition(".")
+    module = network.get_submodule(path)
+    if not isinstance(getattr(module, attribute), nn.Parameter):
+        setattr(module, attribute, values if isinstance(values, Tensor) else values.to(torch.half))
+    elif isinstance(values, Packed) and attribute == "weight" and holds_packed(module, values):
+        delattr(module, attribute)
+        setattr(module, attribute, values)
+    else:
+        setattr(module, attribute, nn.Parameter(dense(values), requires_grad=False))
+
+
+def fill(network: nn.Module, part: Part, read: Callable[[Stored], Values]) -> nn.Module:
+    header, used = part.header, set()
+    for name, empty in network.state_dict().items():
+        origin = origin_of(name, part)
+        stored, needed = header[origin.name], _stored_shape(origin, empty.shape)
+        if not _fits(stored.shape, needed):
             raise ModelError(
                 f"{stored.path}: tensor {stored.name!r} has shape {list(stored.shape)}, "
-                f"where the network needs {list(empty.shape)}"
+                f"where the network needs {needed}"
             )
-        state[parameter] = tensor.reshape(empty.shape)
-        used.add(name)
+        _assign(network, name, arrange(read(stored).reshape(needed), origin))
+        used.add(origin.name)
     header.refuse(header.tensors.keys() - used)
-    network.load_state_dict(state, assign=True)
     return network

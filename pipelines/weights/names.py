@@ -7,8 +7,8 @@ import re
 from collections.abc import Callable
 
 from pipelines.catalog.parts import Naming, Part
-
-Rules = dict[str, str]
+from pipelines.weights import dit_names, encoder_names
+from pipelines.weights.rules import Origin, swap
 
 _UNET_RESNET = {
     "norm1": "in_layers.0",
@@ -48,17 +48,26 @@ _VAE = {
     "conv_norm_out": "norm_out",
 }
 _OLD_VAE = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
-_OPEN_CLIP = {
-    "embeddings.token_embedding": "token_embedding",
-    "embeddings.position_embedding.weight": "positional_embedding",
-    "text_projection.weight": "text_projection",
-    "final_layer_norm": "ln_final",
-    "encoder.layers": "transformer.resblocks",
-    "layer_norm1": "ln_1",
-    "layer_norm2": "ln_2",
-    "self_attn": "attn",
-    "fc1": "c_fc",
-    "fc2": "c_proj",
+_WAN_VAE = {
+    "quant_conv": "conv1",
+    "post_quant_conv": "conv2",
+    "conv_in": "conv1",
+    "norm_out": "head.0",
+    "conv_out": "head.2",
+    "mid_block.resnets.0": "middle.0",
+    "mid_block.attentions.0": "middle.1",
+    "mid_block.resnets.1": "middle.2",
+    "down_blocks": "downsamples",
+    "conv_shortcut": "shortcut",
+}
+for _level in range(4):
+    for _slot, _part in enumerate(("resnets.0", "resnets.1", "resnets.2", "upsamplers.0")):
+        _WAN_VAE[f"up_blocks.{_level}.{_part}"] = f"upsamples.{4 * _level + _slot}"
+_WAN_RESNET = {
+    "norm1": "residual.0",
+    "conv1": "residual.2",
+    "norm2": "residual.3",
+    "conv2": "residual.6",
 }
 _DENSE_BLOCKS = {f"rdb{i}": f"RDB{i}" for i in (1, 2, 3)}
 _ESRGAN = {"body": "RRDB_trunk", "conv_body": "trunk_conv", "conv_hr": "HRconv"} | {
@@ -66,24 +75,16 @@ _ESRGAN = {"body": "RRDB_trunk", "conv_body": "trunk_conv", "conv_hr": "HRconv"}
 }
 
 
-def _swap(name: str, rules: Rules) -> str:
-    """Replace whole dotted segments."""
-    dotted = f".{name}."
-    for ours, theirs in rules.items():
-        dotted = dotted.replace(f".{ours}.", f".{theirs}.")
-    return dotted[1:-1]
-
-
 def _ldm_unet(name: str, part: Part) -> str:
     if ".resnets." in name:
-        name = _swap(name, _UNET_RESNET)
+        name = swap(name, _UNET_RESNET)
     found = re.fullmatch(r"(down|up)_blocks\.(\d+)\.(\w+)\.(\d+)\.(.+)", name)
     if not found:
-        return _swap(name, _UNET_ENDS)
+        return swap(name, _UNET_ENDS)
     side, level, kind, layer, rest = found[1], int(found[2]), found[3], int(found[4]), found[5]
     period = part.config["layers_per_block"] + 1
     if kind == "downsamplers":
-        return f"input_blocks.{(level + 1) * period}.0.{_swap(rest, {'conv': 'op'})}"
+        return f"input_blocks.{(level + 1) * period}.0.{swap(rest, {'conv': 'op'})}"
     if kind == "upsamplers":
         slot = 2 if "CrossAttn" in part.config["up_block_types"][level] else 1
         return f"output_blocks.{(level + 1) * period - 1}.{slot}.{rest}"
@@ -94,17 +95,7 @@ def _ldm_unet(name: str, part: Part) -> str:
 
 def _ldm_vae(name: str, part: Part) -> str:
     top = len(part.config["block_out_channels"]) - 1
-    return _swap(name, _VAE | {f"up_blocks.{i}": f"up.{top - i}" for i in range(top + 1)})
-
-
-def _clip(name: str, part: Part) -> str:
-    bare = name.removeprefix("text_model.")
-    nested = part.header.has("text_model.") and not bare.startswith("text_projection")
-    return f"text_model.{bare}" if nested else bare
-
-
-def _open_clip(name: str, part: Part) -> str:
-    return re.sub(r"[qkv]_proj\.", "in_proj_", _swap(name.removeprefix("text_model."), _OPEN_CLIP))
+    return swap(name, _VAE | {f"up_blocks.{i}": f"up.{top - i}" for i in range(top + 1)})
 
 
 def _old_esrgan(name: str, part: Part) -> str:
@@ -117,20 +108,28 @@ def _old_esrgan(name: str, part: Part) -> str:
         "conv_last": f"model.{3 * doublings + 4}",
     }
     layers |= {f"conv_up{i}": f"model.{3 * i}" for i in range(1, doublings + 1)}
-    return _swap(name, layers | _DENSE_BLOCKS | {f"conv{i}": f"conv{i}.0" for i in range(1, 6)})
+    return swap(name, layers | _DENSE_BLOCKS | {f"conv{i}": f"conv{i}.0" for i in range(1, 6)})
 
 
 _NAMINGS: dict[Naming, Callable[[str, Part], str]] = {
     "same": lambda name, _: name,
     "ldm_unet": _ldm_unet,
     "ldm_vae": _ldm_vae,
-    "old_vae": lambda name, _: _swap(name, _OLD_VAE),
-    "clip": _clip,
-    "open_clip": _open_clip,
+    "old_vae": lambda name, _: swap(name, _OLD_VAE),
+    "wan_vae": lambda name, _: swap(name, _WAN_RESNET | _WAN_VAE),
+    "clip": encoder_names.clip,
+    "open_clip": encoder_names.open_clip,
+    "t5": encoder_names.t5,
+    "llama_cpp_t5": encoder_names.llama_cpp_t5,
+    "llama_cpp_llm": encoder_names.llama_cpp_llm,
+    "flux": dit_names.flux,
+    "sd3": dit_names.sd3,
+    "pixart": dit_names.pixart,
+    "z_image": dit_names.z_image,
     "old_esrgan": _old_esrgan,
-    "esrgan": lambda name, _: _swap(name, _ESRGAN | _DENSE_BLOCKS),
+    "esrgan": lambda name, _: swap(name, _ESRGAN | _DENSE_BLOCKS),
 }
 
 
-def stored_name(parameter: str, part: Part) -> str:
-    return _NAMINGS[part.naming](parameter, part)
+def origin_of(parameter: str, part: Part) -> Origin:
+    return Origin.parse(_NAMINGS[part.naming](parameter, part))

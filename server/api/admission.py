@@ -1,6 +1,5 @@
 """Turns a request into tasks: it fixes every default, and refuses what cannot be done."""
 
-import re
 import secrets
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, fields, replace
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pipelines.catalog import prompts
 from pipelines.catalog.compression import flattened, parameters_fit
 from pipelines.catalog.samplers import SAMPLERS
 from pipelines.catalog.tasks import (
@@ -20,16 +18,17 @@ from pipelines.catalog.tasks import (
     Format,
     Hires,
     Output,
+    SkipLayers,
     Task,
     Upscaling,
 )
 from server.api import uploads
 from server.api.infotext import infotext
 from server.api.problems import BadInputError
-from server.api.schemas import HiresOptions, Img2Img, Txt2Img, Upscale
-from server.service import Offer
+from server.api.schemas import HiresOptions, Img2Img, SkipLayerOptions, Txt2Img, Upscale
+from server.api.suitability import check_options, check_prompt
+from server.offers import Offer
 
-_MAX_WEIGHT = 100
 _LANCZOS_SCALE = 4
 _LONGEST_SIDE = {"webp": 16383, "jpeg": 65500}
 
@@ -59,23 +58,23 @@ def _upscalers(offer: Offer) -> list[str]:
     return [offer.upscaler.name, LANCZOS] if offer.upscaler else [LANCZOS]
 
 
-def _check_prompt(field: str, prompt: str, max_chunks: int) -> None:
-    if re.search(r"<(lora|lyco):[^<>]+>", prompt):
-        raise BadInputError(field, "must not hold a <lora:...> tag: LoRAs are not supported")
-    if not all(abs(phrase.weight) <= _MAX_WEIGHT for phrase in prompts.parse(prompt)):
-        raise BadInputError(field, f"weights must be between -{_MAX_WEIGHT} and {_MAX_WEIGHT}")
-    if (count := len(prompts.chunks(prompt))) > max_chunks:
-        raise BadInputError(field, f"must be at most {max_chunks} chunks of 75 tokens, not {count}")
+def _longest_side(offer: Offer) -> int:
+    limits, model = offer.settings, offer.model
+    longest = limits.max_size
+    if model.longest_side and (limits.max_native_size or longest) > model.longest_side:
+        longest = min(longest, model.longest_side)
+    return max(1, longest // model.family.size_multiple) * model.family.size_multiple
 
 
 def _size(
     width: int | None, height: int | None, like: tuple[float, float], offer: Offer, prefix: str = ""
 ) -> tuple[int, int]:
     """Sides that are not given follow the shape, or the size, of `like`."""
-    limit, multiple = offer.settings.max_size, offer.model.family.size_multiple
+    limit, multiple = _longest_side(offer), offer.model.family.size_multiple
     given = {f"{prefix}width": width, f"{prefix}height": height}
     for field, side in given.items():
-        _at_most(field, side or 0, limit)
+        if _at_most(field, side or 0, limit) % multiple:
+            raise BadInputError(field, f"must be a multiple of {multiple}, not {side}")
     factor = width / like[0] if width else height / like[1] if height else 1
     sides = []
     for (field, side), natural in zip(given.items(), like, strict=True):
@@ -99,22 +98,22 @@ def _hires(options: HiresOptions, size: tuple[int, int], steps: int, offer: Offe
     )
 
 
+def _skip_layers(options: SkipLayerOptions | None) -> SkipLayers | None:
+    if options is None or not options.scale:
+        return None
+    return SkipLayers(options.scale, tuple(sorted(set(options.layers))), options.start, options.end)
+
+
 def _drawing(request: Txt2Img, offer: Offer, source: Image.Image | None) -> Drawing:
     model, limits, defaults = offer.model, offer.settings, offer.model.defaults
     if request.model is not None:
         _choose("model", request.model, [model.name])
-    if request.loras:
-        raise BadInputError("loras", "must be empty: LoRAs are not supported")
-    if request.guidance is not None and defaults.guidance is None:
-        raise BadInputError("guidance", "is for models with distilled guidance; use cfg_scale")
     sampler = request.sampler or defaults.sampler
-    if request.eta is not None and SAMPLERS[sampler].eta is None:
-        names = ", ".join(name for name, facts in SAMPLERS.items() if facts.eta is not None)
-        raise BadInputError("eta", f"is only for the samplers {names}")
-    _check_prompt("prompt", request.prompt, limits.max_prompt_chunks)
-    _check_prompt("negative_prompt", request.negative_prompt, limits.max_prompt_chunks)
+    check_options(request, sampler, model)
+    check_prompt("prompt", request.prompt, offer)
+    check_prompt("negative_prompt", request.negative_prompt, offer)
     if source is None:
-        usual = min(model.default_size, limits.max_size // 8 * 8)
+        usual = min(model.default_size, _longest_side(offer))
         size = _size(request.width or usual, request.height or usual, (1, 1), offer)
     else:
         size = _size(request.width, request.height, source.size, offer)
@@ -131,8 +130,10 @@ def _drawing(request: Txt2Img, offer: Offer, source: Image.Image | None) -> Draw
         cfg_scale=defaults.cfg_scale if request.cfg_scale is None else request.cfg_scale,
         guidance=defaults.guidance if request.guidance is None else request.guidance,
         sampler=sampler,
-        scheduler=request.scheduler or SAMPLERS[sampler].scheduler,
+        scheduler=request.scheduler or defaults.scheduler or SAMPLERS[sampler].scheduler,
         eta=SAMPLERS[sampler].eta if request.eta is None else request.eta,
+        flow_shift=request.flow_shift,
+        slg=_skip_layers(request.slg),
         seed=secrets.randbits(32) if request.seed == -1 else request.seed,
         clip_skip=_at_most("clip_skip", clip_skip, model.max_clip_skip),
         rng=request.rng,
@@ -175,6 +176,7 @@ def admit_drawing(request: Txt2Img, offer: Offer, file_format: Format) -> Admitt
         if f.name in type(request).model_fields
     }
     used |= {"image": None, "mask": None, "hires": first.hires and asdict(first.hires)}
+    used["slg"] = first.slg and asdict(first.slg)
     used |= {"model": offer.model.name, "count": request.count, "format": file_format}
     used["quality"] = request.quality
     return Admitted(tasks, {name: value for name, value in used.items() if value is not None})

@@ -31,7 +31,7 @@ def infotext(task: Drawing, model: Model) -> str:
         "Seed": task.seed,
         "Size": f"{task.width}x{task.height}",
         "Model": model.name,
-        "VAE": model.vae_name,
+        "Flow shift": task.flow_shift,
         "Denoising strength": hires.strength if hires and task.image is None else task.strength,
         "Clip skip": task.clip_skip if task.clip_skip > 1 else None,
         "RNG": "NV" if task.rng == "cuda" else "CPU",
@@ -44,7 +44,16 @@ def infotext(task: Drawing, model: Model) -> str:
             "Hires upscaler": _UPSCALER_LABELS.get(hires.upscaler, hires.upscaler),
             "Hires strength": None if task.image is None else hires.strength,
         }
-    pairs |= {"VAE tiling": task.vae_tiling or None, "Version": f"latentd {VERSION}"}
-    settings = ", ".join(f"{k}: {_quoted(v)}" for k, v in pairs.items() if v is not None)
+    if slg := task.slg:
+        pairs |= {
+            "SLG scale": slg.scale,
+            "Skip layers": str(list(slg.layers)),
+            "Skip layer start": slg.start,
+            "Skip layer end": slg.end,
+        }
+    pairs["VAE tiling"] = task.vae_tiling or None
+    # As in stable-diffusion.cpp, each text encoder has a TE of its own.
+    listed = (*pairs.items(), *model.part_names, ("Version", f"latentd {VERSION}"))
+    settings = ", ".join(f"{k}: {_quoted(v)}" for k, v in listed if v is not None)
     negative = [f"Negative prompt: {task.negative_prompt}"] if task.negative_prompt else []
     return "\n".join([task.prompt, *negative, settings])

@@ -17,8 +17,9 @@ from server.api.bodies import read_body
 from server.api.problems import BadInputError, problem_response
 from server.api.replies import negotiate, reply
 from server.api.schemas import Img2Img, PictureRequest, Txt2Img, Upscale
+from server.offers import Offer
 from server.pool.jobs import JobError, QueueFullError
-from server.service import Offer, Service
+from server.service import Service
 
 log = logging.getLogger(__name__)
 router = APIRouter(tags=["pictures"])

@@ -68,6 +68,15 @@ class HiresOptions(Body):
     )
 
 
+class SkipLayerOptions(Body):
+    """Skip-layer guidance, for SD3: steers away from a pass that leaves some layers out."""
+
+    scale: float = Field(2.8, ge=0, le=100)
+    layers: list[Annotated[int, Field(ge=0)]] = Field([7, 8, 9], min_length=1, max_length=64)
+    start: float = Field(0.01, ge=0, le=1, description="As a fraction of the steps.")
+    end: float = Field(0.2, ge=0, le=1)
+
+
 def _switch(given: Any) -> Any:
     return ({} if given else None) if isinstance(given, bool) else given
 
@@ -87,8 +96,10 @@ class Txt2Img(PictureRequest):
     cfg_scale: float | None = Field(None, ge=0, le=100, description="Usually 7; 1 is no guidance.")
     guidance: float | None = Field(None, ge=0, le=100, description="For models with it distilled.")
     sampler: SamplerName | None = Field(None, description="Default: the model's, usually euler_a.")
-    scheduler: SchedulerName | None = Field(None, description="Default: the sampler's.")
+    scheduler: SchedulerName | None = Field(None, description="Default: the model's or sampler's.")
     eta: float | None = Field(None, ge=0, le=1, description="How much noise the sampler adds.")
+    flow_shift: float | None = Field(None, ge=0.1, le=100, description="Default: the model's.")
+    slg: Annotated[SkipLayerOptions | None, BeforeValidator(_switch)] = None
     seed: int = Field(-1, ge=-1, le=2**63 - 1, description="-1 is random. Image i uses seed + i.")
     count: int = Field(1, ge=1)
     clip_skip: int | None = Field(None, ge=1, description="The CLIP layer, counted from the end.")

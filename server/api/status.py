@@ -24,13 +24,14 @@ class DeviceStatus(BaseModel):
 class WorkerStatus(BaseModel):
     id: int
     pid: int | None
-    state: str = Field(description="loading, ready or failed.")
+    state: str = Field(description="loading, ready, failed, or unfit if the model is too large.")
     error: str | None = Field(description="Why it cannot start.")
     device: str
     model: str
     family: str
     prediction: str | None
-    placement: dict[str, str] = Field(examples=[{"text_encoder": "cpu", "diffusion": "cuda:0"}])
+    placement: dict[str, str] = Field(examples=[{"vae": "cpu", "diffusion": "cuda:0+cuda:1"}])
+    weights: dict[str, str] = Field(description="By component: device, ram or disk.")
     precision: dict[str, dict[str, str]] = Field(description="By device.")
     kernels: dict[str, dict[str, str]] = Field(description="By device: on, or off and why.")
     threads: int
@@ -64,7 +65,11 @@ async def devices(request: Request) -> Status:
             model=worker.assignment.model.name,
             family=worker.assignment.model.family.name,
             prediction=worker.prediction,
-            placement={part: on.name for part, on in worker.assignment.plan.placement.items()},
+            placement={
+                part: "+".join(device.name for device in seat.devices)
+                for part, seat in worker.assignment.plan.seats.items()
+            },
+            weights={part: seat.home for part, seat in worker.assignment.plan.seats.items()},
             precision=worker.tuning.precision,
             kernels=worker.tuning.kernels,
             threads=worker.assignment.plan.threads,
@@ -81,8 +86,8 @@ async def devices(request: Request) -> Status:
             components=[
                 Seat(worker=worker.id, component=part)
                 for worker in workers
-                for part, name in worker.placement.items()
-                if name == device.name
+                for part, names in worker.placement.items()
+                if device.name in names.split("+")
             ],
         )
         for device in service.inventory.devices

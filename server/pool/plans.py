@@ -1,88 +1,175 @@
 """Decides, from the settings and the devices found, which workers run and what sits where."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
-from devices import host
 from devices.device import Device, Inventory
-from pipelines.catalog.parts import Model, Upscaler, components, text_encoder_names
-from server.settings import Placement, Settings, StartupError, WorkerSettings
+from pipelines.catalog.parts import Model, Upscaler, text_encoder_names
+from pipelines.catalog.sizes import model_needs
+from server.placement import EVERY_DEVICE, Placement, Weights, WorkerSettings
+from server.pool.fitting import DoesNotFitError, Fit, Seat, Wish, cost, fit
+from server.settings import Settings, StartupError
+
+_PROCESS = 700 * 10**6  # a worker's RAM before any weights: torch and the libraries
+_CARD_RESERVE = 300 * 10**6  # what a card's driver and libraries take outside torch's allocator
+
+Wishes = dict[str, Wish]
 
 
 @dataclass(frozen=True)
 class WorkerPlan:
     index: int
     device: Device
-    placement: dict[str, Device]  # by component
-    memory_shares: dict[str, float]  # by device name
     threads: int
+    seats: dict[str, Seat] = field(default_factory=dict)  # by component
+    memory_shares: dict[str, float] = field(default_factory=dict)  # by device name
+    spare: dict[str, int] = field(default_factory=dict)  # likewise, in bytes
+    problem: str | None = None  # why the model does not fit; such a worker never starts
 
     @property
     def uses_cpu(self) -> bool:
         return "cpu" in self.memory_shares
 
-
-def _named(placement: Placement, encoders: list[str], inventory: Inventory) -> dict[str, Device]:
-    names = placement.model_dump(exclude_none=True)
-    if (text := names.pop("text_encoders", None)) is not None:
-        listed = [text] * len(encoders) if isinstance(text, str) else text
-        if len(listed) != len(encoders):
-            raise StartupError(
-                f"text_encoders lists {len(listed)} devices, but the model has {len(encoders)}"
-            )
-        names |= zip(encoders, listed, strict=True)
-    return {component: inventory.find(name) for component, name in names.items()}
+    def components_on(self, device: Device) -> list[str]:
+        return [name for name, seat in self.seats.items() if device in seat.devices]
 
 
-def _default_devices(inventory: Inventory, placed: dict[str, Device]) -> list[Device]:
-    """One worker per GPU, but none on a GPU that is named only to hold a component."""
-    if "diffusion" in placed:
-        return [placed["diffusion"]]
-    gpus = [device for device in inventory.devices if device.name != "cpu"]
-    return (
-        [gpu for gpu in gpus if gpu not in placed.values()] or gpus[:1] or [inventory.find("cpu")]
-    )
-
-
-def _memory_share(device: Device, own: int, everyones: list[int]) -> float:
+def _fraction(budget: int, own: int, everyones: list[int]) -> float:
     """A worker's weights, and an equal part of what all the weights leave free to work in."""
-    free = max(0, device.memory - sum(everyones))
-    return (own + free / len(everyones)) / (sum(everyones) + free)
+    free = max(0, budget - sum(everyones))
+    return (own + free / len(everyones)) / max(1, sum(everyones) + free)
+
+
+class _Planner:
+    def __init__(
+        self, settings: Settings, inventory: Inventory, model: Model, upscaler: Upscaler | None
+    ) -> None:
+        self.settings, self.inventory, self.model = settings, inventory, model
+        self.needs, self.cpu = model_needs(model, upscaler), inventory.find("cpu")
+        named = dict(settings.max_memory.root)
+        general = named.pop(EVERY_DEVICE, None)
+        self.limits = {device: int(general) for device in inventory.devices if general}
+        self.limits |= {inventory.find(name): int(size) for name, size in named.items()}
+
+    def by_component(self, table: Placement | Weights) -> dict[str, Any]:
+        values, encoders = table.model_dump(exclude_none=True), text_encoder_names(self.model)
+        if (text := values.pop("text_encoders", None)) is not None:
+            listed = [text] * len(encoders) if isinstance(text, str) else text
+            if len(listed) != len(encoders):
+                what = "devices" if isinstance(table, Placement) else "homes"
+                raise StartupError(
+                    f"text_encoders lists {len(listed)} {what}, but the model has {len(encoders)}"
+                )
+            values |= zip(encoders, listed, strict=True)
+        return values
+
+    def placed(self, placement: Placement) -> dict[str, tuple[Device, ...]]:
+        found = {}
+        for component, names in self.by_component(placement).items():
+            listed = [names] if isinstance(names, str) else names
+            found[component] = tuple(map(self.inventory.find, listed))
+            if not listed or len(set(found[component])) < len(listed):
+                raise StartupError(f"the placement of {component} must list each device once")
+        return found
+
+    def wishes(self, worker: WorkerSettings) -> Wishes:
+        devices = self.placed(worker.placement) | self.placed(self.settings.place)
+        homes = self.by_component(worker.weights) | self.by_component(self.settings.weights)
+        own = (self.inventory.find(worker.device),)
+        return {
+            name: Wish(needs, devices.get(name, own), homes.get(name))
+            for name, needs in self.needs.items()
+        }
+
+    def budget(self, device: Device, workers: int) -> int:
+        """For weights and activations, when that many workers use the device."""
+        limit = min(self.limits.get(device, device.memory), device.memory)
+        free = device.memory if device.free is None else device.free
+        if device == self.cpu:
+            return (limit if device in self.limits else free) - workers * _PROCESS
+        return limit if device in self.limits else free - workers * _CARD_RESERVE
+
+    def load(self, wishes: Wishes) -> Counter[Device]:
+        """What a worker would hold if memory were ample."""
+        load: Counter[Device] = Counter()
+        for wish in wishes.values():
+            staying = cost(wish, wish.home or "device", self.settings.precision)[0]
+            load.update(dict.fromkeys(wish.devices, staying // len(wish.devices)))
+        return load
+
+    def plan(self, workers: list[WorkerSettings], threads: int) -> list[WorkerPlan]:
+        everyones = [self.wishes(worker) for worker in workers]
+        loads = [self.load(wishes) for wishes in everyones]
+        on_cpu = sum(self.cpu in load for load in loads)
+        # Workers map the same files, so the weights that wait in RAM are there once for all.
+        ram = self.budget(self.cpu, len(workers)) - sum(load[self.cpu] for load in loads)
+        plans = []
+        for index, (worker, wishes, load) in enumerate(zip(workers, everyones, loads, strict=True)):
+            budgets, shares = {}, {}
+            for device, own in load.items():
+                sharing = [each[device] for each in loads if device in each]
+                budget = self.budget(device, len(workers if device == self.cpu else sharing))
+                fraction = _fraction(budget, own, sharing)
+                budgets[device] = int(budget * fraction)
+                shares[device.name] = fraction * min(
+                    1, self.limits.get(device, 2**63) / device.memory
+                )
+            own_threads = max(1, threads // (on_cpu if self.cpu in load else len(workers)))
+            basics = index, self.inventory.find(worker.device), own_threads
+            try:
+                fitted = fit(wishes, budgets, ram, self.settings.precision)
+            except DoesNotFitError as error:
+                plans.append(WorkerPlan(*basics, problem=str(error)))
+            else:
+                spare = {device.name: size for device, size in fitted.spare.items()}
+                plans.append(WorkerPlan(*basics, fitted.seats, shares, spare))
+        return plans
+
+    def holds_denoiser(self, cards: list[Device]) -> bool:
+        wishes = self.wishes(_worker(cards))
+        budgets = {device: self.budget(device, 1) for device in self.load(wishes)}
+        try:
+            fitted: Fit = fit(wishes, budgets, 0, self.settings.precision)
+        except DoesNotFitError:
+            return False
+        return fitted.seats["diffusion"].home == "device"
+
+    def default_workers(self) -> list[WorkerSettings]:
+        """One per GPU, but none on one that is named only to hold a component.
+
+        Cards that cannot hold a transformer alone join until they can. Those left over stream it.
+        """
+        placed = self.placed(self.settings.place)
+        if "diffusion" in placed:
+            return [_worker([placed["diffusion"][0]])]
+        gpus = [device for device in self.inventory.devices if device != self.cpu]
+        named = {device for devices in placed.values() for device in devices}
+        groups: list[list[Device]] = []
+        waiting: list[Device] = []
+        for card in [gpu for gpu in gpus if gpu not in named] or gpus[:1] or [self.cpu]:
+            if self.model.family.unet or self.holds_denoiser([card]):
+                groups.append([card])
+            elif self.holds_denoiser(waiting := [*waiting, card]):
+                groups.append(waiting)
+                waiting = []
+        return [_worker(cards) for cards in (*groups, *([card] for card in waiting))]
+
+
+def _worker(cards: list[Device]) -> WorkerSettings:
+    names = [card.name for card in cards]
+    return WorkerSettings(device=names[0], placement=Placement(diffusion=names))
 
 
 def plan_workers(
-    settings: Settings, inventory: Inventory, model: Model, upscaler: Upscaler | None
+    settings: Settings, inventory: Inventory, model: Model, upscaler: Upscaler | None, threads: int
 ) -> list[WorkerPlan]:
-    encoders, parts = text_encoder_names(model), components(model, upscaler)
-    common = _named(settings.place, encoders, inventory)
-    workers = (
-        [WorkerSettings(device=name) for name in settings.device]
-        or settings.workers
-        or [WorkerSettings(device=device.name) for device in _default_devices(inventory, common)]
-    )
-    homes = [inventory.find(worker.device) for worker in workers]
-    placements, loads = [], []
-    for worker, home in zip(workers, homes, strict=True):
-        named = _named(worker.placement, encoders, inventory) | common
-        placements.append({component: named.get(component, home) for component in parts})
-        load: Counter[Device] = Counter()
-        for component, device in placements[-1].items():
-            full = settings.precision == "fp32" or (settings.precision, device.name) == (
-                "auto",
-                "cpu",
-            )
-            load[device] += parts[component].header.parameters * (4 if full else 2)
-        loads.append(load)
-    threads = settings.threads or host.thread_quota()
-    on_cpu = [any(device.name == "cpu" for device in load) for load in loads]
-    plans = []
-    for index, load in enumerate(loads):
-        shares = {
-            device.name: _memory_share(
-                device, own, [each[device] for each in loads if device in each]
-            )
-            for device, own in load.items()
-        }
-        own_threads = max(1, threads // (sum(on_cpu) if on_cpu[index] else len(loads)))
-        plans.append(WorkerPlan(index, homes[index], placements[index], shares, own_threads))
+    """A pure function. At least one of the workers fits."""
+    planner = _Planner(settings, inventory, model, upscaler)
+    named = [WorkerSettings(device=name) for name in settings.device] or settings.workers
+    plans = planner.plan(named or planner.default_workers(), threads)
+    if all(plan.problem for plan in plans) and not named and plans[0].device != planner.cpu:
+        plans = planner.plan([_worker([planner.cpu])], threads)
+    if all(plan.problem for plan in plans):
+        raise StartupError(plans[0].problem)
     return plans

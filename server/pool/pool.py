@@ -36,7 +36,7 @@ class Pool:
 
     @property
     def _why_none_starts(self) -> str | None:
-        errors = [worker.error for worker in self.workers]
+        errors = [worker.error for worker in self.workers if worker.state != "unfit"]
         return errors[0] if errors and all(errors) else None
 
     async def start(self, assignments: Sequence[Assignment]) -> None:

@@ -22,11 +22,14 @@ _LONGEST_BACKOFF = 30
 class Worker:
     def __init__(self, assignment: messages.Assignment, metrics: Metrics) -> None:
         self.assignment, self._metrics = assignment, metrics
-        self.state: Literal["loading", "ready", "failed"] = "loading"
+        problem = assignment.plan.problem
+        self.state: Literal["loading", "ready", "failed", "unfit"] = (
+            "unfit" if problem else "loading"
+        )
         self.jobs: dict[int, Job] = {}
         self.child: Child | None = None
         self.restarts = 0
-        self.error: str | None = None  # why it cannot start; kept through retries until it does
+        self.error = problem  # why it cannot start; kept through retries until it does
         self.tuning = messages.Tuning({}, {})
         self.prediction: Prediction | None = None
 
@@ -46,7 +49,7 @@ class Worker:
     async def supervise(self, changed: Callable[[list[Job]], None]) -> None:
         """Runs until cancelled. `changed` hears of each new state, with the jobs left orphaned."""
         failed_starts = 0
-        while True:
+        while self.state != "unfit":
             self.state, reason = "loading", None
             try:
                 self.child = child = Child(children.work, self.assignment)

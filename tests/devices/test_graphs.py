@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from devices import graphs, runtime
+from devices import graphs, placing, runtime
 from devices.graphs import Graphed
 from tests.support.drawing import CPU
 
@@ -44,10 +44,10 @@ class Scale(torch.nn.Module):
 
 
 def graphing_runtime(recorder, monkeypatch):
-    monkeypatch.setattr(runtime, "CudaRecorder", lambda: recorder)
+    monkeypatch.setattr(placing, "CudaRecorder", lambda: recorder)
     opened = runtime.Runtime(CPU)
     opened.kernels["cuda_graphs"] = "on"
-    return opened, opened.place(Scale(), repeated=True)
+    return opened, placing.place(Scale(), [placing.Site(opened)], repeated=True)
 
 
 def test_a_graph_that_disagrees_turns_graphs_off(monkeypatch):
@@ -89,6 +89,6 @@ def test_another_network_that_runs_out_of_memory_gets_the_graphs_memory(monkeypa
 
     for _ in range(2):
         run(x=torch.ones(1), factor=2)
-    assert opened.place(Decoder())()[0] == 1
+    assert placing.place(Decoder(), [placing.Site(opened)])()[0] == 1
     run(x=torch.ones(1), factor=2)
     assert recorder.recordings == 2

@@ -8,6 +8,7 @@ from torch import nn
 from devices import winograd
 from devices.device import OutOfMemoryError
 from devices.layers import Allowance, Conv, Kernels
+from devices.placing import Site, place
 from devices.runtime import Runtime
 from tests.support.drawing import CPU
 
@@ -68,7 +69,7 @@ def test_a_wrong_kernel_is_replaced_by_the_plain_one_and_reported(
 ):
     monkeypatch.setattr(winograd, "convolve", fault)
     net, x, runtime = Net(), torch.randn(1, 64, 16, 16), Runtime(CPU)
-    torch.testing.assert_close(runtime.place(copy.deepcopy(net))(x=x), net(x))
+    torch.testing.assert_close(place(copy.deepcopy(net), [Site(runtime)])(x=x), net(x))
     assert runtime.kernels["winograd"].startswith(f"off: {reason}")
     assert runtime.kernels["channels_last"] == "on"
     assert "plain kernel instead of winograd" in caplog.text
@@ -80,7 +81,7 @@ def test_a_wrong_kernel_is_replaced_by_the_plain_one_and_reported(
 )
 def test_winograd_is_the_default_in_fp32_only(options, used):
     net = Net()
-    Runtime(CPU, **options).place(net)(x=torch.randn(1, 64, 16, 16))
+    place(net, [Site(Runtime(CPU, **options))])(x=torch.randn(1, 64, 16, 16))
     assert (net.conv.transformed is not None) == used
 
 
@@ -91,9 +92,9 @@ def test_half_precision_spares_exact_inputs_and_networks_that_overflow():
 
     inputs = {"x": torch.tensor([128.0]), "timestep": torch.tensor([998.37])}
     runtime = Runtime(CPU, "fp16")
-    overflowed, timestep = runtime.place(Echo(), exact_inputs=["timestep"])(**inputs)
+    overflowed, timestep = place(Echo(), [Site(runtime)], exact_inputs=["timestep"])(**inputs)
     assert overflowed.isinf() and timestep == inputs["timestep"]
-    assert runtime.place(Echo(), wide_range=True)(**inputs)[0] == 128_000
+    assert place(Echo(), [Site(runtime)], wide_range=True)(**inputs)[0] == 128_000
 
 
 def test_the_cpu_allocators_refusal_is_an_out_of_memory_error():
@@ -102,4 +103,4 @@ def test_the_cpu_allocators_refusal_is_an_out_of_memory_error():
             return (torch.empty(2**58),)
 
     with pytest.raises(OutOfMemoryError, match="cpu"):
-        Runtime(CPU).place(Greedy())()
+        place(Greedy(), [Site(Runtime(CPU))])()

@@ -40,7 +40,8 @@ def test_every_colour_and_shape(seed, words):
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
 def test_every_sampler(sampler):
-    assert describe(drawn(sampler, scheduler=SAMPLERS[sampler].scheduler)) == RED_CIRCLE
+    picture = drawn(sampler, scheduler=SAMPLERS[sampler].scheduler, steps=demo.DEFAULTS.steps)
+    assert describe(picture) == RED_CIRCLE
 
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)

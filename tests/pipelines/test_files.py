@@ -196,9 +196,9 @@ def test_an_sd2_file_is_probed(write, bias, prediction, size):
         (lambda t: t | {BIAS: torch.zeros(5)}, rf"'{BIAS}' has shape \[5\].*\[64\]"),
         (lambda t: t | {BIAS: torch.zeros(64, dtype=torch.int8)}, "is I8"),
         (lambda t: without(t, VAE), "no VAE.*--vae"),
-        (lambda t: without(t, "cond_stage_model"), "not the text encoders"),
+        (lambda t: without(t, "cond_stage_model"), "SD 1.x, with no CLIP-L text encoder.*--clip-l"),
         (lambda t: {"lora_unet_a.lora_down.weight": torch.zeros(1)}, "looks like a LoRA"),
-        (lambda t: {"weight": torch.zeros(1)}, "not an SD 1.x, SD 2.x or SDXL checkpoint"),
+        (lambda t: {"weight": torch.zeros(1)}, "not a checkpoint or a diffusion model"),
     ],
 )
 def test_wrong_tensors_are_named(write, change, message):
@@ -223,7 +223,7 @@ def test_a_truncated_file_says_so_in_one_line(write, kind, kept):
         (b"", "empty"),
         (b"\n<!DOCTYPE html><html>", "web page"),
         (b"version https://git-lfs.github.com/spec/v1", "LFS pointer"),
-        (b"GGUF\x03\0\0\0", "GGUF"),
+        (b"GGUF\x03\0\0\0", "truncated.*header ends early"),
         (b"\x89PNG\r\n\x1a\n" + bytes(99), "not a safetensors file"),
         (b"\x80\x04K\x01.", "pickle of something else"),
     ],

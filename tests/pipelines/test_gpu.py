@@ -10,7 +10,7 @@ from devices.discovery import discover
 from devices.layers import Kernels, install
 from pipelines.catalog import demo
 from pipelines.catalog.identify import identify
-from pipelines.networks import Denoiser
+from pipelines.networks.denoisers import UNet
 from tests.support import tiny
 from tests.support.drawing import SAME, demo_pipeline, draw, load, task
 
@@ -38,7 +38,7 @@ def test_a_half_precision_pass_never_touches_the_host_so_a_graph_can_hold_it(nam
         return torch.empty(shape, device="meta", dtype=torch.float16)
 
     kernels = Kernels(lambda tensor: tensor.to("meta", torch.float16), channels_last=True)
-    denoiser = install(Denoiser(copy.deepcopy(tiny.networks(name)["unet"])), kernels, int)
+    denoiser = install(UNet(copy.deepcopy(tiny.networks(name)["unet"])), kernels, int)
     inputs = half(2, 4, 9, 8), half(2).float(), half(2, 154, text_width), half(2, 154)
     with NothingFromTheHost(), torch.no_grad():
         (output,) = denoiser(*inputs, pooled=half(2, 128), sizes=half(2, 6).float())

@@ -13,7 +13,9 @@ import torch
 from diffusers.schedulers import AysSchedules, scheduling_dpmsolver_sde
 
 from benchmarks.reference import psnr
+from pipelines.catalog.families import Betas
 from pipelines.catalog.samplers import SAMPLERS
+from pipelines.sampling.levels import NoiseLevels
 from pipelines.sampling.run import Run
 from tests.support.drawing import SAME, draw, task
 from tests.support.parity import (
@@ -78,7 +80,7 @@ def test_sampler(zoo, sampler, changes, name, options, monkeypatch):
         task(sampler, **changes),
         scheduler(name, **options, **VELOCITY),
     )
-    arguments = their_start(theirs, work, pipeline.levels.highest) | {"eta": work.eta}
+    arguments = their_start(theirs, work, NoiseLevels(Betas()).highest) | {"eta": work.eta}
     path = BrownianPath(arguments["generator"])
     monkeypatch.setattr(scheduling_dpmsolver_sde, "BrownianTreeNoiseSampler", lambda *_: path)
     expected = their_picture(their_pipeline("sd1", theirs), work, **arguments)

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks.reference import psnr
+from devices.placing import Site
 from devices.runtime import Runtime
 from pipelines.catalog.identify import identify
 from pipelines.catalog.tasks import Hires
@@ -37,7 +38,9 @@ def test_every_component_computes_on_its_own_device(zoo, fake_devices, shift):
     model, upscaler = identify(zoo.file("sdxl_inpaint")), identify_upscaler(zoo.upscaler())
     devices = [*fake_devices, CPU][shift:] + fake_devices[:shift]
     placement = dict(zip(TELLTALES, devices, strict=True))
-    pipeline = load_pipeline(model, {part: Runtime(on) for part, on in placement.items()}, upscaler)
+    pipeline = load_pipeline(
+        model, {part: [Site(Runtime(on))] for part, on in placement.items()}, upscaler
+    )
     image = photo(64, 64)
     work = task(
         prompt="a (red) BREAK circle",

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from pipelines.catalog.families import FAMILIES
-from pipelines.catalog.parts import Model
+from pipelines.catalog.families import FAMILIES, Betas
 from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS, sampler_name, scheduler_name
 from pipelines.sampling.levels import NoiseLevels
 from pipelines.sampling.noise import Philox, noise_source
@@ -16,7 +15,7 @@ from pipelines.sampling.run import Run
 from pipelines.sampling.samplers import IMPLEMENTATIONS
 from pipelines.sampling.schedules import schedule
 
-LEVELS, AYS, SPREAD = NoiseLevels(Model.betas), FAMILIES[0].ays, 0.8
+LEVELS, AYS, SPREAD = NoiseLevels(Betas()), FAMILIES["sd1"].ays, 0.8
 
 
 def solve(name, sigmas, eta, size=1):
@@ -66,7 +65,7 @@ def test_samplers_that_add_noise_reach_the_datas_spread(name):
 @pytest.mark.parametrize("zero_snr", [False, True])
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_schedules_fall_strictly_to_zero(name, zero_snr):
-    levels = NoiseLevels(Model.betas, zero_snr)
+    levels = NoiseLevels(Betas(), zero_snr)
     for steps in (1, 2, 3, 10, 20, 21, 50, 250, 2000):
         sigmas = schedule(name, steps, levels, AYS)
         assert all(a > b for a, b in pairwise(sigmas)) and sigmas[-1] == 0

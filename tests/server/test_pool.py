@@ -48,7 +48,7 @@ def on_a_pool(test):
 
 async def started():
     pool = Pool(4, 8, Metrics())
-    await pool.start([SimpleNamespace(plan=SimpleNamespace(index=0))])
+    await pool.start([SimpleNamespace(plan=SimpleNamespace(index=0, problem=None))])
     return pool
 
 

@@ -22,15 +22,14 @@ def toml(tmp_path):
 @pytest.fixture
 def plan(zoo):
     def planned(inventory=TWO_CARDS, config=None, **flags):
-        return plan_workers(
-            load_settings(flags, config), inventory, identify(zoo.file("sdxl")), None
-        )
+        model = identify(zoo.file("sdxl"))
+        return plan_workers(load_settings(flags, config), inventory, model, None, threads=8)
 
     return planned
 
 
 def seats(plans):
-    return [" ".join(device.name for device in plan.placement.values()) for plan in plans]
+    return [" ".join(seat.devices[0].name for seat in plan.seats.values()) for plan in plans]
 
 
 def test_flags_win_over_the_environment_which_wins_over_the_file(toml, monkeypatch):
@@ -87,7 +86,7 @@ def test_flags_override_the_files_workers(plan, toml):
 
 
 def test_shared_devices_and_threads_are_divided(plan):
-    first, second = plan(device=["cuda:0", "cuda:1"], place="te=cpu,vae=cuda:1", threads=8)
+    first, second = plan(device=["cuda:0", "cuda:1"], place="te=cpu,vae=cuda:1")
     assert (first.threads, first.memory_shares["cpu"], first.memory_shares["cuda:0"]) == (4, 0.5, 1)
     visitor, resident = first.memory_shares["cuda:1"], second.memory_shares["cuda:1"]
     assert 0.49 < visitor < resident and visitor + resident == pytest.approx(1)

@@ -51,15 +51,13 @@ def test_devices_command(plugin_folder):
         "devices", "--device=fake:1", "--place=vae=cpu", env=environment(plugin_folder)
     ).stdout
     rows = {line.split()[0]: line for line in listing.splitlines() if line}
-    assert "a test device" in rows["fake:1"] and "7.0 GiB" in rows["fake:1"]
+    assert "a test device" in rows["fake:1"] and "7.52 GB" in rows["fake:1"]
     assert rows["fake:1"].endswith("text_encoder, diffusion") and rows["cpu"].endswith("vae")
     assert "absent_driver" in listing
 
 
 def test_the_front_does_not_import_torch():
-    code = (
-        "import sys, server.cli, server.serving, server.listing; sys.exit('torch' in sys.modules)"
-    )
+    code = "import sys, server.serving, server.commands.convert; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

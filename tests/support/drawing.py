@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from devices.backends import Cpu
+from devices.placing import Site
 from devices.runtime import Runtime
 from pipelines.calls import run_alone
 from pipelines.catalog import demo
@@ -23,8 +24,8 @@ SAME = 45  # dB
 
 
 def load(model, upscaler=None, device=CPU, max_native_size=None, **options):
-    runtime = Runtime(device, **options)
-    return load_pipeline(model, defaultdict(lambda: runtime), upscaler, max_native_size)
+    sites = [Site(Runtime(device, **options))]
+    return load_pipeline(model, defaultdict(lambda: sites), upscaler, max_native_size)
 
 
 @cache

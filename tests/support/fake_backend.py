@@ -61,7 +61,7 @@ class Fake(Backend):
     def download(self, tensor):
         if not isinstance(tensor, _OnDevice):
             raise RuntimeError("the result was computed on the host")
-        return tensor.as_subclass(torch.Tensor).float().clone()
+        return tensor.as_subclass(torch.Tensor).clone()
 
 
 def install(folder):

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from pipelines.catalog.identify import Source
+from pipelines.catalog.scales import with_scales
 from pipelines.catalog.stored import Header, Stored
 from tests.support.running import ROOT
 
@@ -15,13 +17,19 @@ def shared(name):
     return path
 
 
-def layout(*names):
+def layout(*names, prefix=""):
     tensors = {}
     for name in names:
         path = shared(f"layouts/{name}.json")
-        listed = json.loads(path.read_text())["tensors"]
-        tensors |= {k: Stored(path, k, tuple(v["shape"]), "F16") for k, v in listed.items()}
-    return Header(path, tensors)
+        for key, entry in json.loads(path.read_text())["tensors"].items():
+            shape, dtype = tuple(entry["shape"]), entry["dtype"] or "F16"
+            tensors[prefix + key] = Stored(path, prefix + key, shape, dtype)
+    return with_scales(Header(path, tensors))
+
+
+def source(*names, prefix="", folder_config=None):
+    header = layout(*names, prefix=prefix)
+    return Source(header.path, header, folder_config and config(folder_config))
 
 
 def config(name):

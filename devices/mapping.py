@@ -1,0 +1,44 @@
+"""Files mapped into memory, and control over which of their pages stay there."""
+
+import mmap
+import warnings
+import weakref
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+_MAPPINGS: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()  # by address
+
+
+def map_file(path: Path) -> Tensor:
+    """Read-only, because the kernel refuses a writable private mapping larger than the RAM."""
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore", category=UserWarning):
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        content = torch.frombuffer(mapping, dtype=torch.uint8)
+    _MAPPINGS[content.data_ptr()] = mapping
+    return content
+
+
+def _pages(tensor: Tensor) -> tuple[mmap.mmap, int, int] | None:
+    mapping = _MAPPINGS.get(tensor.untyped_storage().data_ptr())
+    if mapping is None or not tensor.numel():
+        return None
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    lead = start % mmap.PAGESIZE
+    return mapping, start - lead, min(tensor.nbytes, len(mapping) - start) + lead
+
+
+def fetch(tensor: Tensor) -> None:
+    """Read a mapped tensor from the disk now. Other tensors are left alone."""
+    if pages := _pages(tensor):
+        mapping, start, length = pages
+        mapping.madvise(mmap.MADV_WILLNEED, start, length)
+        content = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+        content[start : start + length : mmap.PAGESIZE].max()
+
+
+def release(tensor: Tensor) -> None:
+    """Give a mapped tensor's pages back. They are read again if it is used."""
+    if pages := _pages(tensor):
+        pages[0].madvise(mmap.MADV_DONTNEED, *pages[1:])

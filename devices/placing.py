@@ -1,0 +1,86 @@
+"""Turns a module into a tuned callable on one device, or on several."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import nn
+
+from devices.device import Home
+from devices.graphs import CudaRecorder, Graphed
+from devices.layers import install, stored_bytes
+from devices.runner import Runner
+from devices.runtime import Runtime
+from devices.splitting import Ferry, Port, divide
+from devices.streaming import Streamer
+
+
+@dataclass(frozen=True)
+class Site:
+    """A device's part in a module."""
+
+    runtime: Runtime
+    home: Home = "device"
+    kept: int = 0  # bytes that stay on the device although their home is elsewhere
+    share: float = 1.0  # of the weights
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A network, and those of its children that may sit on other devices, in running order."""
+
+    network: nn.Module
+    blocks: Sequence[nn.Module]
+
+
+def _guests_blocks(module: nn.Module, stack: Stack, sites: Sequence[Site]) -> list[nn.ModuleList]:
+    if len(sites) > len(stack.blocks):
+        raise ValueError(
+            f"its {len(stack.blocks)} blocks cannot be split over {len(sites)} devices"
+        )
+    sizes = [stored_bytes(block) for block in stack.blocks]
+    runs = divide(sizes, stored_bytes(module) - sum(sizes), [site.share for site in sites])
+    return [nn.ModuleList(stack.blocks[run.start : run.stop]) for run in runs[1:]]
+
+
+def place(
+    module: nn.Module,
+    sites: Sequence[Site],
+    *,
+    stack: Stack | None = None,
+    wide_range: bool = False,
+    compact: bool = False,
+    repeated: bool = False,
+    exact_inputs: Collection[str] = (),
+    progress: Callable[[int], object] = lambda _: None,
+) -> Runner:
+    """Take over a module that returns a tuple of tensors. Several sites need its `stack`.
+
+    `wide_range` says that it overflows fp16, `compact` that its weights must not grow, `repeated`
+    that a graph can hold it and it is called many times with one shape, and `exact_inputs` names
+    the inputs that must stay fp32.
+    """
+    runtimes = [site.runtime for site in sites]
+    dtypes = {each.policy.wide_range if wide_range else each.policy.usual for each in runtimes}
+    dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+    guests = _guests_blocks(module, stack, sites) if stack and len(sites) > 1 else []
+    away = {block for blocks in guests for block in blocks}
+    after_pass = []
+    for site, part in zip(sites, [module.eval(), *guests], strict=True):
+        runtime, leave = site.runtime, away if part is module else ()
+        backend, device = runtime.backend, runtime.device
+        with backend.current(device), torch.no_grad():
+            install(part, runtime.kernels_for(dtype, site.home, compact), progress, leave)
+            if site.home != "device":
+                copying, finish = partial(backend.copying, device), partial(backend.finish, device)
+                after_pass.append(Streamer(part, site.kept, copying, finish, leave).end_pass)
+    if stack and guests:
+        home, *ports = (Port(runtime.move, runtime.backend.download) for runtime in runtimes)
+        seats = {b: port for blocks, port in zip(guests, ports, strict=True) for b in blocks}
+        after_pass.append(Ferry(stack.network, home, seats).end_pass)
+    graphed = None
+    if repeated and not after_pass and runtimes[0].uses("cuda_graphs"):
+        graphed = Graphed(module, CudaRecorder, partial(runtimes[0].turn_off, "cuda_graphs"))
+        runtimes[0].graphed.append(graphed)
+    return Runner(module, runtimes, dtype, exact_inputs, graphed, after_pass)

@@ -1,0 +1,1 @@
+"""Recognises each kind of network by its tensors, and infers its config from their shapes."""

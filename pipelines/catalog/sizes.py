@@ -1,0 +1,85 @@
+"""The memory that a part needs, from its header."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from devices.device import streamed_block_limit
+from pipelines.catalog.configs.encoders import text_width
+from pipelines.catalog.families import Family
+from pipelines.catalog.parts import Config, Model, Part, Upscaler, components
+from pipelines.catalog.stored import Header
+
+_VOCABULARY = re.compile(r"token_emb|embed_tokens|shared\.")
+_BLOCK = re.compile(r"(\w*blocks|layers)\.\d+\.")
+_TILE = 512**2  # pixels
+
+
+@dataclass(frozen=True)
+class Needs:
+    """In bytes, but for the activations."""
+
+    stored: int
+    halved: int  # with nothing wider than 16 bits
+    widened: int  # in fp32
+    compact: bool  # it stays as stored, wherever it is
+    fixed: int  # the part that stays on the device when the rest is streamed
+    staging: int  # the two blocks that streaming holds
+    block: int  # the largest that a split moves as one
+    activations: int = 0  # values alive at once, for one picture of the default size
+
+    def resident(self, *, on_host: bool, fp32: bool) -> int:
+        if not fp32:
+            return self.halved
+        return self.widened if on_host and not self.compact else self.stored
+
+
+def weights_needs(header: Header, activations: int = 0) -> Needs:
+    streamed, blocks, fixed = [0], Counter[str](), 0
+    for name, stored in header.tensors.items():
+        if len(stored.shape) < 2 or name.endswith("pos_embed"):
+            fixed += stored.nbytes
+        elif not _VOCABULARY.search(name):  # only a prompt's rows are sent
+            streamed.append(stored.nbytes)
+        if block := _BLOCK.match(name):
+            blocks[block[0]] += stored.nbytes
+    return Needs(
+        stored=header.nbytes,
+        halved=sum(min(stored.nbytes, 2 * stored.values) for stored in header.tensors.values()),
+        widened=4 * header.parameters,
+        compact=header.compact,
+        fixed=fixed,
+        staging=2 * max(streamed_block_limit(header.nbytes), *streamed),
+        block=max(blocks.values(), default=0),
+        activations=activations,
+    )
+
+
+def denoiser_activations(family: Family, config: Config, size: int) -> int:
+    """A rough multiple of its widest state, as below. Smaller passes and tiles absorb the error."""
+    cells, rows = (size // 8) ** 2, 1 if family.defaults.cfg_scale == 1 else 2
+    if family.unet:
+        return 40 * rows * cells * int(config["block_out_channels"][0])
+    stated = (config.get(key) for key in ("dim", "caption_projection_dim", "cross_attention_dim"))
+    width = next(filter(None, stated), None) or 128 * config["num_attention_heads"]
+    return 24 * rows * (cells // 4 + 512) * int(width)
+
+
+def _activations(name: str, part: Part, model: Model) -> int:
+    config = part.config
+    if name == "diffusion":
+        return denoiser_activations(model.family, config, model.default_size)
+    if name == "vae":
+        return 10 * _TILE * int(config.get("base_dim") or config["block_out_channels"][0])
+    return 12 * _TILE * int(config["width"]) if name == "upscaler" else 64 * 512 * text_width(part)
+
+
+def model_needs(model: Model, upscaler: Upscaler | None) -> dict[str, Needs]:
+    return {
+        name: weights_needs(part.header, _activations(name, part, model))
+        for name, part in components(model, upscaler).items()
+    }
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:.2f} GB" if size >= 10**8 else f"{size / 1e6:.1f} MB"

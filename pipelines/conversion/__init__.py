@@ -1,0 +1,1 @@
+"""Rewrites a weights file in other types."""

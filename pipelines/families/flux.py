@@ -1,0 +1,52 @@
+"""FLUX.1: T5's states, CLIP's pooled vector, and for dev a guidance scale."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from pipelines.calls import Work
+from pipelines.families import Inputs
+from pipelines.families.plain import size_inputs
+from pipelines.networks.denoisers import Denoiser
+from pipelines.networks.patches import ExactTime, flux_positions, from_patches, to_patches
+from pipelines.text import TextEncoder
+
+__all__ = ["DENOISER", "condition", "size_inputs"]
+
+
+class Flux(Denoiser):
+    LIBRARY_CLASS = "FluxTransformer2DModel"
+    STACKS = ("transformer_blocks", "single_transformer_blocks")
+    EXACT_INPUTS = ("timestep", "guidance")
+
+    def __init__(self, network: Any) -> None:
+        super().__init__(network)
+        network.time_text_embed = ExactTime(network.time_text_embed)
+
+    def forward(
+        self,
+        latent: Tensor,
+        timestep: Tensor,
+        context: Tensor,
+        pooled: Tensor,
+        guidance: Tensor | None = None,
+    ) -> tuple[Tensor, ...]:
+        exact = (timestep,) if guidance is None else (timestep, 1000 * guidance)
+        self.network.time_text_embed.values = exact
+        positions = flux_positions(latent, context)
+        output = self.network(
+            to_patches(latent), context, pooled, timestep / 1000, guidance=guidance, **positions
+        )
+        return (from_patches(output.sample, latent),)
+
+
+DENOISER = Flux
+
+
+def condition(
+    encoders: Sequence[TextEncoder], prompt: str, clip_skip: int, negative: bool
+) -> Work[Inputs]:
+    pooled = (yield from encoders[0].encode(prompt)).pooled
+    assert pooled is not None
+    return {"context": (yield from encoders[1].encode(prompt)).states, "pooled": pooled}

@@ -1,0 +1,18 @@
+"""The conditioning of families with one text encoder, or with no use for the picture's size."""
+
+from collections.abc import Sequence
+
+from pipelines.calls import Work
+from pipelines.families import Inputs
+from pipelines.text import TextEncoder
+
+
+def condition(
+    encoders: Sequence[TextEncoder], prompt: str, clip_skip: int, negative: bool
+) -> Work[Inputs]:
+    encoded = yield from encoders[0].encode(prompt, clip_skip, normalise=True)
+    return {"context": encoded.states}
+
+
+def size_inputs(width: int, height: int, negative: bool) -> Inputs:
+    return {}

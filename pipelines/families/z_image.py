@@ -1,0 +1,26 @@
+"""Z-Image: the states of Qwen3's last layer but one. Its time runs from noise to picture."""
+
+import torch
+from torch import Tensor
+
+from pipelines.families.plain import condition, size_inputs
+from pipelines.networks.denoisers import Denoiser
+
+__all__ = ["DENOISER", "condition", "size_inputs"]
+
+
+class ZImage(Denoiser):
+    LIBRARY_CLASS = "ZImageTransformer2DModel"
+    STACKS = ("layers",)
+
+    def forward(
+        self, latent: Tensor, timestep: Tensor, context: Tensor, context_mask: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        texts = list(context)
+        if context_mask is not None:
+            texts = [text[real] for text, real in zip(texts, context_mask.bool(), strict=True)]
+        outputs = self.network(list(latent.unsqueeze(2)), 1 - timestep / 1000, texts).sample
+        return (-torch.stack(outputs).squeeze(2),)
+
+
+DENOISER = ZImage

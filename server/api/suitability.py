@@ -1,0 +1,55 @@
+"""Refuses prompts and options that the model on offer cannot honour."""
+
+import re
+
+from pipelines.catalog import prompts, sentences
+from pipelines.catalog.families import Flow
+from pipelines.catalog.parts import Model
+from pipelines.catalog.samplers import SAMPLERS
+from pipelines.catalog.tokenizers import tokenizer_of
+from server.api.problems import BadInputError
+from server.api.schemas import SkipLayerOptions, Txt2Img
+from server.offers import Offer
+
+_MAX_WEIGHT = 100
+
+
+def check_prompt(field: str, prompt: str, offer: Offer) -> None:
+    if re.search(r"<(lora|lyco):[^<>]+>", prompt):
+        raise BadInputError(field, "must not hold a <lora:...> tag: LoRAs are not supported")
+    model, most = offer.model, offer.settings.max_prompt_chunks
+    literal = model.tokenizer_kind == "qwen"
+    if not literal and not all(abs(each.weight) <= _MAX_WEIGHT for each in prompts.parse(prompt)):
+        raise BadInputError(field, f"weights must be between -{_MAX_WEIGHT} and {_MAX_WEIGHT}")
+    if model.family.encoders[0].kind == "clip" and (count := len(prompts.chunks(prompt))) > most:
+        raise BadInputError(field, f"must be at most {most} chunks of 75 tokens, not {count}")
+    if model.tokenizer_kind:
+        count, most = len(tokenizer_of(model).encode(prompt).ids), sentences.MAX_TOKENS
+        if count > most:
+            raise BadInputError(field, f"must be at most {most} tokens, not {count}")
+
+
+def _check_slg(slg: SkipLayerOptions, model: Model) -> None:
+    if not model.family.skips_layers:
+        raise BadInputError("slg", f"is for SD3, not for {model.family.label}")
+    if max(slg.layers) >= (layers := model.diffusion.config["num_layers"]):
+        raise BadInputError("slg.layers", f"must be between 0 and {layers - 1}")
+    if slg.start >= slg.end:
+        raise BadInputError("slg.end", f"must be above the start, which is {slg.start}")
+
+
+def check_options(request: Txt2Img, sampler: str, model: Model) -> None:
+    family = model.family
+    if request.loras:
+        raise BadInputError("loras", "must be empty: LoRAs are not supported")
+    if request.guidance is not None and model.defaults.guidance is None:
+        raise BadInputError("guidance", "is for models with distilled guidance; use cfg_scale")
+    if request.eta is not None and SAMPLERS[sampler].eta is None:
+        names = ", ".join(name for name, facts in SAMPLERS.items() if facts.eta is not None)
+        raise BadInputError("eta", f"is only for the samplers {names}")
+    if request.scheduler == "ays" and not family.ays:
+        raise BadInputError("scheduler", f"ays has no table for {family.label}; any other works")
+    if request.flow_shift is not None and not isinstance(family.noise, Flow):
+        raise BadInputError("flow_shift", f"is for flow models, and {family.label} is not one")
+    if request.slg and request.slg.scale:
+        _check_slg(request.slg, model)

@@ -1,0 +1,23 @@
+"""`latentd convert`."""
+
+import signal
+import sys
+from pathlib import Path
+
+from pipelines.catalog.sizes import gigabytes
+from pipelines.conversion.plans import parse_rules, parse_type, plan_conversion
+from server.settings import StartupError
+
+
+def convert(source: Path, output: Path, type: str | None, rules: list[str], force: bool) -> None:
+    plan = plan_conversion(source, output, parse_type(type) if type else None, parse_rules(rules))
+    if output.exists() and not force:
+        raise StartupError(f"{output}: it exists; --force replaces it")
+    from pipelines.conversion.writing import write  # torch is slow to import, so mistakes go first
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # which removes the unfinished file
+    try:
+        write(plan, output)
+    except OSError as error:
+        raise StartupError(f"{output}: {error.strerror or error}") from error
+    print(f"Wrote {output}, {gigabytes(output.stat().st_size)}")

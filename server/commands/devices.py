@@ -1,0 +1,35 @@
+"""`latentd devices`: the devices, and where `latentd serve` would put each component."""
+
+from pipelines.catalog.sizes import gigabytes
+from server.commands.tables import print_table
+from server.offers import find_models
+from server.pool.written import as_toml
+from server.service import find_devices, plan_for
+from server.settings import Settings
+
+
+async def list_devices(settings: Settings) -> None:
+    offer, inventory = find_models(settings), await find_devices()
+    plans = plan_for(offer, inventory)
+    rows = [("NAME", "DESCRIPTION", "MEMORY", "FREE", "WOULD HOLD")]
+    for device in inventory.devices:
+        seats = [
+            f"worker {plan.index}: {', '.join(parts)}"
+            for plan in plans
+            if (parts := plan.components_on(device))
+        ]
+        free = "?" if device.free is None else gigabytes(device.free)
+        rows.append(
+            (
+                device.name,
+                device.description,
+                gigabytes(device.memory),
+                free,
+                "; ".join(seats) or "-",
+            )
+        )
+    print_table(rows)
+    print()
+    for backend, reason in inventory.unavailable.items():
+        print(f"No {backend} device: {reason}")
+    print(f"\nThe plan, as settings:\n{as_toml(plans, settings)}")

@@ -1,0 +1,27 @@
+"""`latentd fetch`: fills the hub's cache, for a machine that will have no network."""
+
+import huggingface_hub
+
+from pipelines.catalog import hub
+from pipelines.catalog.errors import ModelError
+from pipelines.catalog.tokenizers import HUB_REPOSITORIES
+from server.offers import find_models
+from server.settings import Settings
+
+
+def fetch(settings: Settings) -> None:
+    """What the named model needs, or with none named, every tokenizer."""
+    offer, failures = find_models(settings), []
+    if settings.serves_demo:
+        for kind in HUB_REPOSITORIES:
+            try:
+                print(f"The {kind} tokenizer: {hub.tokenizer(kind)}")
+            except ModelError as error:  # the other may still come
+                failures.append(error)
+    else:
+        print(f"{offer.model.name} has all that it needs.")
+    if failures:
+        raise failures[0]
+    print(
+        f"For another machine, copy {huggingface_hub.constants.HF_HUB_CACHE} to its HF_HUB_CACHE."
+    )
