@@ -61,9 +61,10 @@ def main() -> None:
             continue
         model = weights.full_size_file(family, args.work)
         flag = prediction.replace("epsilon", "eps")
-        theirs = peers.sd_cpp(args.sd_cli, model, threads, "--prediction", flag)
+        theirs = peers.sd_cpp(args.sd_cli, threads, "--model", str(model), "--prediction", flag)
         expected = [theirs(replace(_BASE, **changes))[0] for changes, _ in cases]
-        with peers.latentd(model, threads, "--device=cpu", f"--prediction={prediction}") as ours:
+        flags = (f"--model={model}", "--device=cpu", f"--prediction={prediction}")
+        with peers.latentd(threads, *flags) as ours:
             for (changes, near_miss), picture in zip(cases, expected, strict=True):
                 order = replace(_BASE, **changes)
                 reworded = replace(order, prompt=order.prompt.replace("lighthouse", "windmill"))

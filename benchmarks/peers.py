@@ -47,9 +47,9 @@ Draw = Callable[[Order], tuple[Image.Image, float]]  # the picture, and its seco
 
 
 @contextmanager
-def latentd(model: Path, threads: int, *flags: str) -> Iterator[Draw]:
+def latentd(threads: int, *flags: str) -> Iterator[Draw]:
     command = [sys.executable, "-m", "server", "serve", "--port=0", "--log-level=warning"]
-    command += [f"--model={model}", f"--threads={threads}", *flags]
+    command += [f"--threads={threads}", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout is not None
@@ -106,10 +106,9 @@ def diffusers_eager(family: str, threads: int, device: str) -> Iterator[Draw]:
         yield lambda order: process.submit(_draw_eagerly, family, device, order).result()
 
 
-def sd_cpp(program: Path, model: Path, threads: int, *flags: str) -> Draw:
+def sd_cpp(program: Path, threads: int, *flags: str) -> Draw:
     def draw(order: Order) -> tuple[Image.Image, float]:
         options = {
-            "model": model,
             "threads": threads,
             "prompt": order.prompt,
             "negative-prompt": order.negative_prompt,

@@ -3,40 +3,17 @@
 import argparse
 import shutil
 import statistics
-import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import torch
 
 from benchmarks import peers, weights
+from benchmarks.memory import children, watching
 from benchmarks.reference import psnr
 from devices import host
 from devices.discovery import discover
-
-
-def _children() -> set[psutil.Process]:
-    return set(psutil.Process().children(recursive=True))
-
-
-@contextmanager
-def _watching_memory(others: set[psutil.Process], samples: list[int]) -> Iterator[None]:
-    """Samples the resident memory of every child process but `others`."""
-    done = threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.25):
-            with suppress(psutil.NoSuchProcess):
-                samples.append(sum(child.memory_info().rss for child in _children() - others))
-
-    threading.Thread(target=watch).start()
-    try:
-        yield
-    finally:
-        done.set()
 
 
 def main() -> None:
@@ -51,7 +28,9 @@ def main() -> None:
     rounds = args.rounds or (1 if device.name == "cpu" else 5)
     model = weights.full_size_file("sd1", args.work)
     starters = {
-        "latentd, through HTTP": peers.latentd(model, threads, f"--device={device.name}"),
+        "latentd, through HTTP": peers.latentd(
+            threads, f"--model={model}", f"--device={device.name}"
+        ),
         "diffusers, eager": peers.diffusers_eager(
             "sd1", threads, device.name.replace("rocm", "cuda")
         ),
@@ -59,13 +38,13 @@ def main() -> None:
     with ExitStack() as stack:
         programs, processes = {}, {}
         for name, starter in starters.items():
-            before = _children()
+            before = children()
             programs[name] = stack.enter_context(starter)
             programs[name](peers.Order(steps=2))  # a server's first picture pays for its set-up
-            processes[name] = _children() - before
+            processes[name] = children() - before
         if args.sd_cli:
-            flags = peers.SD_CPP_BEST_FLAGS
-            programs["stable-diffusion.cpp"] = peers.sd_cpp(args.sd_cli, model, threads, *flags)
+            flags = ("--model", str(model), *peers.SD_CPP_BEST_FLAGS)
+            programs["stable-diffusion.cpp"] = peers.sd_cpp(args.sd_cli, threads, *flags)
         else:
             print("stable-diffusion.cpp is left out: name its sd-cli with --sd-cli")
         seconds: dict[str, list[float]] = {name: [] for name in programs}
@@ -75,7 +54,7 @@ def main() -> None:
             order = peers.Order(steps=args.steps, seed=turn)
             order = replace(order, prompt=f"{order.prompt}, take {turn}")
             for name, draw in programs.items():
-                with _watching_memory(_children() - processes.get(name, set()), memory[name]):
+                with watching(children() - processes.get(name, set()), memory[name]):
                     pictures[name], taken = draw(order)
                 seconds[name].append(taken)
                 print(f"round {turn + 1}: {name} took {taken:.2f} s", flush=True)

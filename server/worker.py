@@ -70,12 +70,13 @@ class _Reporter:
 
 def _warm_up(pipeline: Pipeline) -> None:
     """Let a GPU load its kernels and record the graph for a lone picture of the default size."""
-    size, defaults = pipeline.model.default_size, pipeline.model.defaults
+    model, defaults = pipeline.model, pipeline.model.defaults
+    size = min(model.default_size, model.longest_side or model.default_size)
     task = Drawing(
         prompt="",
         width=size,
         height=size,
-        steps=3 if pipeline.model.family.unet else 1,
+        steps=3 if model.family.unet else 1,
         cfg_scale=defaults.cfg_scale,
         guidance=defaults.guidance,
         sampler="euler",

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -44,5 +45,7 @@ def plugin_folder(tmp_path_factory):
 @pytest.fixture
 def fake_devices(plugin_folder, monkeypatch):
     monkeypatch.syspath_prepend(plugin_folder)
-    fake_backend.OPERATIONS.clear()
+    gc.collect()
+    for record in ("OPERATIONS", "HELD", "PEAK", "UPLOADS"):
+        getattr(fake_backend, record).clear()
     return fake_backend.Fake().devices()

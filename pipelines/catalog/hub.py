@@ -4,6 +4,7 @@ import re
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
+from huggingface_hub import constants
 
 from pipelines.catalog.errors import ModelError, one_line
 from pipelines.catalog.folders import DENOISER_FOLDERS, weight_files
@@ -40,7 +41,7 @@ def _choose(repo: str, names: list[str], folders: tuple[str, ...]) -> list[str]:
 
 def _cached(repo: str) -> list[str]:
     """The files of the repository's main branch that are in the cache."""
-    home = Path(huggingface_hub.constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
+    home = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
     if not (home / "refs/main").exists():
         return []
     snapshot = home / "snapshots" / (home / "refs/main").read_text().strip()

@@ -87,7 +87,7 @@ def _read(path: Path) -> Any:
 
 
 @cache
-def _load(path: Path) -> Any:
+def load(path: Path) -> Any:
     try:
         tokenizer = _read(path)
     except Exception as error:  # the library raises plain Exceptions
@@ -100,7 +100,7 @@ def _load(path: Path) -> Any:
 
 def tokenizer_of(model: Model) -> Any:
     assert model.tokenizer is not None and model.tokenizer_kind is not None
-    tokenizer, rows = _load(model.tokenizer), model.text_encoders[-1].config["vocab_size"]
+    tokenizer, rows = load(model.tokenizer), model.text_encoders[-1].config["vocab_size"]
     landmark = tokenizer.token_to_id(LANDMARKS[model.tokenizer_kind])
     if landmark is None or tokenizer.get_vocab_size() > rows:
         raise ModelError(f"{model.tokenizer}: it is not the tokenizer of this text encoder")

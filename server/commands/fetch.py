@@ -1,6 +1,6 @@
 """`latentd fetch`: fills the hub's cache, for a machine that will have no network."""
 
-import huggingface_hub
+from huggingface_hub import constants
 
 from pipelines.catalog import hub
 from pipelines.catalog.errors import ModelError
@@ -22,6 +22,4 @@ def fetch(settings: Settings) -> None:
         print(f"{offer.model.name} has all that it needs.")
     if failures:
         raise failures[0]
-    print(
-        f"For another machine, copy {huggingface_hub.constants.HF_HUB_CACHE} to its HF_HUB_CACHE."
-    )
+    print(f"For another machine, copy {constants.HF_HUB_CACHE} to its HF_HUB_CACHE.")

@@ -11,7 +11,7 @@ from devices.device import OutOfMemoryError
 from pipelines.calls import Call, NotFiniteError, Stage
 from pipelines.catalog.identify import identify
 from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS
-from pipelines.catalog.tasks import Hires, Upscaling
+from pipelines.catalog.tasks import Hires, SkipLayers, Upscaling
 from pipelines.catalog.upscalers import identify_upscaler
 from pipelines.engine import Engine
 from pipelines.jobs import perform
@@ -39,26 +39,30 @@ def engine(heard):
     running.close()
 
 
-def random_task(rng):
+def random_task(rng, model):
     """Every option of a task belongs here."""
     if rng.random() < 0.1:
         image = np.asarray(photo(20, 12, rng.randrange(99)))
         return Upscaling(
             image=image, upscaler=rng.choice(["lanczos", "Double"]), repeats=1, width=40, height=24
         )
-    sampler = rng.choice(list(SAMPLERS))
+    sampler, family = rng.choice(list(SAMPLERS)), model.family
+    slg = SkipLayers(rng.uniform(1, 3), (rng.randrange(3),), 0, rng.uniform(0.3, 1))
     work = task(
         sampler,
         prompt=rng.choice(PROMPTS),
         negative_prompt=rng.choice(PROMPTS),
-        width=rng.choice([64, 64, 64, 72]),
+        width=rng.choice([64, 64, 64, 64 + family.size_multiple]),
         height=48,
         steps=rng.randint(1, 6),
         cfg_scale=rng.choice([1, 2.5, 7]),
-        scheduler=rng.choice(list(SCHEDULERS)),
+        scheduler=rng.choice([name for name in SCHEDULERS if family.ays or name != "ays"]),
         eta=None if SAMPLERS[sampler].eta is None else rng.choice([0, 0.5, 1]),
         seed=rng.randrange(2**63),
-        clip_skip=rng.randint(1, 3),
+        clip_skip=rng.randint(1, min(3, model.max_clip_skip)),
+        guidance=model.defaults.guidance and rng.uniform(1, 5),
+        flow_shift=rng.choice([None, 2.5]) if model.prediction == "flow" else None,
+        slg=rng.choice([None, slg]) if family.skips_layers else None,
         rng=rng.choice(["cuda", "cpu"]),
         vae_tiling=rng.random() < 0.3,
     )
@@ -74,14 +78,18 @@ def random_task(rng):
     return work
 
 
-@pytest.mark.parametrize("name", ["sd1", "sd2_inpaint", "sdxl"])
-def test_any_mix_of_jobs_with_joins_and_cancels_equals_the_solo_runs(zoo, name, engine, heard):
-    pipeline = load(
-        replace(identify(zoo.file(name)), prediction="v"), identify_upscaler(zoo.upscaler())
-    )
-    rng = random.Random(name)
-    tasks = dict(enumerate(random_task(rng) for _ in range(24)))
-    waiting, doomed, cancelled = list(tasks), rng.sample(list(tasks), 6), []
+UNETS = ["sd1", "sd2_inpaint", "sdxl"]
+DITS = ["sd35", "flux", "chroma", "pixart_alpha", "qwen_image", "z_image"]
+
+
+@pytest.mark.parametrize("name", UNETS + DITS)
+def test_any_mix_of_jobs_with_joins_and_cancels_equals_the_solo_runs(
+    zoo, dits, name, engine, heard
+):
+    model = dits.model(name) if name in DITS else replace(identify(zoo.file(name)), prediction="v")
+    pipeline, rng = load(model, identify_upscaler(zoo.upscaler())), random.Random(name)
+    tasks = dict(enumerate(random_task(rng, model) for _ in range(8 if name in DITS else 24)))
+    waiting, doomed, cancelled = list(tasks), rng.sample(list(tasks), len(tasks) // 4), []
 
     def between_passes():
         if waiting and rng.random() < 0.6:
@@ -101,7 +109,9 @@ def test_any_mix_of_jobs_with_joins_and_cancels_equals_the_solo_runs(zoo, name, 
     for job in tasks.keys() - cancelled:
         assert psnr(opened(results[job].data), draw(pipeline, tasks[job])) >= SAME, tasks[job]
     assert cancelled and heard.endings.empty()
-    assert max(rows for stage, rows in heard.passes if stage == "diffusion") > 4
+    assert max(rows for stage, rows in heard.passes if stage == "diffusion") > (
+        2 if name in DITS else 4
+    )
 
 
 def test_different_prompts_samplers_and_step_counts_share_passes(zoo, engine, heard):

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 
 import diffusers
 import numpy as np
@@ -127,6 +128,17 @@ def test_a_flow_shift_replaces_the_models_own(dits):
     picture = expected("qwen_image", work, their_pipeline("qwen_image", scheduler=fixed))
     assert_same_and_sensitive(dits.pipeline("qwen_image"), work, picture)
     assert psnr(draw(dits.pipeline("qwen_image"), replace(work, flow_shift=None)), picture) < SAME
+
+
+def test_the_lcm_sampler_on_a_flow(dits):
+    work = usual_task("z_image", sampler="lcm", cfg_scale=1)
+    noisy = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, stochastic_sampling=True)
+    generator = torch.Generator().manual_seed(work.seed)
+    noisy.step = partial(noisy.step, generator=generator)
+    picture = expected(
+        "z_image", work, their_pipeline("z_image", scheduler=noisy), generator=generator
+    )
+    assert_same_and_sensitive(dits.pipeline("z_image"), work, picture)
 
 
 def test_skip_layer_guidance(dits):

@@ -1,7 +1,7 @@
 """Samplers on Gaussian data, where the ideal denoiser and the exact solution are known."""
 
 import math
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ import torch
 
 from pipelines.catalog.families import FAMILIES, Betas
 from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS, sampler_name, scheduler_name
-from pipelines.sampling.levels import NoiseLevels
+from pipelines.sampling.levels import FlowLevels, NoiseLevels
 from pipelines.sampling.noise import Philox, noise_source
 from pipelines.sampling.run import Run
 from pipelines.sampling.samplers import IMPLEMENTATIONS
@@ -79,6 +79,39 @@ def test_every_sampler_stays_finite_on_every_schedule(name):
         for steps in (1, 2, 3, 120):
             sigmas = schedule(scheduler, steps, LEVELS, AYS)
             assert solve(name, sigmas, SAMPLERS[name].eta or 0, 4).isfinite().all(), (
+                scheduler,
+                steps,
+            )
+
+
+def flow(name, sigmas, size):
+    """The spread that pure noise ends with, on a flow to Gaussian data."""
+    noise = noise_source("cpu", 0, (size,))
+    run = Run(sigmas, noise, SAMPLERS[name].eta or 0, FlowLevels(3))
+    sampling = IMPLEMENTATIONS[name](noise(), run)
+    x, t = next(sampling)
+    try:
+        while True:
+            assert 0 < t <= 1
+            x, t = sampling.send(x * (1 - t) * SPREAD**2 / ((1 - t) ** 2 * SPREAD**2 + t**2))
+    except StopIteration as end:
+        return end.value.std() / SPREAD
+
+
+# Consistency samplers expect a distilled model, which jumps to a sample and not to the mean.
+# 2M v2 loses spread wherever steps lengthen quickly in log sigma, as a flow's last ones do.
+@pytest.mark.parametrize("name", sorted(SAMPLERS.keys() - {"lcm", "tcd", "dpm++2mv2"}))
+def test_every_sampler_follows_a_flow(name):
+    sigmas = schedule("simple", 200, FlowLevels(3), ())
+    assert flow(name, sigmas, 20_000) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_every_sampler_stays_in_bounds_on_every_schedule_of_a_flow(name):
+    for scheduler, steps in product(SCHEDULERS.keys() - {"ays"}, (1, 2, 3, 8, 120)):
+        for levels in (FlowLevels(3, last_sigma=0.02), FlowLevels(0.1), FlowLevels(100)):
+            sigmas = schedule(scheduler, steps, levels, ())
+            assert sigmas[0] == pytest.approx(1) and flow(name, sigmas, 64) < 100, (
                 scheduler,
                 steps,
             )

@@ -1,10 +1,6 @@
-import hashlib
-import json
 import socket
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import psutil
 import pytest
@@ -15,6 +11,7 @@ from pipelines.catalog import demo
 from pipelines.catalog.identify import UNET, VAE
 from tests.support import tiny
 from tests.support.drawing import photo
+from tests.support.hub import contents, mock_hub
 from tests.support.running import encoded, environment, pictures, run, serving, until
 
 
@@ -80,41 +77,9 @@ def test_a_nan_is_an_error_and_workers_die_with_a_killed_front(zoo, tmp_path):
 
 @pytest.fixture
 def hub():
-    """As much of the hub's protocol as its client uses, serving the demo as `someone/shapes`."""
-    files = {
-        p.relative_to(demo.FOLDER).as_posix(): p.read_bytes() for p in demo.FOLDER.rglob("*.*")
-    }
-    files |= {"unet/diffusion_pytorch_model.bin": b"unwanted", "all-in-one.ckpt": b"unwanted"}
-    fetched = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            path = self.path.partition("?")[0]
-            if path == "/api/models/someone/shapes/tree/main":
-                entries = [
-                    {"type": "file", "path": n, "size": len(b), "oid": n} for n, b in files.items()
-                ]
-                body = json.dumps(entries).encode()
-            else:
-                body = files.get(path.removeprefix("/someone/shapes/resolve/main/"))
-            self.send_response(404 if body is None else 200)
-            self.send_header("Content-Length", str(len(body or b"")))
-            self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
-            self.send_header("X-Repo-Commit", "c" * 40)
-            self.end_headers()
-            return body or b""
-
-        def do_GET(self):
-            fetched.append(self.path)
-            self.wfile.write(self.do_HEAD())
-
-        def log_message(self, *arguments):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", fetched
-        server.shutdown()
+    unwanted = {"unet/diffusion_pytorch_model.bin": b"unwanted", "all-in-one.ckpt": b"unwanted"}
+    with mock_hub({"someone/shapes": contents(demo.FOLDER) | unwanted}) as running:
+        yield running
 
 
 def test_a_hub_id_downloads_one_variant_and_then_works_offline(hub, tmp_path):

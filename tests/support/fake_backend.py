@@ -1,5 +1,7 @@
 """A back end whose tensors, like a GPU's, refuse to meet those of another device."""
 
+import threading
+import weakref
 from collections import Counter
 
 import torch
@@ -12,6 +14,8 @@ from devices.device import Device
 # Uploading a latent this many cells wide is a device error; this many runs out of memory.
 POISON_WIDTH, GREEDY_WIDTH = 3, 5
 OPERATIONS = Counter()  # by device and weight shape
+HELD, PEAK = Counter(), Counter()  # by device: the bytes of uploaded tensors that are still alive
+UPLOADS = []  # the device, the bytes, and whether another thread than the main one sent them
 
 _WEIGHTED = {
     functional.linear,
@@ -28,7 +32,9 @@ class _OnDevice(torch.Tensor):
     def __torch_function__(cls, func, types, args=(), kwargs=None):
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         # Tables built on `x.device` are plain tensors, so only layers object to those.
-        kinds = {type(x) for x in tensors if isinstance(x, _OnDevice) or func in _WEIGHTED}
+        # T5 looks its 32 buckets of distance up with such a table.
+        strict = func in _WEIGHTED and (func is not functional.embedding or len(args[1]) > 32)
+        kinds = {type(x) for x in tensors if isinstance(x, _OnDevice) or strict}
         if len(kinds) > 1:
             raise RuntimeError(f"tensors on different devices met in {func.__name__}")
         if func is torch.Tensor.numpy:
@@ -56,7 +62,13 @@ class Fake(Backend):
             raise RuntimeError("device-side assert triggered")
         if tensor.shape[1:] == (4, 8, GREEDY_WIDTH):
             raise torch.OutOfMemoryError("tried to allocate too much")
-        return tensor.to(dtype, copy=True).as_subclass(TENSORS[device.index])
+        copy = tensor.to(dtype, copy=True)
+        HELD[device.name] += copy.nbytes
+        PEAK[device.name] = max(PEAK[device.name], HELD[device.name])
+        weakref.finalize(copy.untyped_storage(), HELD.subtract, {device.name: copy.nbytes})
+        ahead = threading.current_thread() is not threading.main_thread()
+        UPLOADS.append((device.name, copy.nbytes, ahead))
+        return copy.as_subclass(TENSORS[device.index])
 
     def download(self, tensor):
         if not isinstance(tensor, _OnDevice):
