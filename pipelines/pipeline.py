@@ -97,7 +97,8 @@ def load_pipeline(
     bar = tqdm(desc=f"Loading {model.name}", total=total, unit="B", unit_scale=True, mininterval=1)
 
     def stage(component: str, module: nn.Module, name: str = "", **needs: Any) -> Stage:
-        compact = parts[component].header.compact
+        # Whoever picks a quantised denoiser wants the memory, and the other parts run only once.
+        compact = parts[component].header.compact or model.diffusion.header.compact
         runner = place(module, sites[component], compact=compact, progress=bar.update, **needs)
         return Stage(name or component, runner.runtime.device.name, runner, family.masks_text)
 
