@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 PrecisionName = Literal["auto", "fp32", "fp16", "bf16"]
+LoraMode = Literal["auto", "runtime", "merged"]
 Home = Literal["device", "ram", "disk"]  # where weights wait between uses
 
 _UNNUMBERED = ("cpu", "mps")

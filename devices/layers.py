@@ -1,8 +1,11 @@
 """The layers that stand in for torch's: a stored weight, and a kernel for it."""
 
+import copy
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -49,15 +52,38 @@ def _stored(source: nn.Module) -> Values:
     return stored
 
 
-class Layer(nn.Module):
+class Layer(nn.Module, ABC):
+    """A matrix, below, has any number of rows, and the weight's other axes flattened."""
+
+    BIAS_SHAPE: ClassVar[tuple[int, ...]]  # in which a bias can be added to the output
     kept: Weight | None = None  # None where the weight was converted once
+
+    def __init__(self, source: nn.Linear | nn.Conv2d, kernels: Kernels) -> None:
+        super().__init__()
+        self.kernels, self.shape = kernels, tuple(source.weight.shape)
+        self.bias = None if source.bias is None else kernels.upload(source.bias.data)
+
+    @abstractmethod
+    def dense_weight(self) -> Tensor: ...
+
+    @abstractmethod
+    def project(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """What the layer would give with that matrix for a weight, and no bias."""
+
+    @abstractmethod
+    def add_expanded(self, output: Tensor, narrow: Tensor, up: Tensor) -> None:
+        """Add the second half of a low-rank product to the output."""
+
+    @abstractmethod
+    def with_weight(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]: ...
 
 
 class Linear(Layer):
+    BIAS_SHAPE = (-1,)
+
     def __init__(self, source: nn.Linear, kernels: Kernels) -> None:
-        super().__init__()
+        super().__init__(source, kernels)
         self.in_features, self.out_features = source.in_features, source.out_features
-        self.bias = None if source.bias is None else kernels.upload(source.bias.data)
         stored = _stored(source)
         if isinstance(stored, Tensor) and kernels.storage.converts_once(stored):
             self.weight = kernels.convert(stored)
@@ -75,8 +101,20 @@ class Linear(Layer):
         ]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
+    def dense_weight(self) -> Tensor:
+        return self.weight if self.kept is None else self.kept.whole()
 
-class Vocabulary(Layer):
+    def project(self, x: Tensor, matrix: Tensor) -> Tensor:
+        return functional.linear(x, matrix)
+
+    def add_expanded(self, output: Tensor, narrow: Tensor, up: Tensor) -> None:
+        output.view(-1, len(up)).addmm_(narrow.reshape(-1, up.shape[1]), up.T)
+
+    def with_weight(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        return partial(functional.linear, weight=weight, bias=bias)
+
+
+class Vocabulary(nn.Module):
     def __init__(self, source: nn.Embedding, kernels: Kernels) -> None:
         super().__init__()
         self.table = Weight(_stored(source), kernels.storage)
@@ -86,15 +124,15 @@ class Vocabulary(Layer):
 
 
 class Conv(Layer):
+    BIAS_SHAPE = (-1, 1, 1)
+
     def __init__(self, source: nn.Conv2d, kernels: Kernels) -> None:
-        super().__init__()
+        super().__init__(source, kernels)
         if source.padding_mode != "zeros":
             raise NotImplementedError(f"convolution with {source.padding_mode} padding")
-        self.kernels = kernels
         self.layout = torch.channels_last if kernels.channels_last else torch.contiguous_format
         padding: Any = source.padding
         self.geometry = (source.stride, padding, source.dilation, source.groups)
-        self.bias = None if source.bias is None else kernels.upload(source.bias.data)
         self.stored = _stored(source)
         self.direct: Tensor | None = None
         self.transformed: Tensor | None = None
@@ -132,6 +170,25 @@ class Conv(Layer):
             return winograd.convolve(x, transformed, self.bias)
         x = x.contiguous(memory_format=self.layout)
         return functional.conv2d(x, self._direct_weight(), self.bias, *self.geometry)
+
+    def dense_weight(self) -> Tensor:
+        if self.transformed is not None and isinstance(self.stored, Tensor):
+            return self.kernels.upload(self.stored)
+        return self._direct_weight()
+
+    def project(self, x: Tensor, matrix: Tensor) -> Tensor:
+        return functional.conv2d(x, matrix.reshape(-1, *self.shape[1:]), None, *self.geometry)
+
+    def add_expanded(self, output: Tensor, narrow: Tensor, up: Tensor) -> None:
+        output.add_(functional.conv2d(narrow, up[..., None, None]))
+
+    def with_weight(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        twin = copy.copy(self)
+        vars(twin).pop("forward", None)
+        twin.stored = twin.direct = weight.contiguous(memory_format=self.layout)
+        twin.bias, twin.kept, twin.transformed = bias, None, None
+        twin.allowance = self.allowance and Allowance(0)  # the copy would never give its share back
+        return twin.forward
 
 
 def holds_packed(module: nn.Module, weight: Packed) -> bool:

@@ -1,15 +1,16 @@
 """Turns a module into a tuned callable on one device, or on several."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch import nn
 
+from devices.adapting import Adapter
 from devices.device import Home
 from devices.graphs import CudaRecorder, Graphed
-from devices.layers import install, stored_bytes
+from devices.layers import Allowance, install, stored_bytes
 from devices.runner import Runner
 from devices.runtime import Runtime
 from devices.splitting import Ferry, Port, divide
@@ -32,6 +33,7 @@ class Stack:
 
     network: nn.Module
     blocks: Sequence[nn.Module]
+    mixing: Callable[[], bool] = bool  # whether it computes between its blocks in this pass
 
 
 def _guests_blocks(module: nn.Module, stack: Stack, sites: Sequence[Site]) -> list[nn.ModuleList]:
@@ -51,36 +53,45 @@ def place(
     stack: Stack | None = None,
     wide_range: bool = False,
     compact: bool = False,
+    passing: bool = False,
     repeated: bool = False,
     exact_inputs: Collection[str] = (),
     progress: Callable[[int], object] = lambda _: None,
 ) -> Runner:
     """Take over a module that returns a tuple of tensors. Several sites need its `stack`.
 
-    `wide_range` says that it overflows fp16, `compact` that its weights must not grow, `repeated`
-    that a graph can hold it and it is called many times with one shape, and `exact_inputs` names
-    the inputs that must stay fp32.
+    `wide_range` says that it overflows fp16, `compact` that its weights must not grow, `passing`
+    that it may be dropped, `repeated` that a graph can hold it and it is called many times with
+    one shape, and `exact_inputs` names the inputs that must stay fp32.
     """
     runtimes = [site.runtime for site in sites]
     dtypes = {each.policy.wide_range if wide_range else each.policy.usual for each in runtimes}
     dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
     guests = _guests_blocks(module, stack, sites) if stack and len(sites) > 1 else []
     away = {block for blocks in guests for block in blocks}
-    after_pass = []
+    after_pass, kernels_of = [], {}
     for site, part in zip(sites, [module.eval(), *guests], strict=True):
         runtime, leave = site.runtime, away if part is module else ()
         backend, device = runtime.backend, runtime.device
         with backend.current(device), torch.no_grad():
-            install(part, runtime.kernels_for(dtype, site.home, compact), progress, leave)
+            kernels = runtime.kernels_for(dtype, site.home, compact)
+            if passing and kernels.winograd:  # it would never give its share back
+                kernels = replace(kernels, winograd=Allowance(0))
+            kernels_of |= dict.fromkeys(install(part, kernels, progress, leave).modules(), kernels)
             if site.home != "device":
                 copying, finish = partial(backend.copying, device), partial(backend.finish, device)
                 after_pass.append(Streamer(part, site.kept, copying, finish, leave).end_pass)
     if stack and guests:
         home, *ports = (Port(runtime.move, runtime.backend.download) for runtime in runtimes)
         seats = {b: port for blocks, port in zip(guests, ports, strict=True) for b in blocks}
-        after_pass.append(Ferry(stack.network, home, seats).end_pass)
+        after_pass.append(Ferry(stack.network, home, seats, stack.mixing).end_pass)
     graphed = None
     if repeated and not after_pass and runtimes[0].uses("cuda_graphs"):
         graphed = Graphed(module, CudaRecorder, partial(runtimes[0].turn_off, "cuda_graphs"))
-        runtimes[0].graphed.append(graphed)
-    return Runner(module, runtimes, dtype, exact_inputs, graphed, after_pass)
+        runtimes[0].droppable.add(graphed)
+    # A network that runs once a picture gains nothing from merging.
+    mode = runtimes[0].lora_mode if stack else "runtime"
+    adapter = Adapter(kernels_of, mode, sum(runtime.spare for runtime in runtimes))
+    for runtime in runtimes:
+        runtime.droppable.add(adapter)
+    return Runner(module, runtimes, dtype, exact_inputs, graphed, adapter, after_pass)

@@ -2,14 +2,15 @@
 
 import logging
 from functools import partial
+from typing import Protocol
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from devices import discovery, precision
 from devices.checks import Checks
-from devices.device import Device, Home, PrecisionName
-from devices.graphs import Graphed
+from devices.device import Device, Home, LoraMode, PrecisionName
 from devices.layers import Allowance, Kernels
 from devices.storage import Storage
 
@@ -17,6 +18,11 @@ log = logging.getLogger(__name__)
 
 FAST_WEIGHTS_SHARE = 0.25  # of the memory, at most, for Winograd's larger weights
 _HOST_PIECE, _CARD_PIECE = 2**21, 2**25  # one fits the cache, the other saves launches
+
+
+class Droppable(Protocol):
+    def drop(self) -> bool:
+        """Free what can be made again, and say whether a failed call is worth retrying."""
 
 
 class Runtime:
@@ -27,13 +33,18 @@ class Runtime:
         memory_share: float = 1.0,
         tuned: bool = True,
         spare: int | None = None,
+        lora_mode: LoraMode = "auto",
     ) -> None:
         self.device = device
         self.backend = backend = discovery.backends()[device.backend]()
         most = int(device.memory * memory_share * FAST_WEIGHTS_SHARE)
         self.allowance = Allowance(most if spare is None else min(most, spare))
         self.kernels = dict.fromkeys(backend.kernels, "on" if tuned else "off: by setting")
-        self.graphed: list[Graphed] = []
+        self.lora_mode = lora_mode
+        self.spare = (
+            most if spare is None else spare - self.allowance.remaining * self.uses("winograd")
+        )
+        self.droppable = WeakSet[Droppable]()
         self._checked: set[torch.dtype] = set()
         with backend.current(device):
             if memory_share < 1:
@@ -69,7 +80,7 @@ class Runtime:
 
     def free_memory(self) -> bool:
         """Say whether more was freed than the allocator frees by itself before it gives up."""
-        dropped = sum(graphed.drop() for graphed in self.graphed)
+        dropped = sum(each.drop() for each in list(self.droppable))
         self.backend.release_memory()
         return dropped > 0
 

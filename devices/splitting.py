@@ -46,18 +46,29 @@ class Ferry:
     """Each part of a network fetches its inputs from wherever they are, through the host.
 
     Outputs stay where they were computed, so a run of blocks costs one crossing. This holds as
-    long as the network itself only hands tensors on between its blocks.
+    long as the network itself only hands tensors on between its blocks. While it is `mixing`,
+    every block's outputs go home.
     """
 
-    def __init__(self, network: nn.Module, home: Port, away: dict[nn.Module, Port]) -> None:
+    def __init__(
+        self,
+        network: nn.Module,
+        home: Port,
+        away: dict[nn.Module, Port],
+        mixing: Callable[[], bool],
+    ) -> None:
         ports = dict.fromkeys([home, *away.values()])
         self._ports = {_whereabouts(port.upload(torch.zeros(1))): port for port in ports}
         self._copies: dict[tuple[int, Port], tuple[Tensor, Tensor]] = {}
         for part in _called_children(network):
-            hook = partial(self._fetch_inputs, away.get(part, home))
+            hook = partial(self._fetch, away.get(part, home))
             part.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
+        for block in away:
+            block.register_forward_hook(
+                lambda part, _, output: self._fetch(home, part, output)[0] if mixing() else None
+            )
 
-    def _fetch_inputs(self, port: Port, part: nn.Module, *arguments: Any) -> Any:
+    def _fetch(self, port: Port, part: nn.Module, *arguments: Any) -> Any:
         # Every block takes the same embeddings and tables, so the last one's copies are reused.
         earlier, self._copies = self._copies, {}
 

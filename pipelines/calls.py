@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from devices.adapting import Patches
+
 Outputs = tuple[Tensor, ...]
 T = TypeVar("T")
 
@@ -38,6 +40,7 @@ class Call:
     stage: Stage
     inputs: dict[str, Any]
     share: float = 1.0
+    patches: Patches = ()
 
     @cached_property
     def key(self) -> Hashable:
@@ -45,7 +48,8 @@ class Call:
         shapes = {k: v.shape if isinstance(v, Tensor) else v for k, v in self.inputs.items()}
         if "context" in shapes and self.stage.masks_text:
             shapes["context"] = max(shapes["context"][1], SHARED_TEXT_TOKENS)
-        return self.stage, *shapes.items()
+        alone = any(patch.alone for patch, _ in self.patches)
+        return self.stage, self.patches if alone else (), *shapes.items()
 
 
 # A job yields calls and is sent their outputs. Yielding none moves it off the device's thread,
@@ -54,7 +58,9 @@ Work = Generator[list[Call], list[Outputs], T]
 
 
 def run_together(calls: Sequence[Call]) -> list[Outputs]:
-    inputs = {}
+    inputs: dict[str, Any] = {}
+    if any(call.patches for call in calls):
+        inputs["patches"] = [call.patches for call in calls]
     for name, first in calls[0].inputs.items():
         values = [call.inputs[name] for call in calls]
         if name == "context" and len({value.shape for value in values}) > 1:

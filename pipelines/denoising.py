@@ -1,6 +1,7 @@
 """Drives a sampler: each of its requests becomes rows, whose outputs guidance and masks combine."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,15 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from devices.adapting import Patches
 from pipelines.calls import Call, Work, finite
 from pipelines.catalog.tasks import SkipLayers
+from pipelines.control import Steering, steered
 from pipelines.families import Inputs
 from pipelines.pipeline import Pipeline
+from pipelines.previews import Watcher
 from pipelines.sampling.levels import TIMESTEPS
 from pipelines.sampling.run import Run, Sampling
 
 # Batching gains little on large pictures, so a pass is capped at sixteen rows of 512x512.
-_CELLS_PER_PASS = 16 * 64 * 64
+CELLS_PER_PASS = 16 * 64 * 64
 _MOST_ROWS = 64
 
 
@@ -28,6 +32,9 @@ class Guide:
     repaint: Tensor | None = None  # for other models: where to draw,
     original: Tensor | None = None  # and the latent to keep elsewhere
     slg: SkipLayers | None = None
+    patches: Patches = ()
+    steerings: Sequence[Steering] = ()
+    later: tuple[float, Inputs] | None = None  # past this fraction, these replace the prompt's
 
 
 def guidance_input(guidance: float, width: int | None) -> Tensor:
@@ -45,51 +52,64 @@ def _with_length_of(prompted: Tensor, guided: Tensor) -> Tensor:
     return functional.pixel_shuffle(functional.normalize(found, dim=1) * lengths, 2)
 
 
-def _skipping(slg: SkipLayers | None, run: Run, sigma: float) -> SkipLayers | None:
-    step, steps = sum(stop >= sigma * (1 - 1e-9) for stop in run.sigmas[1:]), len(run.sigmas) - 1
-    return slg if slg and slg.start * steps < step < slg.end * steps else None
-
-
 def _predict(
-    pipeline: Pipeline, guide: Guide, latent: Tensor, timestep: float, slg: SkipLayers | None
+    pipeline: Pipeline, guide: Guide, latent: Tensor, timestep: float, step: int, steps: int
 ) -> Work[Tensor]:
-    if guide.extra_channels is not None:
-        latent = torch.cat([latent, guide.extra_channels], dim=1)
+    model, prompts = pipeline.model, list(guide.rows)
+    if guide.later and step > int(guide.later[0] * steps):
+        prompts[0] = prompts[0] | guide.later[1]
     shared = {"latent": latent, "timestep": torch.tensor([timestep])}
-    share = max(latent.shape[2] * latent.shape[3] / _CELLS_PER_PASS, 1 / _MOST_ROWS)
-    rows: list[dict[str, Any]] = [*guide.rows]
+    share = max(latent.shape[2] * latent.shape[3] / CELLS_PER_PASS, 1 / _MOST_ROWS)
+    rows: list[dict[str, Any]] = [shared | prompt for prompt in prompts]
+    acting = [each for each in guide.steerings if each.acts(step, steps)]
+    for row, more in zip(rows, (yield from steered(rows, acting, model, share)), strict=True):
+        row |= more
+        if guide.extra_channels is not None:
+            row["latent"] = torch.cat([latent, guide.extra_channels], dim=1)
+    slg = (
+        guide.slg if guide.slg and guide.slg.start * steps < step < guide.slg.end * steps else None
+    )
     if slg:
         rows.append(rows[0] | {"skip_layers": slg.layers})
-    outputs = yield [Call(pipeline.diffusion, shared | row, share) for row in rows]
+    outputs = yield [Call(pipeline.diffusion, row, share, guide.patches) for row in rows]
     prompted = outputs[0][0]
-    guided = outputs[len(guide.rows) - 1][0].lerp(prompted, guide.cfg_scale)
-    if pipeline.model.family.keeps_guided_length:
+    guided = outputs[len(prompts) - 1][0].lerp(prompted, guide.cfg_scale)
+    if model.family.keeps_guided_length:
         guided = _with_length_of(prompted, guided)
     return guided + slg.scale * (prompted - outputs[-1][0]) if slg else guided
 
 
-def _denoised(pipeline: Pipeline, guide: Guide, run: Run, x: Tensor, sigma: float) -> Work[Tensor]:
+def denoised(
+    pipeline: Pipeline, guide: Guide, run: Run, x: Tensor, sigma: float, step: int
+) -> Work[Tensor]:
     prediction, shrink, timestep = pipeline.model.prediction, 1.0, TIMESTEPS * sigma
     if prediction != "flow":
         shrink, timestep = 1 / math.sqrt(1 + sigma**2), run.levels.timestep(sigma)
-    slg = _skipping(guide.slg, run, sigma)
-    predicted = yield from _predict(pipeline, guide, x * shrink, timestep, slg)
+    steps = len(run.sigmas) - 1
+    predicted = yield from _predict(pipeline, guide, x * shrink, timestep, step, steps)
     if prediction == "v":
-        denoised = x * shrink**2 - predicted * (sigma * shrink)
+        estimate = x * shrink**2 - predicted * (sigma * shrink)
     else:
-        denoised = x - predicted * sigma
-    finite(denoised, pipeline.diffusion)
+        estimate = x - predicted * sigma
+    finite(estimate, pipeline.diffusion)
     if guide.repaint is not None and guide.original is not None:
-        return guide.original.lerp(denoised, guide.repaint)
-    return denoised
+        return guide.original.lerp(estimate, guide.repaint)
+    return estimate
 
 
-def denoise(pipeline: Pipeline, guide: Guide, sampling: Sampling, run: Run) -> Work[Tensor]:
-    request = next(sampling)
+def drive(
+    sampling: Sampling,
+    run: Run,
+    denoiser: Callable[[Tensor, float, int], Work[Tensor]],
+    watcher: Watcher,
+) -> Work[Tensor]:
+    x, sigma = next(sampling)
     while True:
-        denoised = yield from _denoised(pipeline, guide, run, *request)
+        step = sum(stop >= sigma * (1 - 1e-9) for stop in run.sigmas[1:])
+        estimate = yield from denoiser(x, sigma, step)
+        yield from watcher.stepped(step + 1, len(run.sigmas) - 1, estimate)
         try:
-            request = sampling.send(denoised)
+            x, sigma = sampling.send(estimate)
         except StopIteration as end:
             latent: Tensor = end.value
             return latent

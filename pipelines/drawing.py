@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from PIL import Image
@@ -12,10 +13,12 @@ from pipelines import families, tiling
 from pipelines.calls import Work
 from pipelines.catalog.families import Flow
 from pipelines.catalog.tasks import LANCZOS, LATENT_UPSCALERS, Drawing, Hires
-from pipelines.denoising import Guide, denoise, guidance_input
-from pipelines.families import Inputs
+from pipelines.conditioning import Conditions, Reader
+from pipelines.control import prepare
+from pipelines.denoising import Guide, denoised, drive
 from pipelines.pictures import Size, resized, to_picture, to_tensor
 from pipelines.pipeline import Pipeline
+from pipelines.previews import Report, Watcher
 from pipelines.sampling.levels import FlowLevels, Levels, NoiseLevels
 from pipelines.sampling.noise import noise_source
 from pipelines.sampling.run import Run
@@ -24,7 +27,7 @@ from pipelines.sampling.schedules import schedule
 from pipelines.upscaling import enlarge
 
 CELL = 8  # pixels per latent cell
-_ENCODING = tiling.Tiling(CELL, 1, tile=64, overlap=16)
+ENCODING = tiling.Tiling(CELL, 1, tile=64, overlap=16)
 _DECODING = tiling.Tiling(1, CELL, tile=64, overlap=16)
 
 
@@ -43,12 +46,18 @@ def native_size(size: Size, limit: int | None, multiple: int = CELL) -> Size:
 
 
 class _Painter:
-    def __init__(self, pipeline: Pipeline, task: Drawing) -> None:
+    def __init__(self, pipeline: Pipeline, task: Drawing, report: Report | None) -> None:
         self.pipeline, self.task, self.model = pipeline, task, pipeline.model
         self.family, self.code = self.model.family, families.code_of(self.model.family.name)
         self.source = None if task.image is None else Image.fromarray(task.image)
         self.mask = None if task.mask is None else Image.fromarray(task.mask)
-        self.prompts: list[Inputs] = []
+        # Named files load here, on a host thread, so a wrong one fails before any device works.
+        extras, self.reader = pipeline.extras, Reader(pipeline, task)
+        self.controls = [(extras.controlnets.get(each.file), each) for each in task.controls]
+        self.decoder = task.decoder and extras.decoders.get(task.decoder)
+        previewer = task.previewer and extras.decoders.get(task.previewer)
+        self.watcher = Watcher(report, previewer, task.previews)
+        self.conditions = Conditions([], ())
 
     def paint(self) -> Work[Image.Image]:
         task, limit = self.task, self.pipeline.max_native_size
@@ -59,7 +68,7 @@ class _Painter:
             # A flow's first step leaves nothing of the picture, so there the count is not raised.
             wanted = task.strength * task.steps
             last = min(max(1, math.ceil(wanted - 1e-9)) if flows else int(wanted) + 1, task.steps)
-        yield from self.read_prompts()
+        self.conditions = yield from self.reader.read()
         latent = yield from self.sample(_Pass(size, task.steps, last), start, original=start)
         if hires := task.hires:
             size = native_size(task.final_size, limit, self.family.size_multiple)
@@ -75,26 +84,16 @@ class _Painter:
             return Image.composite(picture, self.source, self.mask)
         return picture
 
-    def read_prompts(self) -> Work[None]:
-        task = self.task
-        clip_skip = max(task.clip_skip, self.family.clip_skip)
-        texts = [task.prompt] if task.cfg_scale == 1 else [task.prompt, task.negative_prompt]
-        for index, text in enumerate(texts):
-            encoders = self.pipeline.text_encoders
-            inputs = yield from self.code.condition(encoders, text, clip_skip, index == 1)
-            if task.guidance is not None:
-                inputs["guidance"] = guidance_input(task.guidance, self.model.guidance_width)
-            self.prompts.append(inputs)
-
     def encode(self, pixels: Tensor) -> Work[Tensor]:
         stage, tiled = self.pipeline.vae_encode, self.task.vae_tiling
-        latent = yield from tiling.apply(stage, pixels * 2 - 1, _ENCODING, tiled=tiled)
+        latent = yield from tiling.apply(stage, pixels * 2 - 1, ENCODING, tiled=tiled)
         return (latent - self.family.latent_shift) * self.family.latent_scale
 
     def decode(self, latent: Tensor) -> Work[Image.Image]:
-        stage, tiled = self.pipeline.vae_decode, self.task.vae_tiling
-        unscaled = latent / self.family.latent_scale + self.family.latent_shift
-        pixels = yield from tiling.apply(stage, unscaled, _DECODING, tiled=tiled)
+        stage, tiled = self.decoder or self.pipeline.vae_decode, self.task.vae_tiling
+        if not self.decoder:
+            latent = latent / self.family.latent_scale + self.family.latent_shift
+        pixels = yield from tiling.apply(stage, latent, _DECODING, tiled=tiled)
         yield []
         return to_picture(pixels / 2 + 0.5)
 
@@ -106,7 +105,9 @@ class _Painter:
         return (yield from self.encode(to_tensor(picture)))
 
     def guide(self, size: Size, original: Tensor | None) -> Work[Guide]:
-        rows = [row | self.code.size_inputs(*size, i == 1) for i, row in enumerate(self.prompts)]
+        rows = [
+            row | self.code.size_inputs(*size, i == 1) for i, row in enumerate(self.conditions.rows)
+        ]
         if self.mask is None and not self.model.inpaints:
             return Guide(rows, self.task.cfg_scale)
         pixels, wanted = torch.zeros(1, 3, size[1], size[0]), torch.ones(1, 1, size[1], size[0])
@@ -130,13 +131,23 @@ class _Painter:
         task, width, height = self.task, plan.size[0] // CELL, plan.size[1] // CELL
         levels = self.levels(patches=width * height // 4)
         sigmas = schedule(task.scheduler, plan.steps, levels, self.family.ays, plan.last)
-        guide = replace((yield from self.guide(plan.size, original)), slg=task.slg)
+        guide = yield from self.steer((yield from self.guide(plan.size, original)), plan.size)
         noise = noise_source(task.rng, task.seed, (1, self.family.latent_channels, height, width))
         x = noise() * sigmas[0] + (0 if start is None else start * levels.signal(sigmas[0]))
         run = Run(sigmas, noise, task.eta or 0.0, levels)
-        return (
-            yield from denoise(self.pipeline, guide, IMPLEMENTATIONS[task.sampler](x, run), run)
+        sampling, denoiser = (
+            IMPLEMENTATIONS[task.sampler](x, run),
+            partial(denoised, self.pipeline, guide, run),
         )
+        return (yield from drive(sampling, run, denoiser, self.watcher))
+
+    def steer(self, guide: Guide, size: Size) -> Work[Guide]:
+        task, personal, steerings = self.task, self.conditions.personal, []
+        for network, control in self.controls:
+            steerings.append((yield from prepare(network, control, size, self.encode)))
+        later = (task.identity.start, personal) if task.identity and personal else None
+        patches = self.conditions.patches
+        return replace(guide, slg=task.slg, patches=patches, steerings=steerings, later=later)
 
     def levels(self, patches: int) -> Levels:
         noise = self.family.noise
@@ -147,5 +158,5 @@ class _Painter:
         return FlowLevels(noise.shift_at(patches), noise.last_sigma)
 
 
-def draw(pipeline: Pipeline, task: Drawing) -> Work[Image.Image]:
-    return (yield from _Painter(pipeline, task).paint())
+def draw(pipeline: Pipeline, task: Drawing, report: Report | None = None) -> Work[Image.Image]:
+    return (yield from _Painter(pipeline, task, report).paint())

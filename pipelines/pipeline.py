@@ -13,16 +13,22 @@ from tqdm import tqdm
 from devices.layers import stored_bytes
 from devices.placing import Site, Stack, place
 from pipelines import esrgan, families
+from pipelines.adapters.targets import Targets
 from pipelines.calls import Stage
 from pipelines.catalog.parts import Model, Prediction, Upscaler, components, text_encoder_names
+from pipelines.catalog.tasks import Caches
 from pipelines.catalog.tokenizers import tokenizer_of
+from pipelines.extras import Extras
 from pipelines.networks.encoders import ClipEncoder, SentenceEncoder, build_encoder
 from pipelines.networks.vaes import build_vae, halves
+from pipelines.networks.vision import VisionEncoder
 from pipelines.text import TextEncoder
 from pipelines.weights.files import Files
 from pipelines.weights.loading import build_empty, fill
 
 log = logging.getLogger(__name__)
+
+_CLIPS = {"clip": ClipEncoder, "vision": VisionEncoder}
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class Pipeline:
     vae_encode: Stage
     vae_decode: Stage
     upscaler: PlacedUpscaler | None
+    extras: Extras
     max_native_size: int | None
 
 
@@ -83,6 +90,7 @@ def load_pipeline(
     sites: Mapping[str, Sequence[Site]],
     upscaler: Upscaler | None = None,
     max_native_size: int | None = None,
+    caches: Caches | None = None,
 ) -> Pipeline:
     """`sites` says where each component goes. Only the denoiser may have more than one."""
     parts, files, family = components(model, upscaler), Files(), model.family
@@ -92,6 +100,8 @@ def load_pipeline(
         name: fill(network, parts[name], files.read)
         for name, network in empty_networks(model, upscaler).items()
     }
+    kind = families.code_of(family.name).DENOISER
+    extras = Extras(model, sites, Targets(model, loaded), kind.UNBATCHED, caches or Caches())
     encoding, decoding = halves(loaded["vae"])
     total = sum(map(stored_bytes, loaded.values()))
     bar = tqdm(desc=f"Loading {model.name}", total=total, unit="B", unit_scale=True, mininterval=1)
@@ -105,14 +115,14 @@ def load_pipeline(
     with bar:
         encoders = []
         for name, (facts, _) in zip(text_encoder_names(model), model.encoders, strict=True):
-            clip = facts.kind == "clip"  # T5's and Qwen's activations outgrow fp16
-            module = ClipEncoder(loaded[name]) if clip else SentenceEncoder(loaded[name])
-            encoders.append(TextEncoder(stage(name, module, wide_range=not clip), facts, tokenizer))
-        denoiser = families.code_of(family.name).DENOISER(loaded["diffusion"])
+            wrapper = _CLIPS.get(facts.kind)  # the others' activations outgrow fp16
+            placed = stage(name, (wrapper or SentenceEncoder)(loaded[name]), wide_range=not wrapper)
+            encoders.append(TextEncoder(placed, facts, tokenizer))
+        denoiser = kind(loaded["diffusion"])
         diffusion = stage(
             "diffusion",
             denoiser,
-            stack=Stack(denoiser.network, denoiser.blocks()),
+            stack=Stack(denoiser.network, denoiser.blocks(), lambda: denoiser.steered),
             wide_range=family.wide_range,
             repeated=denoiser.RECORDABLE,
             exact_inputs=denoiser.EXACT_INPUTS,
@@ -129,5 +139,6 @@ def load_pipeline(
         vae_encode=encode,
         vae_decode=decode,
         upscaler=enlarger,
+        extras=extras,
         max_native_size=max_native_size,
     )

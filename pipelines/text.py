@@ -1,14 +1,15 @@
 """A prompt, through a text encoder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from devices.adapting import Patches
 from pipelines.calls import Call, Stage, Work, finite
 from pipelines.catalog.families import Encoder
-from pipelines.catalog.prompts import CHUNK_TOKENS, END, START, chunks
+from pipelines.catalog.prompts import CHUNK_TOKENS, END, MARK, START, chunks
 from pipelines.catalog.sentences import chat_tokens, t5_tokens
 
 _CHUNKS_PER_PASS = 32
@@ -35,6 +36,9 @@ class TextEncoder:
     stage: Stage
     facts: Encoder
     tokenizer: Any = None  # of T5 or Qwen
+    patches: Patches = ()  # these three are a job's own
+    words: dict[str, list[int]] = field(default_factory=dict)
+    vectors: Tensor | None = None  # for the words' negative tokens
 
     def encode(self, prompt: str, clip_skip: int = 1, *, normalise: bool = False) -> Work[Encoded]:
         """`clip_skip` and `normalise` concern CLIP alone."""
@@ -46,11 +50,14 @@ class TextEncoder:
     def _clip(self, prompt: str, clip_skip: int, normalise: bool) -> Work[Encoded]:
         padding = 0 if self.facts.open_clip else END
         options = {"layer": self.facts.unused_layers - clip_skip, "normalise": normalise}
-        pieces, calls = chunks(prompt), []
+        pieces, calls = chunks(prompt, self.words), []
         for chunk in pieces:
-            ids = [START, *(token for token, _ in chunk), END]
+            ids = [START, *(token - MARK * (token >= MARK) for token, _ in chunk), END]
             tokens = torch.tensor([ids + [padding] * (CHUNK_TOKENS - len(chunk))])
-            calls.append(Call(self.stage, {"tokens": tokens} | options, 1 / _CHUNKS_PER_PASS))
+            inputs = {"tokens": tokens} | options
+            if self.vectors is not None:
+                inputs["vectors"] = self.vectors[(-1 - tokens).clamp(min=0)]
+            calls.append(Call(self.stage, inputs, 1 / _CHUNKS_PER_PASS, self.patches))
         outputs = yield calls
         states = [
             _emphasise(output[0], [1.0, *(weight for _, weight in chunk)])
@@ -62,7 +69,7 @@ class TextEncoder:
         inputs = {"tokens": torch.tensor([ids + [0] * (length - len(ids))])}
         if masked:
             inputs["mask"] = torch.arange(length)[None] < len(ids)
-        [(states,)] = yield [Call(self.stage, inputs, length / _TOKENS_PER_PASS)]
+        [(states,)] = yield [Call(self.stage, inputs, length / _TOKENS_PER_PASS, self.patches)]
         return states
 
     def _t5(self, prompt: str) -> Work[Tensor]:

@@ -1,13 +1,19 @@
 """Finds the model that the settings name, downloading what is not here."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pipelines.catalog import demo, hub
+from pipelines.catalog.errors import ModelError
 from pipelines.catalog.families import Family, Flow
+from pipelines.catalog.folders import read_component
 from pipelines.catalog.identify import identify
 from pipelines.catalog.kinds import flag
+from pipelines.catalog.library import Library
 from pipelines.catalog.parts import Model, Upscaler
+from pipelines.catalog.sizes import Needs, weights_needs
+from pipelines.catalog.stored import Header
 from pipelines.catalog.tokenizers import tokenizer_of
 from pipelines.catalog.upscalers import identify_upscaler
 from server.settings import Settings, StartupError
@@ -18,6 +24,7 @@ _PARTS = {
     "clip_g": ("TE", ("text_encoder_2", ".")),
     "t5xxl": ("TE", ("text_encoder", "text_encoder_2", "text_encoder_3", ".")),
     "llm": ("TE", ("text_encoder", ".")),
+    "clip_vision": ("TE", ("image_encoder", ".")),
     "diffusion_model": ("Unet", ("unet", "transformer", ".")),
     "vae": ("VAE", ("vae", ".")),
 }
@@ -31,6 +38,50 @@ class Offer:
     model: Model
     upscaler: Upscaler | None
     settings: Settings
+    loras: Library
+    embeddings: Library
+    controlnets: Library
+    decoders: Library
+    photomakers: Library
+
+    @property
+    def libraries(self) -> dict[str, Library]:
+        return {name: each for name, each in vars(self).items() if isinstance(each, Library)}
+
+    def later_needs(self) -> dict[str, Needs]:
+        """Of the networks that requests will load: the largest that are there now."""
+        found = {}
+        for component, library, count in (
+            ("controlnet", self.controlnets, self.settings.max_controlnets),
+            ("clip_vision", self.photomakers, 1),
+        ):
+            tensors = {}
+            for file in sorted(library.files(), key=lambda file: -file.stamp[1])[:count]:
+                with suppress(ModelError):  # whoever names it will hear why
+                    listed = read_component(file.path)[0].tensors.items()
+                    tensors |= {f"{name} of {file.name}": stored for name, stored in listed}
+            if library and not self.model.family.video:
+                found[component] = weights_needs(Header(Path(), tensors))
+        return found
+
+
+def _library(settings: Settings, *names: str, demo_folder: str = "") -> Library:
+    """Settings that end in `_dir` name a folder of files. The others may name one network."""
+    folders, singles = [], []
+    for name in names:
+        if not (given := getattr(settings, name)):
+            continue
+        if name.endswith("_dir") and not given.expanduser().is_dir():
+            raise StartupError(f"{given}: no such folder for {flag(name)}")
+        path, label = hub.locate(str(given), (".",))
+        if path.is_dir() and (name.endswith("_dir") or not (path / "config.json").exists()):
+            folders.append(path)
+        else:
+            read_component(path)  # a damaged file should stop the start
+            singles.append((label or (path.resolve().name if path.is_dir() else path.stem), path))
+    if settings.serves_demo and demo_folder:
+        folders.append(demo.FOLDER / demo_folder)
+    return Library(" or ".join(map(flag, names)), tuple(folders), tuple(singles))
 
 
 def _assembled(settings: Settings) -> Model:
@@ -84,4 +135,13 @@ def find_models(settings: Settings) -> Offer:
         model = replace(model, tokenizer=path)
         tokenizer_of(model)  # admission needs it, and a wrong one should stop the start
     upscaler = identify_upscaler(hub.locate(settings.upscaler)[0]) if settings.upscaler else None
-    return Offer(model, upscaler, settings)
+    return Offer(
+        model,
+        upscaler,
+        settings,
+        loras=_library(settings, "lora_dir", demo_folder="loras"),
+        embeddings=_library(settings, "embeddings_dir"),
+        controlnets=_library(settings, "controlnet", "controlnet_dir", demo_folder="controlnets"),
+        decoders=_library(settings, "taesd"),
+        photomakers=_library(settings, "photomaker"),
+    )

@@ -11,6 +11,8 @@ _COMPONENTS = {
     "diffusion": ("unet", "dit"),
     "vae": (),
     "upscaler": (),
+    "controlnet": (),
+    "clip_vision": (),
 }
 EVERY_DEVICE = "all"
 
@@ -53,6 +55,8 @@ class Placement(_ByComponent):
     diffusion: str | list[str] | None = None  # split by blocks
     vae: str | None = None
     upscaler: str | None = None
+    controlnet: str | None = None
+    clip_vision: str | None = None  # PhotoMaker's, or a video model's
 
 
 class Weights(_ByComponent):
@@ -64,6 +68,8 @@ class Weights(_ByComponent):
     diffusion: Home | None = None
     vae: Home | None = None
     upscaler: Home | None = None
+    controlnet: Home | None = None
+    clip_vision: Home | None = None
 
 
 class MemoryLimits(RootModel[dict[str, ByteSize]]):

@@ -12,6 +12,7 @@ from typing import TypeVar
 from devices import host
 from devices.device import Inventory
 from pipelines.catalog import demo
+from pipelines.catalog.tasks import Caches
 from server import children
 from server.metrics import Metrics
 from server.offers import Offer, find_models
@@ -29,7 +30,9 @@ T = TypeVar("T")
 
 def plan_for(offer: Offer, inventory: Inventory) -> list[WorkerPlan]:
     threads = offer.settings.threads or host.thread_quota()
-    return plan_workers(offer.settings, inventory, offer.model, offer.upscaler, threads)
+    return plan_workers(
+        offer.settings, inventory, offer.model, offer.upscaler, threads, offer.later_needs()
+    )
 
 
 async def find_devices() -> Inventory:
@@ -86,6 +89,8 @@ class Service:
             upscaler=offer.upscaler,
             precision=settings.precision,
             tuned=settings.tuned,
+            lora_mode=settings.lora_mode,
+            caches=Caches(settings.lora_cache_mb * 2**20, settings.max_controlnets),
             max_native_size=native_size,
             log_level=settings.log_level,
         )

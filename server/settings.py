@@ -13,7 +13,7 @@ from pydantic_settings import (
     SettingsError,
 )
 
-from devices.device import PrecisionName
+from devices.device import LoraMode, PrecisionName
 from server.placement import MemoryLimits, Placement, Weights, WorkerSettings
 
 
@@ -30,9 +30,18 @@ class Settings(BaseSettings):
     clip_g: str | None = Field(None, description="a CLIP-G text encoder")
     t5xxl: str | None = Field(None, description="a T5 text encoder")
     llm: str | None = Field(None, description="a Qwen2.5-VL or Qwen3 text encoder")
+    clip_vision: str | None = Field(None, description="a video model's CLIP vision encoder")
     vae: str | None = Field(None, description="a VAE")
     tokenizer: str | None = Field(None, description="T5's or Qwen's tokenizer.json")
     upscaler: str | None = Field(None, description="an ESRGAN or Real-ESRGAN file")
+    lora_dir: Path | None = Field(None, description="a folder of LoRAs")
+    embeddings_dir: Path | None = Field(None, description="a folder of textual inversions")
+    controlnet_dir: Path | None = Field(None, description="a folder of ControlNets")
+    controlnet: str | None = Field(None, description="one ControlNet")
+    taesd: str | None = Field(None, description="a tiny decoder, or a folder of them")
+    photomaker: str | None = Field(None, description="a PhotoMaker v1 file, or a folder of them")
+    lora_mode: LoraMode = Field("auto", description="apply LoRAs at run time, or merge them")
+    lora_cache_mb: int = Field(2048, ge=0, description="loaded LoRAs that each worker keeps")
     prediction: Literal["epsilon", "v"] | None = Field(None, description="what the model predicts")
     zero_snr: bool | None = Field(None, description="the model was trained to zero terminal SNR")
     latent_scale: float | None = Field(None, gt=0, le=100, description="the VAE's scaling factor")
@@ -73,6 +82,9 @@ class Settings(BaseSettings):
     max_size: int = Field(4096, ge=8, le=16376, description="the longest side of a drawn picture")
     max_megapixels: int = Field(72, ge=1, le=170, description="of an uploaded or upscaled picture")
     max_prompt_chunks: int = Field(128, ge=1, description="75-token chunks per prompt")
+    max_loras: int = Field(16, ge=0, description="LoRAs per request")
+    max_controlnets: int = Field(3, ge=1, description="ControlNets per request, and kept loaded")
+    max_frames: int = Field(50, ge=1, description="frames per video")
     max_body_mb: int = Field(64, ge=1, description="the size of a request's body")
 
     @property

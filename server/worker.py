@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
 
@@ -11,8 +12,8 @@ from devices.device import OutOfMemoryError
 from devices.placing import Site
 from devices.runtime import Runtime
 from pipelines.calls import NotFiniteError, run_alone
-from pipelines.catalog.errors import ModelError, one_line
-from pipelines.catalog.tasks import Drawing, Picture
+from pipelines.catalog.errors import AdapterError, ModelError, one_line
+from pipelines.catalog.tasks import Drawing, Picture, Progress
 from pipelines.engine import Engine
 from pipelines.jobs import perform
 from pipelines.pipeline import Pipeline, load_pipeline
@@ -47,10 +48,16 @@ class _Reporter:
             self._tuning = tuning
             self.outbox.put(tuning)
 
+    def progressed(self, job: int, progress: Progress) -> None:
+        self.outbox.put(messages.Progressed(job, progress))
+
     def finished(self, job: int, result: Picture, timings: dict[str, float]) -> None:
         self.outbox.put(messages.Finished(job, result, timings))
 
     def failed(self, job: int, error: Exception) -> None:
+        if isinstance(error, AdapterError):
+            self.outbox.put(messages.Failed(job, "bad_input", one_line(error), error.field))
+            return
         cause: messages.Cause = "internal"
         if isinstance(error, NotFiniteError):
             cause = "not_finite"
@@ -98,6 +105,7 @@ def _load(assignment: Assignment) -> tuple[Pipeline, dict[str, Runtime]]:
             plan.memory_shares[device.name],
             assignment.tuned,
             plan.spare[device.name],
+            assignment.lora_mode,
         )
         for device in dict.fromkeys(each for seat in plan.seats.values() for each in seat.devices)
     }
@@ -109,9 +117,10 @@ def _load(assignment: Assignment) -> tuple[Pipeline, dict[str, Runtime]]:
         for component, seat in plan.seats.items()
     }
     pipeline = load_pipeline(
-        assignment.model, placed, assignment.upscaler, assignment.max_native_size
+        assignment.model, placed, assignment.upscaler, assignment.max_native_size, assignment.caches
     )
-    if "cpu" not in (pipeline.diffusion.device, pipeline.vae_decode.device):
+    on_cards = "cpu" not in (pipeline.diffusion.device, pipeline.vae_decode.device)
+    if on_cards and not pipeline.model.family.video:
         _warm_up(pipeline)
     return pipeline, runtimes
 
@@ -131,8 +140,9 @@ def serve(pipe: Connection, assignment: Assignment) -> None:
     with suppress(EOFError, OSError):
         while True:
             match pipe.recv():
-                case messages.Start(job, task):
-                    engine.submit(job, perform(pipeline, task))
+                case messages.Start(job, task, watched):
+                    report = partial(reporter.progressed, job) if watched else None
+                    engine.submit(job, perform(pipeline, task, report))
                 case messages.Cancel(job):
                     engine.cancel(job)
     os._exit(0)

@@ -1,8 +1,9 @@
-"""Train the demo model, a miniature SD 1, on drawn shapes: `python -m training.demo`."""
+"""Train the demo model, a miniature SD 1, and its adapters: `python -m training.demo`."""
 
 import argparse
 import json
 import random
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +15,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import CLIPTextConfig, CLIPTextModel
 
+from training.adapters import train_controlnet, train_lora
 from training.optimise import fit
-from training.shapes import Scene
+from training.shapes import Scene, tokens
 
 SIZES = [(64, 64)] * 6 + [(64, 48), (48, 64), (64, 40), (40, 64), (48, 48), (32, 32)]
-START, END = 49406, 49407
 TEXT_WIDTH = 32
 # Predicting velocity teaches a small network layout and colour far sooner than noise does.
 SCHEDULER = {
@@ -65,14 +66,6 @@ def train_vae(steps: int, rng: random.Random) -> Any:
         spread = torch.cat([vae.encode(batch(32)).latent_dist.mean.flatten() for _ in range(8)])
     vae.register_to_config(scaling_factor=round(1 / spread.std().item(), 4))
     return vae
-
-
-def tokens(scene: Scene, tokenizer: Any, rng: random.Random) -> list[int]:
-    ids = tokenizer.encode(scene.caption(rng)) if rng.random() > 0.1 else []
-    if rng.random() < 0.2:  # words that it does not know must not disturb it
-        for _ in range(rng.randint(1, 5)):
-            ids.insert(rng.randint(0, len(ids)), rng.randrange(START))
-    return [START, *ids] + [END] * (76 - len(ids))
 
 
 def train_denoiser(vae: Any, steps: int, rng: random.Random) -> tuple[Any, Any]:
@@ -123,22 +116,32 @@ def train_denoiser(vae: Any, steps: int, rng: random.Random) -> tuple[Any, Any]:
     return text, unet
 
 
+def train_model(folder: Path, vae_steps: int, steps: int, rng: random.Random) -> None:
+    vae = train_vae(vae_steps, rng)
+    text, unet = train_denoiser(vae, steps, rng)
+    for name, network in {"vae": vae, "text_encoder": text, "unet": unet}.items():
+        network.half().save_pretrained(folder / name)
+    (folder / "scheduler").mkdir(exist_ok=True)
+    (folder / "scheduler/scheduler_config.json").write_text(json.dumps(SCHEDULER, indent=2))
+    (folder / "model_index.json").write_text(json.dumps({"_class_name": "StableDiffusionPipeline"}))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("pipelines/demo"))
+    parser.add_argument("--only", choices=["model", "lora", "controlnet"])
     parser.add_argument("--vae-steps", type=int, default=1800)
     parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--adapter-steps", type=int, default=700)
     args = parser.parse_args()
-    torch.manual_seed(0)
-    rng = random.Random(0)
-    vae = train_vae(args.vae_steps, rng)
-    text, unet = train_denoiser(vae, args.steps, rng)
-    for name, network in {"vae": vae, "text_encoder": text, "unet": unet}.items():
-        network.half().save_pretrained(args.out / name)
-    (args.out / "scheduler").mkdir(exist_ok=True)
-    (args.out / "scheduler/scheduler_config.json").write_text(json.dumps(SCHEDULER, indent=2))
-    index = {"_class_name": "StableDiffusionPipeline"}
-    (args.out / "model_index.json").write_text(json.dumps(index))
+    for part, train in {
+        "model": partial(train_model, args.out, args.vae_steps, args.steps),
+        "lora": partial(train_lora, args.out, args.adapter_steps),
+        "controlnet": partial(train_controlnet, args.out, args.adapter_steps),
+    }.items():
+        if args.only in (None, part):
+            torch.manual_seed(0)
+            train(random.Random(0))
 
 
 if __name__ == "__main__":

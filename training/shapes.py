@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from typing import Any
 
 from PIL import Image, ImageDraw
 
@@ -16,6 +17,7 @@ COLOURS = {
 BACKGROUNDS = {"white": (245, 245, 245), "black": (15, 15, 15)}
 SHAPES = ("circle", "square", "triangle")
 SUPERSAMPLING = 4
+START, END = 49406, 49407
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,12 @@ class Scene:
             words += rng.choice([" on {}", " on a {} background", ", {} background"])
         return words.format(self.background).strip()
 
-    def draw(self, width: int, height: int, rng: random.Random) -> Image.Image:
+    def draw(
+        self, width: int, height: int, rng: random.Random, hollow: bool = False, loose: bool = False
+    ) -> Image.Image:
+        """`loose` lets it be smaller, and so stray further from the middle."""
         wide, tall = width * SUPERSAMPLING, height * SUPERSAMPLING
-        radius = rng.uniform(0.26, 0.38) * min(wide, tall)
+        radius = rng.uniform(0.18 if loose else 0.26, 0.38) * min(wide, tall)
         margin = radius + 0.06 * min(wide, tall)
         x, y = rng.uniform(margin, wide - margin), rng.uniform(margin, tall - margin)
         left, top, right, bottom = x - radius, y - radius, x + radius, y + radius
@@ -50,4 +55,19 @@ class Scene:
             pen.rectangle((left, top, right, bottom), fill)
         else:
             pen.polygon([(x, top), (right, bottom), (left, bottom)], fill)
+        if hollow:
+            middle = x, y + radius / 3 * (self.shape == "triangle")
+            pen.circle(
+                middle,
+                radius * (0.36 if self.shape == "triangle" else 0.5),
+                BACKGROUNDS[self.background],
+            )
         return canvas.reduce(SUPERSAMPLING)
+
+
+def tokens(scene: Scene, tokenizer: Any, rng: random.Random) -> list[int]:
+    ids = tokenizer.encode(scene.caption(rng)) if rng.random() > 0.1 else []
+    if rng.random() < 0.2:  # words that it does not know must not disturb it
+        for _ in range(rng.randint(1, 5)):
+            ids.insert(rng.randint(0, len(ids)), rng.randrange(START))
+    return [START, *ids] + [END] * (76 - len(ids))

@@ -10,7 +10,7 @@ _JPEG_SEGMENT = 65533
 _PNG_LEVEL = 3  # the default, 6, takes twice as long to save a few percent
 
 
-def _exif(parameters: str) -> bytes:
+def exif_of(parameters: str) -> bytes:
     if not parameters:
         return b""
     exif = Image.Exif()
@@ -20,7 +20,7 @@ def _exif(parameters: str) -> bytes:
 
 
 def parameters_fit(output: Output) -> bool:
-    return output.format != "jpeg" or len(_exif(output.parameters)) <= _JPEG_SEGMENT
+    return output.format != "jpeg" or len(exif_of(output.parameters)) <= _JPEG_SEGMENT
 
 
 def flattened(picture: Image.Image, background: str = "white") -> Image.Image:
@@ -40,5 +40,5 @@ def compress(picture: Image.Image, output: Output) -> bytes:
         picture.save(file, "png", pnginfo=chunks, compress_level=_PNG_LEVEL)
     else:
         saved = flattened(picture) if output.format == "jpeg" else picture
-        saved.save(file, output.format, quality=output.quality, exif=_exif(output.parameters))
+        saved.save(file, output.format, quality=output.quality, exif=exif_of(output.parameters))
     return file.getvalue()

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
-Slot = Literal["clip_l", "clip_g", "t5xxl", "llm"]  # the setting that supplies an encoder's file
-EncoderKind = Literal["clip", "t5", "qwen2", "qwen3"]
+Slot = Literal["clip_l", "clip_g", "t5xxl", "llm", "clip_vision"]  # the setting that takes its file
+EncoderKind = Literal["clip", "t5", "qwen2", "qwen3", "vision"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +79,9 @@ class Family:
     latent_shift: float = 0.0
     video_vae: bool = False  # Wan 2.1's architecture
 
+    naming: Literal["same", "ldm_unet", "flux", "sd3", "pixart", "z_image"] = "same"  # its maker's
     unet: bool = False
+    video: bool = False  # it turns a picture into frames
     wide_range: bool = False  # the denoiser's activations outgrow fp16
     masks_text: bool = True  # so prompts of different lengths can share a pass
     skips_layers: bool = False  # it can do skip-layer guidance
@@ -110,6 +112,7 @@ _SD1 = Family(
     ays=_SD_AYS,
     latent_channels=4,
     latent_scale=0.18215,
+    naming="ldm_unet",
     unet=True,
     heads=8,
 )
@@ -154,6 +157,7 @@ _SDXL_REFINER = replace(
 _SD3 = Family(
     name="sd3",
     label="SD3",
+    naming="sd3",
     encoders=(
         Encoder(slot="clip_l", pooled=True, projected=True),
         _CLIP_G,
@@ -170,6 +174,7 @@ _SD3 = Family(
 _FLUX = Family(
     name="flux",
     label="FLUX.1 dev",
+    naming="flux",
     encoders=(
         Encoder(slot="clip_l", pooled=True),
         replace(_T5, folder="text_encoder_2", padded_to=512),
@@ -200,6 +205,7 @@ _CHROMA = replace(
 _PIXART = Family(
     name="pixart",
     label="PixArt-Sigma",
+    naming="pixart",
     encoders=(replace(_T5, masked=True, kept_padding=0),),
     defaults=Defaults(20, 4.5, "dpm++2m", scheduler="sgm_uniform"),
     noise=Betas(0.0001, 0.02, root=1),
@@ -224,14 +230,34 @@ _Z_IMAGE = replace(
     _FLUX,
     name="z_image",
     label="Z-Image",
+    naming="z_image",
     encoders=(Encoder(slot="llm", kind="qwen3", unused_layers=1),),
     defaults=Defaults(8, 1.0, "euler", scheduler="simple"),  # Turbo's: the base model looks alike
     noise=Flow(3.0),
     masks_text=True,
 )
+_SVD = Family(
+    name="svd",
+    label="Stable Video Diffusion",
+    encoders=(
+        Encoder(
+            slot="clip_vision",
+            kind="vision",
+            folder="image_encoder",
+            prefixes=(f"{_FIRST}open_clip.model.",),
+        ),
+    ),
+    size=768,  # the area of 1024x576
+    size_multiple=8,
+    defaults=Defaults(25, 3.0, "euler"),
+    latent_channels=4,
+    latent_scale=_SD1.latent_scale,
+    video=True,
+    masks_text=False,
+)
 
 FAMILIES = {
     family.name: family
     for family in (_SD1, _SD2, _SDXL, _SDXL_REFINER, _SD3, _FLUX, _FLUX_SCHNELL, _CHROMA, _PIXART,
-                   _PIXART_ALPHA, _QWEN_IMAGE, _Z_IMAGE)
+                   _PIXART_ALPHA, _QWEN_IMAGE, _Z_IMAGE, _SVD)
 }  # fmt: skip

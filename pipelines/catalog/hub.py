@@ -11,10 +11,15 @@ from pipelines.catalog.folders import DENOISER_FOLDERS, weight_files
 from pipelines.catalog.headers import shard_names
 from pipelines.catalog.tokenizers import FOLDER_FILES, HUB_REPOSITORIES
 
-_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
+SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.+))?", re.ASCII)
 _ENDINGS = ("", "_2", "_3")
-MODEL_FOLDERS = (*DENOISER_FOLDERS, "vae", *(f"text_encoder{end}" for end in _ENDINGS))
+MODEL_FOLDERS = (
+    *DENOISER_FOLDERS,
+    "vae",
+    "image_encoder",
+    *(f"text_encoder{end}" for end in _ENDINGS),
+)
 _SMALL_FILES = (
     "scheduler/scheduler_config.json",
     *(f"tokenizer{end}/{name}" for end in _ENDINGS for name in FOLDER_FILES),
@@ -32,7 +37,7 @@ def _choose(repo: str, names: list[str], folders: tuple[str, ...]) -> list[str]:
     if chosen:
         wanted = FOLDER_FILES if "config.json" in chosen else _SMALL_FILES
         return chosen + [name for name in names if name in wanted]
-    files = [name for name in names if name.lower().endswith(_SUFFIXES)]
+    files = [name for name in names if name.lower().endswith(SUFFIXES)]
     if len(files) != 1:
         listed = ", ".join(files[:8]) or "it has none"
         raise ModelError(f"{repo}: name one of its model files as {repo}/FILE ({listed})")
@@ -71,7 +76,7 @@ def locate(source: str, folders: tuple[str, ...] = ()) -> tuple[Path, str | None
     if path.exists():
         return path, None
     hub = _HUB_ID.fullmatch(source)
-    if not hub or hub["repo"].lower().endswith(_SUFFIXES) or Path(path.parts[0]).exists():
+    if not hub or hub["repo"].lower().endswith(SUFFIXES) or Path(path.parts[0]).exists():
         raise ModelError(f"{source}: no such file or folder")
     try:
         if hub["file"]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pipelines.catalog import folders, tokenizers
 from pipelines.catalog.configs import denoisers, encoders, vaes
+from pipelines.catalog.configs.videos import CONDITIONING_VAE
 from pipelines.catalog.errors import ModelError
 from pipelines.catalog.families import Encoder, Family, Flow
 from pipelines.catalog.kinds import flag, kind_of, wanted
@@ -78,7 +79,7 @@ def _refuse_strays(header: Header, family: Family) -> None:
     """In a checkpoint, whatever lies outside the known parts."""
     if header.inside(denoisers.PREFIXES).prefix:
         text = (prefix for facts in family.encoders for prefix in facts.all_prefixes)
-        known = (*denoisers.PREFIXES, *vaes.PREFIXES, *text, "v_pred", "ztsnr")
+        known = (*denoisers.PREFIXES, *vaes.PREFIXES, *text, CONDITIONING_VAE, "v_pred", "ztsnr")
         header.refuse(k for k in header.without(BAGGAGE).tensors if not k.startswith(known))
 
 
@@ -86,7 +87,8 @@ def _check_fit(model: Model) -> None:
     family, config, vae = model.family, model.diffusion.config, model.vae
     levels = len(vae.config.get("block_out_channels", range(4)))
     shape = vaes.latent_channels(vae), vaes.is_video_vae(vae), levels
-    if shape != (family.latent_channels, family.video_vae, 4):
+    temporal = vae.config.get("_class_name") == vaes.TEMPORAL
+    if shape != (family.latent_channels, family.video_vae, 4) or temporal != family.video:
         raise ModelError(f"{vae.header.path}: this VAE is for another family than {family.label}")
     keys = ("joint_attention_dim", "caption_channels", "cap_feat_dim", "cross_attention_dim")
     needed = next((config[key] for key in keys if config.get(key)), 0)
@@ -147,6 +149,8 @@ def assemble(main: Source, apart: Mapping[str, Source]) -> Model:
         trained_size=8 * size if isinstance(size, int) else None,
     )
     _check_fit(model)
+    if family.video:
+        return replace(model, prediction="v", trained_size=None)
     if main.header is None and (holder is main or ((own := main.denoiser()) and own[0] == family)):
         model = folders.with_configs(model, main.path)
     return replace(model, tokenizer=tokenizers.beside(model))

@@ -11,7 +11,9 @@ Config = dict[str, Any]
 Prediction = Literal["epsilon", "v", "flow"]
 Naming = Literal["same", "ldm_unet", "ldm_vae", "old_vae", "wan_vae", "clip", "open_clip", "t5",
                  "llama_cpp_t5", "llama_cpp_llm", "flux", "sd3", "pixart", "z_image",
-                 "old_esrgan", "esrgan"]  # fmt: skip
+                 "old_esrgan", "esrgan", "ldm_controlnet", "flux_controlnet", "taesd",
+                 "taesd_diffusers", "clip_vision", "open_clip_vision", "photomaker", "svd_unet",
+                 "svd_vae"]  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Model:
     def tokenizer_kind(self) -> Literal["t5", "qwen"] | None:
         """Of the one encoder that is not a CLIP, if it has such."""
         kind = self.encoders[-1][0].kind
-        return None if kind == "clip" else "t5" if kind == "t5" else "qwen"
+        return None if kind in ("clip", "vision") else "t5" if kind == "t5" else "qwen"
 
     @property
     def inpaints(self) -> bool:
@@ -96,6 +98,8 @@ def components(model: Model, upscaler: Upscaler | None) -> dict[str, Part]:
 
 
 def text_encoder_names(model: Model) -> list[str]:
+    if model.family.video:
+        return ["clip_vision"]
     return [
         f"text_encoder_{i + 1}" if i else "text_encoder" for i in range(len(model.text_encoders))
     ]

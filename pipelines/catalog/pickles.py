@@ -15,7 +15,8 @@ from typing import IO, Any
 from pipelines.catalog.stored import Extent, Stored
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_WRAPPERS = ("state_dict", "params_ema", "params")
+_WRAPPERS = ("state_dict", "params_ema", "params", "string_to_param")
+_SECTIONS = ("id_encoder", "lora_weights")  # of a PhotoMaker file
 _STORAGES = {
     "DoubleStorage": ("F64", 8),
     "FloatStorage": ("F32", 4),
@@ -38,6 +39,13 @@ class _Inert:
     def _ignore(self, *args: object) -> None: ...
 
     __call__ = __setstate__ = __setitem__ = append = extend = add = _ignore
+
+
+class _Parameters(dict[str, Any]):
+    """The first textual inversions keep their vectors in a ParameterDict."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.update(state["_parameters"])
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,8 @@ class _Reader(pickle.Unpickler):
         match module, name:
             case "collections", "OrderedDict":
                 return OrderedDict
+            case "torch.nn.modules.container", "ParameterDict":
+                return _Parameters
             case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2":
                 return lambda *arguments: _View(*arguments[:4])
             case "torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state":
@@ -120,6 +130,9 @@ def read_pickle(path: Path, *, zipped: bool) -> dict[str, Stored]:
     if not isinstance(content, dict):
         raise ValueError("it holds no table of tensors")
     content = next((content[k] for k in _WRAPPERS if isinstance(content.get(k), dict)), content)
+    for section in _SECTIONS:
+        if isinstance(inner := content.get(section), dict):
+            content |= {f"{section}.{name}": view for name, view in inner.items()}
     tensors = {}
     for name, view in content.items():
         if isinstance(name, str) and isinstance(view, _View):

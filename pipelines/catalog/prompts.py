@@ -2,8 +2,10 @@
 
 import re
 import unicodedata
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,10 @@ _SYNTAX = re.compile(
 )
 
 Chunk = list[tuple[int, float]]  # token and weight
+# Words with tokens of their own. Token -n is learnt vector n-1, and adding MARK flags a token.
+Words = Mapping[str, Sequence[int]]
+MARK = 2**20
+_TRIGGER = re.compile(r"(\w+)\s+img\b", re.IGNORECASE)  # PhotoMaker's
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,52 @@ def tokenize(text: str) -> list[int]:
     return list(_tokenizer().encode(unicodedata.normalize("NFC", plain)))
 
 
-def chunks(prompt: str) -> list[Chunk]:
+def _finder(words: Collection[str]) -> re.Pattern[str]:
+    """Whole words in any letter case, also after ComfyUI's `embedding:`."""
+    choices = "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
+    return re.compile(rf"(?:embedding:|(?<![\w-]))({choices})(?![\w-])")
+
+
+def words_in(prompt: str, words: Collection[str]) -> list[str]:
+    return [w for each in parse(prompt) for w in _finder(words).findall((each.text or "").lower())]
+
+
+def learnt_words(words: Sequence[str], counts: Sequence[int]) -> dict[str, list[int]]:
+    ends = list(accumulate(counts, initial=0))
+    return {word: [-1 - n for n in range(*ends[i : i + 2])] for i, word in enumerate(words)}
+
+
+def has_one_trigger(prompt: str) -> bool:
+    found = [each for phrase in parse(prompt) for each in _TRIGGER.findall(phrase.text or "")]
+    return len(found) == 1 == len(re.findall(r"\bimg\b", prompt, re.IGNORECASE))
+
+
+def without_trigger(prompt: str) -> str:
+    return _TRIGGER.sub(r"\1", prompt)
+
+
+def marked_word(prompt: str, times: int) -> dict[str, list[int]]:
+    """The word before the trigger, with its last token marked and repeated."""
+    [found] = _TRIGGER.finditer(prompt)
+    *first, last = tokenize(found[1])
+    return {found[0].lower(): first + [MARK + last] * times}
+
+
+def marked_places(pieces: list[Chunk]) -> list[int]:
+    """Among the chunks' states, where each chunk has a start and an end."""
+    places = ((i, j, token) for i, c in enumerate(pieces) for j, (token, _) in enumerate(c, 1))
+    return [i * (CHUNK_TOKENS + 2) + j for i, j, token in places if token >= MARK]
+
+
+def _runs(text: str, words: Words) -> list[Sequence[int]]:
+    """Tokens that must stay in one chunk."""
+    runs: list[Sequence[int]] = []
+    for index, piece in enumerate(_finder(words).split(text.lower()) if words else [text]):
+        runs += [words[piece][:CHUNK_TOKENS]] if index % 2 else ([each] for each in tokenize(piece))
+    return runs
+
+
+def chunks(prompt: str, words: Words | None = None) -> list[Chunk]:
     """At least one. A chunk that fills soon after a comma hands what follows it to the next."""
     done: list[Chunk] = []
     chunk: Chunk = []
@@ -84,12 +135,14 @@ def chunks(prompt: str) -> list[Chunk]:
             done.append(chunk)
             chunk = []
             continue
-        for token in tokenize(phrase.text):
-            if len(chunk) == CHUNK_TOKENS:
+        for run in _runs(phrase.text, words or {}):
+            while len(chunk) + len(run) > CHUNK_TOKENS:
                 near = range(CHUNK_TOKENS - _COMMA_REACH, CHUNK_TOKENS)
-                commas = [i + 1 for i in near if chunk[i][0] == COMMA and token != COMMA]
-                cut = max(commas, default=CHUNK_TOKENS)
+                full = len(chunk) == CHUNK_TOKENS and run[0] != COMMA
+                cut = max(
+                    (i + 1 for i in near if full and chunk[i][0] == COMMA), default=len(chunk)
+                )
                 done.append(chunk[:cut])
                 chunk = chunk[cut:]
-            chunk.append((token, phrase.weight))
+            chunk += [(token, phrase.weight) for token in run]
     return [*done, chunk] if chunk or not done else done

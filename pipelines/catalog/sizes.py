@@ -58,7 +58,8 @@ def weights_needs(header: Header, activations: int = 0) -> Needs:
 def denoiser_activations(family: Family, config: Config, size: int) -> int:
     """A rough multiple of its widest state, as below. Smaller passes and tiles absorb the error."""
     cells, rows = (size // 8) ** 2, 1 if family.defaults.cfg_scale == 1 else 2
-    if family.unet:
+    if family.unet or family.video:
+        rows *= 25 if family.video else 1
         return 40 * rows * cells * int(config["block_out_channels"][0])
     stated = (config.get(key) for key in ("dim", "caption_projection_dim", "cross_attention_dim"))
     width = next(filter(None, stated), None) or 128 * config["num_attention_heads"]

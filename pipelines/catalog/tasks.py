@@ -1,13 +1,14 @@
 """One picture's worth of work, with every default resolved, and its result. Plain data."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 Pixels = NDArray[np.uint8]  # [height, width] or [height, width, channels]
-Format = Literal["png", "jpeg", "webp"]
+Format = Literal["png", "jpeg", "webp", "mp4"]
 Rng = Literal["cuda", "cpu"]
 
 LANCZOS = "lanczos"
@@ -44,6 +45,46 @@ class SkipLayers:
     end: float
 
 
+@dataclass(frozen=True)
+class NamedFile:
+    name: str
+    path: Path
+    stamp: tuple[int, int] = (0, 0)  # its time and size, so that a changed file is another one
+
+
+@dataclass(frozen=True)
+class Lora:
+    file: NamedFile
+    weight: float = 1.0
+    text_weight: float = 1.0
+
+
+@dataclass(frozen=True)
+class Control:
+    file: NamedFile
+    image: Pixels
+    strength: float = 1.0
+    start: float = 0.0  # fractions of the steps
+    end: float = 1.0
+    canny: tuple[int, int] | None = None  # its thresholds
+    mode: int | None = None  # for a union ControlNet
+
+
+@dataclass(frozen=True)
+class Identity:
+    """For PhotoMaker. The steps up to the fraction `start` see the prompt alone."""
+
+    file: NamedFile
+    photos: tuple[Pixels, ...]
+    start: float
+
+
+@dataclass(frozen=True)
+class Caches:
+    lora_bytes: int = 2**31
+    controlnets: int = 3
+
+
 @dataclass(frozen=True, kw_only=True)
 class Drawing:
     """txt2img, or img2img when there is an image. Image and mask have the final size."""
@@ -68,6 +109,13 @@ class Drawing:
     image: Pixels | None = None
     mask: Pixels | None = None
     strength: float | None = None
+    loras: tuple[Lora, ...] = ()
+    embeddings: tuple[tuple[str, NamedFile], ...] = ()  # with the words that stand for them
+    controls: tuple[Control, ...] = ()
+    identity: Identity | None = None
+    decoder: NamedFile | None = None  # a tiny one, in place of the VAE's
+    previewer: NamedFile | None = None
+    previews: int = 0  # steps between them
     output: Output = Output()
 
     @property
@@ -86,7 +134,27 @@ class Upscaling:
     output: Output = Output()
 
 
-Task = Drawing | Upscaling
+@dataclass(frozen=True, kw_only=True)
+class Filming:
+    image: Pixels  # of the video's size
+    width: int
+    height: int
+    frames: int
+    fps: int
+    motion: int
+    augmentation: float
+    steps: int
+    min_cfg_scale: float  # at the first frame, rising to `cfg_scale` at the last
+    cfg_scale: float
+    sampler: str
+    eta: float | None = None
+    seed: int
+    rng: Rng = "cuda"
+    decode_frames: int
+    output: Output = Output("mp4")
+
+
+Task = Drawing | Upscaling | Filming
 
 
 @dataclass(frozen=True)
@@ -94,3 +162,10 @@ class Picture:
     data: bytes
     width: int
     height: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int  # from 1, within a pass: the hires fix starts again
+    steps: int
+    preview: Picture | None = None

@@ -31,12 +31,19 @@ class Flux(Denoiser):
         context: Tensor,
         pooled: Tensor,
         guidance: Tensor | None = None,
+        residual_to: tuple[tuple[int, ...], ...] = (),
+        **given: Tensor,
     ) -> tuple[Tensor, ...]:
         exact = (timestep,) if guidance is None else (timestep, 1000 * guidance)
         self.network.time_text_embed.values = exact
-        positions = flux_positions(latent, context)
+        more: dict[str, Any] = flux_positions(latent, context)
+        if added := self.residuals(residual_to, given):
+            added += [0] * (len(self.blocks()) - len(added))
+            double = len(self.network.transformer_blocks)
+            more["controlnet_block_samples"] = added[:double]
+            more["controlnet_single_block_samples"] = added[double:]
         output = self.network(
-            to_patches(latent), context, pooled, timestep / 1000, guidance=guidance, **positions
+            to_patches(latent), context, pooled, timestep / 1000, guidance=guidance, **more
         )
         return (from_patches(output.sample, latent),)
 

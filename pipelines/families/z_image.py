@@ -12,6 +12,7 @@ __all__ = ["DENOISER", "condition", "size_inputs"]
 class ZImage(Denoiser):
     LIBRARY_CLASS = "ZImageTransformer2DModel"
     STACKS = ("layers",)
+    UNBATCHED = ("cap_embedder",)
 
     def forward(
         self, latent: Tensor, timestep: Tensor, context: Tensor, context_mask: Tensor | None = None

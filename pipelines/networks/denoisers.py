@@ -17,6 +17,7 @@ class Denoiser(nn.Module):
     LIBRARY_CLASS: ClassVar[str]
     STACKS: ClassVar[tuple[str, ...]] = ("transformer_blocks",)  # its blocks, in running order
     EXACT_INPUTS: ClassVar[tuple[str, ...]] = ("timestep", "sizes")
+    UNBATCHED: ClassVar[tuple[str, ...]] = ()  # layers that see a pass's rows run together
     RECORDABLE: ClassVar[bool] = False  # a pass never touches the host, so a graph can hold it
 
     @classmethod
@@ -26,6 +27,16 @@ class Denoiser(nn.Module):
     def __init__(self, network: Any) -> None:
         super().__init__()
         self.network = network
+        self.steered = False  # in this pass, residuals are added between its blocks
+
+    def residuals(self, places: tuple[tuple[int, ...], ...], given: dict[str, Tensor]) -> list[Any]:
+        """What ControlNets add at each place, out of the inputs `residual_0` and so on."""
+        self.steered = bool(places)
+        sums: dict[int, Tensor] = {}
+        for index, where in enumerate(places):
+            residual = given[f"residual_{index}"]
+            sums |= {at: sums[at] + residual if at in sums else residual for at in where}
+        return [sums.get(at, 0) for at in range(max(sums, default=-1) + 1)]
 
     def blocks(self) -> list[nn.Module]:
         stacks = (getattr(self.network, name) for name in self.STACKS)
@@ -46,7 +57,10 @@ class UNet(Denoiser):
         pooled: Tensor | None = None,
         sizes: Tensor | None = None,
         guidance: Tensor | None = None,
+        residual_to: tuple[tuple[int, ...], ...] = (),
+        **given: Tensor,
     ) -> tuple[Tensor, ...]:
+        *down, middle = self.residuals(residual_to, given) or [None]
         output: tuple[Tensor, ...] = self.network(
             latent,
             timestep,
@@ -54,6 +68,8 @@ class UNet(Denoiser):
             encoder_attention_mask=context_mask,
             added_cond_kwargs={"text_embeds": pooled, "time_ids": sizes},
             timestep_cond=guidance,
+            down_block_additional_residuals=down or None,
+            mid_block_additional_residual=middle,
             return_dict=False,
         )
         return output

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from pipelines.catalog.families import Encoder
 from pipelines.catalog.parts import Config
 from pipelines.catalog.prompts import END, START
+from pipelines.networks.vision import build_vision
 
 
 def build_encoder(facts: Encoder, config: Config) -> Any:
@@ -15,6 +16,8 @@ def build_encoder(facts: Encoder, config: Config) -> Any:
         name = "CLIPTextModelWithProjection" if "projection_dim" in config else "CLIPTextModel"
         stated = transformers.CLIPTextConfig(**config, bos_token_id=START, eos_token_id=END)
         return getattr(transformers, name)(stated)
+    if facts.kind == "vision":
+        return build_vision(config)
     if facts.kind == "t5":
         return transformers.T5EncoderModel(transformers.T5Config(**config)).encoder
     rotation = {"rope_type": "default", "rope_theta": 1e6}
@@ -33,8 +36,16 @@ class ClipEncoder(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, tokens: Tensor, layer: int, normalise: bool) -> tuple[Tensor, ...]:
-        output = self.network(input_ids=tokens, output_hidden_states=True)
+    def forward(
+        self, tokens: Tensor, layer: int, normalise: bool, vectors: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        """Negative tokens are replaced by the `vectors` in their places."""
+
+        def replace_rows(table: nn.Module, inputs: object, rows: Tensor) -> Tensor:
+            return rows if vectors is None else vectors.where(tokens[..., None] < 0, rows)
+
+        with self.network.get_input_embeddings().register_forward_hook(replace_rows):
+            output = self.network(input_ids=tokens.clamp(min=0), output_hidden_states=True)
         states = output.hidden_states[layer]
         if normalise:
             states = getattr(self.network, "text_model", self.network).final_layer_norm(states)

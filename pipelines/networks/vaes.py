@@ -6,11 +6,13 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
-from pipelines.catalog.configs.vaes import is_video_vae
+from pipelines.catalog.configs.vaes import TEMPORAL, is_video_vae
 from pipelines.catalog.parts import Part
 
 
 def build_vae(part: Part) -> Any:
+    if part.config.get("_class_name") == TEMPORAL:
+        return diffusers.AutoencoderKLTemporalDecoder.from_config(part.config)
     if not is_video_vae(part):
         return diffusers.AutoencoderKL.from_config(part.config)
     vae = diffusers.AutoencoderKLQwenImage.from_config(part.config)
@@ -27,6 +29,23 @@ class _Half(nn.Module):
 
     def forward(self, tile: Tensor) -> tuple[Tensor, ...]:
         return (self.layers(tile),)
+
+
+class TinyDecoder(_Half):
+    """TAESD and its siblings, which take a latent as the sampler has it."""
+
+
+class _Frames(nn.Module):
+    def __init__(self, decoder: nn.Module) -> None:
+        super().__init__()
+        self.decoder = decoder
+
+    def forward(self, latents: Tensor) -> Tensor:
+        rows, frames = latents.shape[:2]
+        pixels: Tensor = self.decoder(
+            latents.flatten(0, 1), latents.new_zeros(rows, frames), frames
+        )
+        return pixels.view(rows, frames, *pixels.shape[1:])
 
 
 class _Mean(nn.Module):
@@ -82,4 +101,7 @@ def halves(vae: Any) -> tuple[nn.Module, nn.Module]:
     """The encoder and the decoder."""
     if "z_dim" in vae.config:
         return _for_stills(vae)
-    return _Half(vae.encoder, vae.quant_conv, _Mean()), _Half(vae.post_quant_conv, vae.decoder)
+    encoder = _Half(vae.encoder, vae.quant_conv, _Mean())
+    if type(vae).__name__ == TEMPORAL:
+        return encoder, _Half(_Frames(vae.decoder))
+    return encoder, _Half(vae.post_quant_conv, vae.decoder)

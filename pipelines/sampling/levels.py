@@ -58,6 +58,23 @@ class NoiseLevels(Levels):
         return 1.0
 
 
+class ContinuousLevels(Levels):
+    """For models that are told their sigma itself, and have only a range (Karras et al. 2022)."""
+
+    def __init__(self, lowest: float, highest: float) -> None:
+        self._ends = np.log([lowest, highest])
+
+    def sigmas(self, timesteps: ArrayLike) -> Floats:
+        logs: Floats = np.interp(np.asarray(timesteps, float), _TIMES[[0, -1]], self._ends)
+        return np.exp(logs)
+
+    def timestep(self, sigma: float) -> float:
+        return float(np.interp(np.log(sigma), self._ends, _TIMES[[0, -1]]))
+
+    def signal(self, sigma: float) -> float:
+        return 1.0
+
+
 class FlowLevels(Levels):
     """A rectified flow, whose sigma is its time. Its equation has the same form as the others'."""
 

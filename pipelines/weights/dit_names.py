@@ -2,6 +2,7 @@
 
 from pipelines.catalog.parts import Part
 from pipelines.weights.rules import Rules, fused, swap
+from pipelines.weights.unet_names import hint_layer
 
 
 def _two_layers(ours: str, theirs: str, first: str = "mlp.0", second: str = "mlp.2") -> Rules:
@@ -57,6 +58,12 @@ def flux(name: str, part: Part) -> str:
         stored = swap(stored, {"weight": "scale"})
     renamed = stored.removesuffix(".scale") + ".weight"  # as ComfyUI saves them
     return renamed if renamed in part.header else stored
+
+
+def flux_controlnet(name: str, part: Part) -> str:
+    if name.startswith("input_hint_block."):
+        return hint_layer(name)
+    return flux(swap(name, {"controlnet_x_embedder": "pos_embed_input"}), part)
 
 
 _SD3 = _LAST | {

@@ -17,6 +17,13 @@ _OPEN_CLIP = {
     "fc1": "c_fc",
     "fc2": "c_proj",
 }
+_OPEN_CLIP_VISION = {
+    "embeddings.class_embedding": "class_embedding",
+    "embeddings.patch_embedding": "conv1",
+    "pre_layrnorm": "ln_pre",
+    "post_layernorm": "ln_post",
+    "visual_projection.weight": "proj[transposed]",
+}
 _LLAMA_CPP_T5 = {
     "embed_tokens": "token_embd",
     "final_layer_norm": "enc.output_norm",
@@ -79,3 +86,16 @@ def llama_cpp_t5(name: str, part: Part) -> str:
 
 def llama_cpp_llm(name: str, part: Part) -> str:
     return swap(name, _LLAMA_CPP_LLM)
+
+
+def clip_vision(name: str, part: Part) -> str:
+    bare = name.removeprefix("vision_model.")
+    return bare if bare in part.header else f"vision_model.{bare}"
+
+
+def open_clip_vision(name: str, part: Part) -> str:
+    return swap(name.removeprefix("vision_model."), _OPEN_CLIP_VISION | _OPEN_CLIP)
+
+
+def photomaker(name: str, part: Part) -> str:
+    return clip_vision(name.removeprefix("clip."), part)

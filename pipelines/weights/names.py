@@ -3,50 +3,12 @@
 Mapping this way round lets an error name a missing tensor as the file would spell it.
 """
 
-import re
 from collections.abc import Callable
 
 from pipelines.catalog.parts import Naming, Part
-from pipelines.weights import dit_names, encoder_names
+from pipelines.weights import dit_names, encoder_names, unet_names
 from pipelines.weights.rules import Origin, swap
 
-_UNET_RESNET = {
-    "norm1": "in_layers.0",
-    "conv1": "in_layers.2",
-    "time_emb_proj": "emb_layers.1",
-    "norm2": "out_layers.0",
-    "conv2": "out_layers.3",
-    "conv_shortcut": "skip_connection",
-}
-_UNET_ENDS = {
-    "conv_in": "input_blocks.0.0",
-    "conv_norm_out": "out.0",
-    "conv_out": "out.2",
-    "time_embedding.linear_1": "time_embed.0",
-    "time_embedding.linear_2": "time_embed.2",
-    "time_embedding.cond_proj": "time_embed.0.cond_proj",
-    "add_embedding.linear_1": "label_emb.0.0",
-    "add_embedding.linear_2": "label_emb.0.2",
-    "mid_block.resnets.0": "middle_block.0",
-    "mid_block.attentions.0": "middle_block.1",
-    "mid_block.resnets.1": "middle_block.2",
-}
-_VAE = {
-    "mid_block.resnets.0": "mid.block_1",
-    "mid_block.resnets.1": "mid.block_2",
-    "mid_block.attentions.0": "mid.attn_1",
-    "group_norm": "norm",
-    "to_q": "q",
-    "to_k": "k",
-    "to_v": "v",
-    "to_out.0": "proj_out",
-    "down_blocks": "down",
-    "resnets": "block",
-    "downsamplers.0": "downsample",
-    "upsamplers.0": "upsample",
-    "conv_shortcut": "nin_shortcut",
-    "conv_norm_out": "norm_out",
-}
 _OLD_VAE = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
 _WAN_VAE = {
     "quant_conv": "conv1",
@@ -75,29 +37,6 @@ _ESRGAN = {"body": "RRDB_trunk", "conv_body": "trunk_conv", "conv_hr": "HRconv"}
 }
 
 
-def _ldm_unet(name: str, part: Part) -> str:
-    if ".resnets." in name:
-        name = swap(name, _UNET_RESNET)
-    found = re.fullmatch(r"(down|up)_blocks\.(\d+)\.(\w+)\.(\d+)\.(.+)", name)
-    if not found:
-        return swap(name, _UNET_ENDS)
-    side, level, kind, layer, rest = found[1], int(found[2]), found[3], int(found[4]), found[5]
-    period = part.config["layers_per_block"] + 1
-    if kind == "downsamplers":
-        return f"input_blocks.{(level + 1) * period}.0.{swap(rest, {'conv': 'op'})}"
-    if kind == "upsamplers":
-        slot = 2 if "CrossAttn" in part.config["up_block_types"][level] else 1
-        return f"output_blocks.{(level + 1) * period - 1}.{slot}.{rest}"
-    block = level * period + layer
-    where = f"input_blocks.{block + 1}" if side == "down" else f"output_blocks.{block}"
-    return f"{where}.{int(kind == 'attentions')}.{rest}"
-
-
-def _ldm_vae(name: str, part: Part) -> str:
-    top = len(part.config["block_out_channels"]) - 1
-    return swap(name, _VAE | {f"up_blocks.{i}": f"up.{top - i}" for i in range(top + 1)})
-
-
 def _old_esrgan(name: str, part: Part) -> str:
     doublings = part.config["doublings"]
     layers = {
@@ -111,10 +50,24 @@ def _old_esrgan(name: str, part: Part) -> str:
     return swap(name, layers | _DENSE_BLOCKS | {f"conv{i}": f"conv{i}.0" for i in range(1, 6)})
 
 
+def _taesd(name: str, part: Part) -> str:
+    _, layer, rest = name.split(".", 2)
+    return f"{int(layer) + 1}.{rest}"
+
+
 _NAMINGS: dict[Naming, Callable[[str, Part], str]] = {
     "same": lambda name, _: name,
-    "ldm_unet": _ldm_unet,
-    "ldm_vae": _ldm_vae,
+    "ldm_unet": unet_names.ldm_unet,
+    "ldm_vae": unet_names.ldm_vae,
+    "ldm_controlnet": unet_names.ldm_controlnet,
+    "svd_unet": unet_names.svd_unet,
+    "svd_vae": unet_names.svd_vae,
+    "taesd": _taesd,
+    "taesd_diffusers": lambda name, _: name.removeprefix("layers."),
+    "open_clip_vision": encoder_names.open_clip_vision,
+    "clip_vision": encoder_names.clip_vision,
+    "photomaker": encoder_names.photomaker,
+    "flux_controlnet": dit_names.flux_controlnet,
     "old_vae": lambda name, _: swap(name, _OLD_VAE),
     "wan_vae": lambda name, _: swap(name, _WAN_RESNET | _WAN_VAE),
     "clip": encoder_names.clip,

@@ -26,6 +26,7 @@ from server.api import uploads
 from server.api.infotext import infotext
 from server.api.problems import BadInputError
 from server.api.schemas import HiresOptions, Img2Img, SkipLayerOptions, Txt2Img, Upscale
+from server.api.steering import steer, steering_used, untagged
 from server.api.suitability import check_options, check_prompt
 from server.offers import Offer
 
@@ -39,13 +40,13 @@ class Admitted:
     settings: dict[str, Any]
 
 
-def _at_most(field: str, value: int, limit: int) -> int:
+def at_most(field: str, value: int, limit: int) -> int:
     if value > limit:
         raise BadInputError(field, f"must be at most {limit}, not {value}")
     return value
 
 
-def _choose(field: str, given: str, names: Collection[str]) -> str:
+def choose(field: str, given: str, names: Collection[str]) -> str:
     """A name, in any letter case and with or without its file's extension."""
     spellings = (given.lower(), given.lower().removesuffix(PurePath(given).suffix.lower()))
     for name in names:
@@ -73,7 +74,7 @@ def _size(
     limit, multiple = _longest_side(offer), offer.model.family.size_multiple
     given = {f"{prefix}width": width, f"{prefix}height": height}
     for field, side in given.items():
-        if _at_most(field, side or 0, limit) % multiple:
+        if at_most(field, side or 0, limit) % multiple:
             raise BadInputError(field, f"must be a multiple of {multiple}, not {side}")
     factor = width / like[0] if width else height / like[1] if height else 1
     sides = []
@@ -90,9 +91,9 @@ def _hires(options: HiresOptions, size: tuple[int, int], steps: int, offer: Offe
     scale = options.scale or 2
     return Hires(
         *_size(options.width, options.height, (size[0] * scale, size[1] * scale), offer, "hires."),
-        steps=_at_most("hires.steps", options.steps or steps, offer.settings.max_steps),
+        steps=at_most("hires.steps", options.steps or steps, offer.settings.max_steps),
         strength=options.strength,
-        upscaler=_choose(
+        upscaler=choose(
             "hires.upscaler", options.upscaler, [*LATENT_UPSCALERS, *_upscalers(offer)]
         ),
     )
@@ -107,22 +108,23 @@ def _skip_layers(options: SkipLayerOptions | None) -> SkipLayers | None:
 def _drawing(request: Txt2Img, offer: Offer, source: Image.Image | None) -> Drawing:
     model, limits, defaults = offer.model, offer.settings, offer.model.defaults
     if request.model is not None:
-        _choose("model", request.model, [model.name])
+        choose("model", request.model, [model.name])
     sampler = request.sampler or defaults.sampler
     check_options(request, sampler, model)
-    check_prompt("prompt", request.prompt, offer)
+    prompt, loras = untagged(request)
+    check_prompt("prompt", prompt, offer)
     check_prompt("negative_prompt", request.negative_prompt, offer)
     if source is None:
         usual = min(model.default_size, _longest_side(offer))
         size = _size(request.width or usual, request.height or usual, (1, 1), offer)
     else:
         size = _size(request.width, request.height, source.size, offer)
-    steps = _at_most(
+    steps = at_most(
         "steps", request.steps or min(defaults.steps, limits.max_steps), limits.max_steps
     )
     clip_skip = max(request.clip_skip or 1, model.family.clip_skip)
-    return Drawing(
-        prompt=request.prompt,
+    task = Drawing(
+        prompt=prompt,
         negative_prompt=request.negative_prompt,
         width=size[0],
         height=size[1],
@@ -135,11 +137,12 @@ def _drawing(request: Txt2Img, offer: Offer, source: Image.Image | None) -> Draw
         flow_shift=request.flow_shift,
         slg=_skip_layers(request.slg),
         seed=secrets.randbits(32) if request.seed == -1 else request.seed,
-        clip_skip=_at_most("clip_skip", clip_skip, model.max_clip_skip),
+        clip_skip=at_most("clip_skip", clip_skip, model.max_clip_skip),
         rng=request.rng,
         vae_tiling=request.vae_tiling,
         hires=_hires(request.hires, size, steps, offer) if request.hires else None,
     )
+    return steer(task, request, loras, offer)
 
 
 def _redrawing(request: Img2Img, offer: Offer) -> Drawing:
@@ -157,7 +160,7 @@ def _redrawing(request: Img2Img, offer: Offer) -> Drawing:
 
 
 def admit_drawing(request: Txt2Img, offer: Offer, file_format: Format) -> Admitted:
-    _at_most("count", request.count, offer.settings.max_count)
+    at_most("count", request.count, offer.settings.max_count)
     first = (
         _redrawing(request, offer)
         if isinstance(request, Img2Img)
@@ -176,6 +179,7 @@ def admit_drawing(request: Txt2Img, offer: Offer, file_format: Format) -> Admitt
         if f.name in type(request).model_fields
     }
     used |= {"image": None, "mask": None, "hires": first.hires and asdict(first.hires)}
+    used |= steering_used(first)
     used["slg"] = first.slg and asdict(first.slg)
     used |= {"model": offer.model.name, "count": request.count, "format": file_format}
     used["quality"] = request.quality
@@ -184,7 +188,7 @@ def admit_drawing(request: Txt2Img, offer: Offer, file_format: Format) -> Admitt
 
 def admit_upscaling(request: Upscale, offer: Offer, file_format: Format) -> Admitted:
     names, megapixels = _upscalers(offer), offer.settings.max_megapixels
-    name = _choose("upscaler", request.upscaler or names[0], names)
+    name = choose("upscaler", request.upscaler or names[0], names)
     model_scale = offer.upscaler.scale if offer.upscaler and name != LANCZOS else None
     scale = request.scale or model_scale or _LANCZOS_SCALE
     source = uploads.open_picture(request.image, megapixels)

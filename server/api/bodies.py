@@ -11,12 +11,20 @@ from pydantic_core import ErrorDetails
 from starlette.datastructures import UploadFile
 from starlette.types import Message
 
+from server.api import schemas
 from server.api.problems import BadInputError, FieldError
-from server.api.schemas import Body, HiresOptions
+from server.api.schemas import Body
 
 B = TypeVar("B", bound=Body)
 
-_FILES, _NESTED = ("image", "mask"), ("hires", "loras")
+_FILES = ("image", "mask", "control_image", "photos")
+_NESTED = {
+    "hires": schemas.HiresOptions,
+    "slg": schemas.SkipLayerOptions,
+    "loras": schemas.LoraOptions,
+    "controlnets": schemas.ControlOptions,
+    "photomaker": schemas.PhotoMakerOptions,
+}
 _ERRORS_SHOWN = 10
 
 
@@ -39,9 +47,9 @@ def _limited(request: Request, megabytes: int) -> Request:
 
 async def _read_form(request: Request, megabytes: int) -> dict[str, Any]:
     fields: dict[str, Any] = {}
-    async with request.form(max_files=16, max_fields=64, max_part_size=megabytes * 2**20) as form:
+    async with request.form(max_files=24, max_fields=64, max_part_size=megabytes * 2**20) as form:
         for name, part in form.multi_items():
-            if name in fields:
+            if name in fields and name != "photos":
                 raise BadInputError(name, "must be given once")
             value = await part.read() if isinstance(part, UploadFile) else part
             if isinstance(value, bytes) and name not in _FILES:
@@ -49,19 +57,19 @@ async def _read_form(request: Request, megabytes: int) -> dict[str, Any]:
                     value = value.decode("utf-8-sig")
                 except UnicodeDecodeError:
                     raise BadInputError(
-                        name, "must be UTF-8 text; files are image and mask"
+                        name, "must be UTF-8 text; files are " + ", ".join(_FILES)
                     ) from None
             if name in _NESTED:
                 with suppress(ValueError, RecursionError):  # validation names what it should be
                     value = json.loads(value)
-            fields[name] = value
+            fields[name] = [*fields.get(name, []), value] if name == "photos" else value
     return fields
 
 
 def _field_error(error: ErrorDetails, schema: type[Body]) -> FieldError:
     message = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if error["type"] == "extra_forbidden":
-        owner = HiresOptions if len(error["loc"]) > 1 else schema
+        owner = _NESTED[str(error["loc"][0])] if len(error["loc"]) > 1 else schema
         message = f"unknown field; allowed are {', '.join(owner.model_fields)}"
     elif error["type"] == "model_type":
         message = "must be a JSON object"

@@ -1,10 +1,11 @@
 """A picture's settings, as the text that A1111 stores and many programs read."""
 
 import json
+from collections.abc import Mapping
 
 from pipelines.catalog.parts import Model
 from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS
-from pipelines.catalog.tasks import Drawing
+from pipelines.catalog.tasks import Drawing, Filming, Lora
 from server import VERSION
 
 _UPSCALER_LABELS = {
@@ -18,6 +19,17 @@ _UPSCALER_LABELS = {
 def _quoted(value: object) -> str:
     text = str(value).encode(errors="replace").decode()  # a file's name need not be UTF-8
     return json.dumps(text, ensure_ascii=False) if any(mark in text for mark in ",:\n") else text
+
+
+def _tag(lora: Lora) -> str:
+    weights = dict.fromkeys(f"{weight:.15g}" for weight in (lora.text_weight, lora.weight))
+    return f"<lora:{lora.file.name.encode(errors='replace').decode()}:{':'.join(weights)}>"
+
+
+def _last_line(pairs: Mapping[str, object], model: Model) -> str:
+    # As in stable-diffusion.cpp, each text encoder has a TE of its own.
+    listed = (*pairs.items(), *model.part_names, ("Version", f"latentd {VERSION}"))
+    return ", ".join(f"{k}: {_quoted(v)}" for k, v in listed if v is not None)
 
 
 def infotext(task: Drawing, model: Model) -> str:
@@ -51,9 +63,35 @@ def infotext(task: Drawing, model: Model) -> str:
             "Skip layer start": slg.start,
             "Skip layer end": slg.end,
         }
-    pairs["VAE tiling"] = task.vae_tiling or None
-    # As in stable-diffusion.cpp, each text encoder has a TE of its own.
-    listed = (*pairs.items(), *model.part_names, ("Version", f"latentd {VERSION}"))
-    settings = ", ".join(f"{k}: {_quoted(v)}" for k, v in listed if v is not None)
+    for index, control in enumerate(task.controls):
+        pairs[f"ControlNet {index}"] = (
+            f"Module: {'canny' if control.canny else 'none'}, Model: {control.file.name}, "
+            f"Weight: {control.strength}, Guidance Start: {control.start}, "
+            f"Guidance End: {control.end}"
+        )
+    pairs |= {
+        "PhotoMaker": task.identity and task.identity.file.name,
+        "VAE Decoder": task.decoder and task.decoder.name,
+        "VAE tiling": task.vae_tiling or None,
+    }
     negative = [f"Negative prompt: {task.negative_prompt}"] if task.negative_prompt else []
-    return "\n".join([task.prompt, *negative, settings])
+    prompt = " ".join([task.prompt, *map(_tag, task.loras)])
+    return "\n".join([prompt, *negative, _last_line(pairs, model)])
+
+
+def video_infotext(task: Filming, model: Model) -> str:
+    pairs = {
+        "Steps": task.steps,
+        "Sampler": SAMPLERS[task.sampler].label,
+        "CFG scale": f"{task.cfg_scale:.15g}",
+        "Min CFG scale": f"{task.min_cfg_scale:.15g}",
+        "Seed": task.seed,
+        "Size": f"{task.width}x{task.height}",
+        "Model": model.name,
+        "Frames": task.frames,
+        "FPS": task.fps,
+        "Motion": task.motion,
+        "Augmentation": task.augmentation,
+        "RNG": "NV" if task.rng == "cuda" else "CPU",
+    }
+    return _last_line(pairs, model)

@@ -7,9 +7,9 @@ from PIL import Image
 
 from pipelines.catalog.compression import compress
 from pipelines.catalog.tasks import Output
-from server.api import problems
-from server.api.replies import MEDIA_TYPES
-from server.api.schemas import Body, Img2Img, Reply, Txt2Img, Upscale
+from server.api import events, problems
+from server.api.replies import media_types
+from server.api.schemas import Body, Img2Img, Img2Vid, Reply, Txt2Img, Upscale
 
 _ERRORS = {
     400: "The body is not JSON or multipart",
@@ -46,6 +46,7 @@ _EXAMPLES: dict[type[Body], dict[str, dict[str, Any]]] = {
         "Redraw": {"prompt": "a red square", "image": _IMAGE, "strength": 0.9},
         "Inpaint": {"prompt": "a red circle", "image": _IMAGE, "mask": _MASK, "strength": 1},
     },
+    Img2Vid: {"Plain": {"image": _IMAGE}, "Short": {"image": _IMAGE, "frames": 14, "motion": 60}},
     Upscale: {"Plain": {"image": _IMAGE}, "Twice": {"image": _IMAGE, "repeats": 2}},
 }
 
@@ -71,7 +72,7 @@ def describe(body: type[Body]) -> dict[str, Any]:
     schema = _self_contained(body.model_json_schema())
     examples = {name: {"value": value} for name, value in _EXAMPLES[body].items()}
     file = {"type": "string", "format": "binary"}
-    files = {name: file for name in ("image", "mask") if name in body.model_fields}
+    files = {name: file for name in ("image", "mask", "control_image") if name in body.model_fields}
     content = {
         "application/json": {"schema": schema, "examples": examples},
         "multipart/form-data": {"schema": schema | {"properties": schema["properties"] | files}},
@@ -83,7 +84,9 @@ def describe(body: type[Body]) -> dict[str, Any]:
     }
     responses[200] = {
         "description": "JSON, or the bare picture (its seed in X-Seed) if Accept names its type",
-        "content": {media_type: {"schema": file} for media_type in MEDIA_TYPES},
+        "content": {
+            media_type: {"schema": file} for media_type in (*media_types(body), events.MEDIA_TYPE)
+        },
     }
     return {
         "response_model": Reply,

@@ -38,6 +38,8 @@ class BadInputError(Exception):
 def problem_response(error: Exception) -> Response:
     errors, cause = None, None
     headers: Mapping[str, str] | None = None
+    if isinstance(error, JobError) and error.field:
+        error = BadInputError(error.field, str(error))
     match error:
         case BadInputError():
             status, detail, errors = error.status, str(error), error.errors

@@ -2,20 +2,31 @@
 
 import base64
 import json
+from collections.abc import Collection
 from contextlib import suppress
+from typing import Literal
 
 from fastapi import Response
 
-from pipelines.catalog.tasks import Drawing, Format
+from pipelines.catalog.tasks import Format, Upscaling
+from server.api import events
 from server.api.admission import Admitted
 from server.api.problems import BadInputError
-from server.api.schemas import ImageReply, PictureRequest, Reply, Txt2Img
+from server.api.schemas import Body, ImageReply, Img2Vid, MediaRequest, Reply, Txt2Img
 from server.pool.jobs import Result
 
-MEDIA_TYPES: dict[str, Format] = {"image/png": "png", "image/jpeg": "jpeg", "image/webp": "webp"}
+_PICTURES: dict[str, Format] = {"image/png": "png", "image/jpeg": "jpeg", "image/webp": "webp"}
+_VIDEOS: dict[str, Format] = {"video/mp4": "mp4", "image/webp": "webp"}
+_JSON = ("application/json", "*/*")
+
+Manner = Literal["json", "bare", "events"]
 
 
-def _accepted(header: str) -> list[str]:
+def media_types(schema: type[Body]) -> dict[str, Format]:
+    return _VIDEOS if schema is Img2Vid else _PICTURES
+
+
+def _accepted(header: str, known: Collection[str]) -> list[str]:
     """The types that we can send, most wanted first."""
     weights = {}
     for item in header.lower().split(","):
@@ -24,28 +35,37 @@ def _accepted(header: str) -> list[str]:
         for option in options:
             with suppress(ValueError):
                 weights[media_type] = float(option.removeprefix("q="))
-    known = (*MEDIA_TYPES, "image/*", "application/json", "*/*")
     return sorted((t for t in weights if t in known and weights[t] > 0), key=lambda t: -weights[t])
 
 
-def negotiate(accept: str, request: PictureRequest) -> tuple[Format, bool]:
-    """The file format, and whether to send the file bare."""
-    accepted = _accepted(accept)
-    if not accepted or not accepted[0].startswith("image/"):
-        return request.format or "png", False
+def negotiate(accept: str, request: MediaRequest) -> tuple[Format, Manner]:
+    """The file format, and how to send it."""
+    files = media_types(type(request))
+    ranges = {f"{name.partition('/')[0]}/*": files[name] for name in reversed(files)}
+    accepted = _accepted(accept, (*files, *ranges, *_JSON, events.MEDIA_TYPE)) or ["*/*"]
+    streams = accepted[0] == events.MEDIA_TYPE
+    if isinstance(request, Txt2Img) and request.previews and not streams:
+        raise BadInputError("previews", f"needs the header Accept: {events.MEDIA_TYPE}")
+    if streams or accepted[0] in _JSON:
+        return request.format or next(iter(files.values())), "events" if streams else "json"
     if isinstance(request, Txt2Img) and request.count > 1:
         raise BadInputError("count", "must be 1 when Accept asks for a bare picture")
-    chosen = request.format or MEDIA_TYPES.get(accepted[0], "png")
-    if not {f"image/{chosen}", "image/*", "*/*"} & set(accepted):
+    chosen = request.format or (files | ranges)[accepted[0]]
+    media_type = _media_type(chosen)
+    if not {media_type, f"{media_type.partition('/')[0]}/*", "*/*"} & set(accepted):
         raise BadInputError("format", f"must agree with Accept, which asks for {accepted[0]}")
-    return chosen, True
+    return chosen, "bare"
+
+
+def _media_type(file_format: Format) -> str:
+    return f"{'video' if file_format == 'mp4' else 'image'}/{file_format}"
 
 
 def reply(admitted: Admitted, results: list[Result], seconds: float, *, bare: bool) -> Response:
-    seeds = [task.seed if isinstance(task, Drawing) else None for task in admitted.tasks]
+    seeds = [None if isinstance(task, Upscaling) else task.seed for task in admitted.tasks]
     if bare:
         headers = {} if seeds[0] is None else {"X-Seed": str(seeds[0])}
-        media_type = f"image/{admitted.tasks[0].output.format}"
+        media_type = _media_type(admitted.tasks[0].output.format)
         return Response(results[0].picture.data, headers=headers, media_type=media_type)
     pictures = [result.picture for result in results]
     images = [

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
 
 from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS, sampler_name, scheduler_name
-from pipelines.catalog.tasks import Format, Rng
+from pipelines.catalog.tasks import Rng
 
 MAX_PROMPT_CHARACTERS = 50_000
 
@@ -39,8 +39,12 @@ Upload = Annotated[
     WithJsonSchema({"type": "string", "contentEncoding": "base64"}),
 ]
 Side = Annotated[int, Field(ge=8, multiple_of=8)]
+Threshold = Annotated[int, Field(ge=0, le=2040)]
+Seed = Annotated[int, Field(ge=-1, le=2**63 - 1)]
 Prompt = Annotated[str, Field(max_length=MAX_PROMPT_CHARACTERS)]
-FormatName = Annotated[Format, _spelt(lambda name: name.lower().replace("jpg", "jpeg"))]
+FormatName = Annotated[
+    Literal["png", "jpeg", "webp"], _spelt(lambda name: name.lower().replace("jpg", "jpeg"))
+]
 
 
 class Body(BaseModel):
@@ -77,6 +81,28 @@ class SkipLayerOptions(Body):
     end: float = Field(0.2, ge=0, le=1)
 
 
+class LoraOptions(Body):
+    name: str = Field(description="As GET /adapters lists it.")
+    weight: float = Field(1, ge=-100, le=100)
+    text_weight: float | None = Field(None, ge=-100, le=100, description="Default: the weight.")
+
+
+class ControlOptions(Body):
+    name: str | None = Field(None, description="Default: the only one.")
+    image: Upload | None = Field(None, description="Default: control_image, else img2img's image.")
+    preprocessor: Literal["none", "canny"] = "none"
+    thresholds: tuple[Threshold, Threshold] = Field((100, 200), description="For Canny.")
+    strength: float = Field(1, ge=0, le=10)
+    start: float = Field(0, ge=0, le=1, description="As a fraction of the steps.")
+    end: float = Field(1, ge=0, le=1)
+    mode: int | None = Field(None, ge=0, description="For a union ControlNet.")
+
+
+class PhotoMakerOptions(Body):
+    name: str | None = Field(None, description="Default: the only one.")
+    start: float = Field(0.2, ge=0, le=1, description="Steps up to here see the prompt alone.")
+
+
 def _switch(given: Any) -> Any:
     return ({} if given else None) if isinstance(given, bool) else given
 
@@ -100,13 +126,19 @@ class Txt2Img(PictureRequest):
     eta: float | None = Field(None, ge=0, le=1, description="How much noise the sampler adds.")
     flow_shift: float | None = Field(None, ge=0.1, le=100, description="Default: the model's.")
     slg: Annotated[SkipLayerOptions | None, BeforeValidator(_switch)] = None
-    seed: int = Field(-1, ge=-1, le=2**63 - 1, description="-1 is random. Image i uses seed + i.")
+    seed: Seed = Field(-1, description="-1 is random. Image i uses seed + i.")
     count: int = Field(1, ge=1)
     clip_skip: int | None = Field(None, ge=1, description="The CLIP layer, counted from the end.")
     rng: Rng = Field("cuda", description="Whose noise to reproduce. Both work on any device.")
     vae_tiling: bool = False
     hires: Annotated[HiresOptions | None, BeforeValidator(_switch)] = None
-    loras: list[Any] = Field([], description="LoRAs are not supported, so it must be empty.")
+    loras: list[LoraOptions] = Field([], description="Or as <lora:name:0.8> in the prompt.")
+    controlnets: list[ControlOptions] = []
+    control_image: Upload | None = Field(None, description="For ControlNets without their own.")
+    photos: list[Upload] = Field([], max_length=16, description="Of one person, for PhotoMaker.")
+    photomaker: PhotoMakerOptions | None = None
+    decoder: str = Field("vae", description="vae, tiny, or a tiny decoder's name.")
+    previews: int = Field(0, ge=0, description="Steps between previews, in an event stream.")
 
 
 class Img2Img(Txt2Img):
@@ -123,6 +155,33 @@ class Upscale(PictureRequest):
     scale: float | None = Field(
         None, gt=0, le=16, description="Of each repeat. Default: the model's, or 4 for Lanczos."
     )
+
+
+class Img2Vid(Body):
+    image: Upload
+    model: str | None = Field(None, description="The loaded model's name, as /devices shows it.")
+    width: Annotated[Side, Field(ge=64)] | None = Field(
+        None, description="Default: 1024, or 576 upright."
+    )
+    height: Annotated[Side, Field(ge=64)] | None = None
+    frames: int | None = Field(None, ge=2, description="Default: the model's, else 25.")
+    fps: int = Field(7, ge=1, le=60)
+    motion: int = Field(127, ge=0, le=1023, description="The motion bucket: more moves more.")
+    augmentation: float = Field(
+        0.02, ge=0, le=10, description="Noise that is added to the picture."
+    )
+    steps: int | None = Field(None, ge=1, description="Default 25.")
+    min_cfg_scale: float = Field(1, ge=0, le=100, description="At the first frame.")
+    cfg_scale: float | None = Field(None, ge=0, le=100, description="At the last. Default 3.")
+    sampler: SamplerName = "euler"
+    seed: Seed = -1
+    rng: Rng = "cuda"
+    decode_frames: int = Field(8, ge=1, description="How many are decoded together.")
+    format: Annotated[Literal["mp4", "webp"], _spelt(str.lower)] | None = None
+    quality: int = Field(90, ge=1, le=100)
+
+
+MediaRequest = PictureRequest | Img2Vid
 
 
 class ImageReply(BaseModel):

@@ -1,5 +1,8 @@
 """The routes that say how the server is: probes, metrics and devices."""
 
+import asyncio
+import json
+
 from fastapi import APIRouter, HTTPException, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field
@@ -99,6 +102,14 @@ async def devices(request: Request) -> Status:
         workers=workers,
         upscaler=upscaler.name if upscaler else None,
     )
+
+
+@router.get("/adapters")
+async def adapters(request: Request) -> Response:
+    """The LoRAs, embeddings, ControlNets, decoders and PhotoMakers that requests may name."""
+    libraries = (await _service(request).offer()).libraries.items()
+    names = await asyncio.to_thread(lambda: {k: [f.name for f in v.files()] for k, v in libraries})
+    return Response(json.dumps(names), media_type="application/json")  # a name need not be UTF-8
 
 
 @router.get("/healthz")

@@ -1,7 +1,5 @@
 """Refuses prompts and options that the model on offer cannot honour."""
 
-import re
-
 from pipelines.catalog import prompts, sentences
 from pipelines.catalog.families import Flow
 from pipelines.catalog.parts import Model
@@ -15,8 +13,6 @@ _MAX_WEIGHT = 100
 
 
 def check_prompt(field: str, prompt: str, offer: Offer) -> None:
-    if re.search(r"<(lora|lyco):[^<>]+>", prompt):
-        raise BadInputError(field, "must not hold a <lora:...> tag: LoRAs are not supported")
     model, most = offer.model, offer.settings.max_prompt_chunks
     literal = model.tokenizer_kind == "qwen"
     if not literal and not all(abs(each.weight) <= _MAX_WEIGHT for each in prompts.parse(prompt)):
@@ -40,8 +36,8 @@ def _check_slg(slg: SkipLayerOptions, model: Model) -> None:
 
 def check_options(request: Txt2Img, sampler: str, model: Model) -> None:
     family = model.family
-    if request.loras:
-        raise BadInputError("loras", "must be empty: LoRAs are not supported")
+    if family.video:
+        raise BadInputError("model", f"is {family.label}, which only /img2vid can use")
     if request.guidance is not None and model.defaults.guidance is None:
         raise BadInputError("guidance", "is for models with distilled guidance; use cfg_scale")
     if request.eta is not None and SAMPLERS[sampler].eta is None:

@@ -42,9 +42,9 @@ def _plain(picture: Image.Image) -> Image.Image:
     return picture.convert("RGBA" if picture.has_transparency_data else "RGB")
 
 
-def open_picture(data: bytes, megapixels: int) -> Image.Image:
+def open_picture(data: bytes, megapixels: int, field: str = "image") -> Image.Image:
     """RGB, or RGBA where the file has transparency."""
-    picture = _decode(data, "image", megapixels)
+    picture = _decode(data, field, megapixels)
     if (profile := picture.info.get("icc_profile")) and picture.mode in ("RGB", "RGBA", "CMYK"):
         with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
             mode = "RGB" if picture.mode == "CMYK" else picture.mode

@@ -2,10 +2,13 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from pipelines.catalog.tasks import Picture, Task
+from pipelines.catalog.tasks import Picture, Progress, Task
 from server.pool.messages import Cause
+
+Listener = Callable[[int, Progress], None]  # with the task's place in its request
 
 
 class QueueFullError(Exception):
@@ -13,9 +16,9 @@ class QueueFullError(Exception):
 
 
 class JobError(Exception):
-    def __init__(self, cause: Cause, message: str) -> None:
+    def __init__(self, cause: Cause, message: str, field: str = "") -> None:
         super().__init__(message)
-        self.cause = cause
+        self.cause, self.field = cause, field
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Job:
     id: int
     task: Task
     outcome: asyncio.Future[Result]
+    watcher: Callable[[Progress], None] | None = None
     queued_at: float = field(default_factory=time.monotonic)
     waited: float = 0.0
     crashes: int = 0
@@ -40,6 +44,6 @@ class Job:
         """After a crash nobody knows which job caused it, so each is retried by itself."""
         return self.crashes > 0
 
-    def fail(self, cause: Cause, message: str) -> None:
+    def fail(self, cause: Cause, message: str, field: str = "") -> None:
         if not self.outcome.done():
-            self.outcome.set_exception(JobError(cause, message))
+            self.outcome.set_exception(JobError(cause, message, field))

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from devices.device import PrecisionName
+from devices.device import LoraMode, PrecisionName
 from pipelines.catalog.parts import Model, Prediction, Upscaler
-from pipelines.catalog.tasks import Picture, Task
+from pipelines.catalog.tasks import Caches, Picture, Progress, Task
 from server.pool.plans import WorkerPlan
 
-Cause = Literal["not_finite", "out_of_memory", "internal", "crashed", "unavailable"]
+Cause = Literal["bad_input", "not_finite", "out_of_memory", "internal", "crashed", "unavailable"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Assignment:
     upscaler: Upscaler | None
     precision: PrecisionName
     tuned: bool
+    lora_mode: LoraMode
+    caches: Caches
     max_native_size: int | None
     log_level: str
 
@@ -26,6 +28,7 @@ class Assignment:
 class Start:
     job: int
     task: Task
+    watched: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,12 @@ class Passed:
 
 
 @dataclass(frozen=True)
+class Progressed:
+    job: int
+    progress: Progress
+
+
+@dataclass(frozen=True)
 class Finished:
     job: int
     picture: Picture
@@ -70,7 +79,8 @@ class Failed:
     job: int
     cause: Cause
     message: str
+    field: str = ""  # of the request, for bad input
 
 
 Order = Start | Cancel
-Report = Ready | CannotLoad | Tuning | Passed | Finished | Failed
+Report = Ready | CannotLoad | Tuning | Passed | Progressed | Finished | Failed

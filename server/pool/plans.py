@@ -6,7 +6,7 @@ from typing import Any
 
 from devices.device import Device, Inventory
 from pipelines.catalog.parts import Model, Upscaler, text_encoder_names
-from pipelines.catalog.sizes import model_needs
+from pipelines.catalog.sizes import Needs, model_needs
 from server.placement import EVERY_DEVICE, Placement, Weights, WorkerSettings
 from server.pool.fitting import DoesNotFitError, Fit, Seat, Wish, cost, fit
 from server.settings import Settings, StartupError
@@ -43,10 +43,10 @@ def _fraction(budget: int, own: int, everyones: list[int]) -> float:
 
 class _Planner:
     def __init__(
-        self, settings: Settings, inventory: Inventory, model: Model, upscaler: Upscaler | None
+        self, settings: Settings, inventory: Inventory, model: Model, needs: dict[str, Needs]
     ) -> None:
         self.settings, self.inventory, self.model = settings, inventory, model
-        self.needs, self.cpu = model_needs(model, upscaler), inventory.find("cpu")
+        self.needs, self.cpu = needs, inventory.find("cpu")
         named = dict(settings.max_memory.root)
         general = named.pop(EVERY_DEVICE, None)
         self.limits = {device: int(general) for device in inventory.devices if general}
@@ -61,7 +61,7 @@ class _Planner:
                 raise StartupError(
                     f"text_encoders lists {len(listed)} {what}, but the model has {len(encoders)}"
                 )
-            values |= zip(encoders, listed, strict=True)
+            values = dict(zip(encoders, listed, strict=True)) | values
         return values
 
     def placed(self, placement: Placement) -> dict[str, tuple[Device, ...]]:
@@ -162,10 +162,15 @@ def _worker(cards: list[Device]) -> WorkerSettings:
 
 
 def plan_workers(
-    settings: Settings, inventory: Inventory, model: Model, upscaler: Upscaler | None, threads: int
+    settings: Settings,
+    inventory: Inventory,
+    model: Model,
+    upscaler: Upscaler | None,
+    threads: int,
+    later: dict[str, Needs] | None = None,
 ) -> list[WorkerPlan]:
-    """A pure function. At least one of the workers fits."""
-    planner = _Planner(settings, inventory, model, upscaler)
+    """A pure function. At least one of the workers fits. `later` is what requests will load."""
+    planner = _Planner(settings, inventory, model, model_needs(model, upscaler) | (later or {}))
     named = [WorkerSettings(device=name) for name in settings.device] or settings.workers
     plans = planner.plan(named or planner.default_workers(), threads)
     if all(plan.problem for plan in plans) and not named and plans[0].device != planner.cpu:

@@ -9,7 +9,7 @@ from functools import partial
 
 from pipelines.catalog.tasks import Task
 from server.metrics import Metrics
-from server.pool.jobs import Job, JobError, QueueFullError, Result
+from server.pool.jobs import Job, JobError, Listener, QueueFullError, Result
 from server.pool.messages import Assignment
 from server.pool.scheduling import pick_worker
 from server.pool.supervisor import Worker
@@ -58,11 +58,16 @@ class Pool:
         if len(self.queue) >= self._max_queue:
             raise QueueFullError
 
-    def submit(self, tasks: Sequence[Task]) -> list[asyncio.Future[Result]]:
+    def submit(
+        self, tasks: Sequence[Task], listener: Listener | None = None
+    ) -> list[asyncio.Future[Result]]:
         """All of a request's pictures are admitted, or none."""
         self.require_room()
         loop = asyncio.get_running_loop()
-        jobs = [Job(next(self._ids), task, loop.create_future()) for task in tasks]
+        jobs = [
+            Job(next(self._ids), task, loop.create_future(), listener and partial(listener, index))
+            for index, task in enumerate(tasks)
+        ]
         for job in jobs:
             job.outcome.add_done_callback(partial(self._ended, job))
         self.queue += jobs

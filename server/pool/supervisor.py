@@ -40,7 +40,7 @@ class Worker:
     def start(self, job: Job) -> None:
         assert self.child is not None
         self.jobs[job.id] = job
-        self.child.send(messages.Start(job.id, job.task))
+        self.child.send(messages.Start(job.id, job.task, job.watcher is not None))
 
     def release(self, job: Job) -> None:
         if self.jobs.pop(job.id, None) and self.child is not None:
@@ -93,7 +93,10 @@ class Worker:
                 case messages.Finished(job_id, picture, timings):
                     if (job := self.jobs.pop(job_id, None)) and not job.outcome.done():
                         job.outcome.set_result(Result(picture, {"queue": job.waited} | timings))
-                case messages.Failed(job_id, cause, message):
+                case messages.Progressed(job_id, progress):
+                    if (job := self.jobs.get(job_id)) and job.watcher:
+                        job.watcher(progress)
+                case messages.Failed(job_id, cause, message, field):
                     if job := self.jobs.pop(job_id, None):
-                        job.fail(cause, message)
+                        job.fail(cause, message, field)
         return None

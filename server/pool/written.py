@@ -13,7 +13,8 @@ def _table(heading: str, values: dict[str, list[str]]) -> Iterator[str]:
     encoders = [value[0] for name, value in values.items() if name.startswith("text_encoder")]
     others = {name: value for name, value in values.items() if not name.startswith("text_encoder")}
     for name, listed in ({"text_encoders": encoders} | others).items():
-        yield f"{name} = {json.dumps(listed if len(set(listed)) > 1 else listed[0])}"
+        if listed:
+            yield f"{name} = {json.dumps(listed if len(set(listed)) > 1 else listed[0])}"
 
 
 def as_toml(plans: Sequence[WorkerPlan], settings: Settings) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from pipelines.catalog.configs import dits, unets
+from pipelines.catalog.configs import dits, unets, videos
 from pipelines.catalog.errors import ModelError
 from pipelines.catalog.families import Family
 from pipelines.catalog.parts import Config, Part
@@ -13,14 +13,17 @@ from pipelines.catalog.stored import Header
 PREFIXES = ("model.diffusion_model.", "diffusion_model.", "unet.", "transformer.")
 
 # These share most of their names with something that we run, so they are looked for first.
+_COMPANIONS = {
+    r"fuse_module\.": "PhotoMaker, which goes with --photomaker",
+    r"lora[._](down|A)|hada_w1|lokr_w1": "a LoRA, which goes in --lora-dir",
+    r"input_hint_block|controlnet_": "a ControlNet, which goes with --controlnet",
+    r"^((taesd_)?decoder\.(layers\.)?)?\d+\.conv\.0\.": "TAESD, which goes with --taesd",
+    r"^(emb_params|\*|clip_[lg])$": "a textual inversion, which goes in --embeddings-dir",
+}
 _UNSUPPORTED = {
-    r"lora[._](down|A)|hada_w1|lokr_w1": "a LoRA",
-    r"input_hint_block|controlnet_": "a ControlNet",
-    r"time_stack\.|temporal_transformer_blocks": "Stable Video Diffusion",
     r"^patch_embedding\.": "a Wan video model",
     r"^(blocks\.0\.attn\.q\.|spiece_model)": "Wan's umT5 text encoder",
     r"^decoder\.upsamples\.0\.upsamples\.": "the VAE of Wan 2.2",
-    r"^(decoder\.layers\.)?\d+\.conv\.0\.weight": "a tiny autoencoder (TAESD)",
     r"^double_stream_modulation": "FLUX.2",
     r"^nerf_blocks\.": "Chroma Radiance",
     r"token_refiner\.": "a Hunyuan model",
@@ -29,6 +32,7 @@ _UNSUPPORTED = {
     r"^siglip_embedder\.": "Z-Image Omni",
 }
 _READERS: dict[str, Callable[[Header], tuple[Family, Part]]] = {
+    r"^(input|down)_blocks\..*\.time_mixer\.": videos.unet,
     r"^(input_blocks|down_blocks)\.": unets.unet,
     r"^(double_blocks|single_transformer_blocks)\.": dits.flux,
     r"^(joint_blocks|transformer_blocks\.0\.norm1_context)\.": dits.sd3,
@@ -38,14 +42,25 @@ _READERS: dict[str, Callable[[Header], tuple[Family, Part]]] = {
 }
 
 
-def unsupported_kind(header: Header) -> str | None:
+def _first_kind(marks: dict[str, str], header: Header) -> str | None:
     names = "\n".join(header.inside(PREFIXES).tensors)
-    kinds = (kind for mark, kind in _UNSUPPORTED.items() if re.search(mark, names, re.MULTILINE))
-    return next(kinds, None)
+    return next(
+        (kind for mark, kind in marks.items() if re.search(mark, names, re.MULTILINE)), None
+    )
+
+
+def companion_kind(header: Header) -> str | None:
+    return _first_kind(_COMPANIONS, header)
+
+
+def unsupported_kind(header: Header) -> str | None:
+    return _first_kind(_UNSUPPORTED, header)
 
 
 def denoiser(header: Header, config: Config | None = None) -> tuple[Family, Part] | None:
     """None if the tensors hold no denoiser. `config` is a diffusers folder's."""
+    if companion_kind(header):
+        return None
     if kind := unsupported_kind(header):
         raise ModelError(f"{header.path}: it looks like {kind}, which is not supported")
     header = header.inside(PREFIXES)

@@ -1,5 +1,7 @@
 """Text encoders: CLIP, T5 and Qwen, under transformers', OpenCLIP's or llama.cpp's names."""
 
+import math
+
 from pipelines.catalog.families import Encoder, EncoderKind
 from pipelines.catalog.parts import Config, Naming, Part
 from pipelines.catalog.stored import Header
@@ -15,7 +17,39 @@ def encoder_kind(header: Header) -> EncoderKind | None:
         return "t5"
     if "mlp.gate_proj." in names or header.has("blk."):
         return "qwen3" if "q_norm." in names else "qwen2"
-    return "clip" if "token_embedding.weight" in names else None
+    # SVD's checkpoint keeps the text half's vocabulary, but none of its layers.
+    if "token_embedding.weight" in names and (
+        header.has("transformer.") or "visual.proj" not in header
+    ):
+        return "clip"
+    return "vision" if "class_embedding" in names else None
+
+
+def vision(header: Header) -> Part:
+    header = header.inside(["visual."]).without(r".*\.position_ids$")
+    if "proj" in header:
+        naming: Naming = "open_clip_vision"
+        patches, positions, layer = "conv1", "positional_embedding", "transformer.resblocks."
+        widening, projection = "mlp.c_fc", header.side("proj", 1)
+    else:
+        naming, inner = "clip_vision", "vision_model."
+        patches, layer = f"{inner}embeddings.patch_embedding", f"{inner}encoder.layers."
+        positions, widening = f"{inner}embeddings.position_embedding.weight", "mlp.fc1"
+        nested = f"{inner}visual_projection.weight"  # in stable-diffusion.cpp's PhotoMaker file
+        projection = header.side(nested if nested in header else nested.removeprefix(inner))
+    width, patch = header.side(f"{patches}.weight"), header.side(f"{patches}.weight", -1)
+    huge = width == 1280  # OpenCLIP's ViT-H, where the other is OpenAI's ViT-L
+    config = {
+        "hidden_size": width,
+        "intermediate_size": header.side(f"{layer}0.{widening}.weight"),
+        "num_hidden_layers": header.count(layer),
+        "num_attention_heads": max(1, width // (80 if huge else 64)),
+        "hidden_act": "gelu" if huge or naming == "open_clip_vision" else "quick_gelu",
+        "patch_size": patch,
+        "image_size": patch * math.isqrt(header.side(positions)),
+        "projection_dim": projection,
+    }
+    return Part(config, header, naming)
 
 
 def _clip(header: Header, encoder: Encoder) -> Part:
@@ -103,13 +137,15 @@ def _qwen(header: Header, encoder: Encoder) -> Part:
 
 def text_encoder(header: Header, encoder: Encoder, config: Config | None = None) -> Part:
     """`config` is a diffusers folder's."""
-    if encoder.kind != "clip":
+    if encoder.kind not in ("clip", "vision"):
         return _t5(header) if encoder.kind == "t5" else _qwen(header, encoder)
-    part = _clip(header, encoder)
+    part = _clip(header, encoder) if encoder.kind == "clip" else vision(header)
     stated = {key: (config or {}).get(key, value) for key, value in part.config.items()}
     layers = {"num_hidden_layers": part.config["num_hidden_layers"]}
     return Part(stated | layers, part.header, part.naming)
 
 
 def text_width(part: Part) -> int:
+    if "patch_size" in part.config:
+        return int(part.config["projection_dim"])
     return int(part.config.get("d_model") or part.config["hidden_size"])

@@ -81,34 +81,46 @@ def configured_unet(header: Header, config: Config) -> tuple[Family, Part]:
     return _checked(family, Part(config, header, "same"))
 
 
-def unet(header: Header) -> tuple[Family, Part]:
-    marks = _ldm(header) if header.has("input_blocks.") else _diffusers(header)
-    channels = [header.side(f"{convolution}.weight") for convolution, _ in marks.levels]
+def _landmarks(header: Header) -> _Landmarks:
+    return _ldm(header) if header.has("input_blocks.") else _diffusers(header)
+
+
+def encoder_config(header: Header) -> Config:
+    """Of the way down and the middle, which a ControlNet has too."""
+    marks = _landmarks(header)
     depths = [header.count(f"{attention}.transformer_blocks.") for _, attention in marks.levels]
-    middle_depth = header.count(f"{marks.middle}.transformer_blocks.")
-    text_width = header.side(f"{marks.middle}.transformer_blocks.0.attn2.to_k.weight", 1)
-    linear = len(header[f"{marks.middle}.proj_in.weight"].shape) == 2
-    family = _family(header.has(marks.sizes), depths[-1] > 0, text_width, linear)
+    middle = f"{marks.middle}.transformer_blocks."
     config: Config = {
         "in_channels": header.side(f"{marks.first}.weight", 1),
-        "out_channels": header.side(f"{marks.last}.weight"),
-        "block_out_channels": channels,
+        "block_out_channels": [header.side(f"{layer}.weight") for layer, _ in marks.levels],
         "layers_per_block": marks.layers,
         "down_block_types": ["CrossAttnDownBlock2D" if d else "DownBlock2D" for d in depths],
-        "up_block_types": ["CrossAttnUpBlock2D" if d else "UpBlock2D" for d in depths[::-1]],
         # The middle block takes its depth from the last level.
-        "transformer_layers_per_block": [d or 1 for d in depths[:-1]] + [middle_depth],
-        "cross_attention_dim": text_width,
-        # Despite its name, diffusers reads this as the number of heads.
-        "attention_head_dim": [family.heads or max(1, c // _HEAD_WIDTH) for c in channels],
-        "use_linear_projection": family.heads is None,
+        "transformer_layers_per_block": [d or 1 for d in depths[:-1]] + [header.count(middle)],
+        "cross_attention_dim": header.side(f"{middle}0.attn2.to_k.weight", 1),
     }
-    if family.size_conditioned:
+    if header.has(marks.sizes):
         config |= {
             "addition_embed_type": "text_time",
             "addition_time_embed_dim": 256,
             "projection_class_embeddings_input_dim": header.side(f"{marks.sizes}.weight", 1),
         }
+    return config
+
+
+def unet(header: Header) -> tuple[Family, Part]:
+    marks, config = _landmarks(header), encoder_config(header)
+    downward, channels = config["down_block_types"], config["block_out_channels"]
+    linear = len(header[f"{marks.middle}.proj_in.weight"].shape) == 2
+    sized, deepest_attends = "addition_embed_type" in config, "CrossAttn" in downward[-1]
+    family = _family(sized, deepest_attends, config["cross_attention_dim"], linear)
+    config |= {
+        "out_channels": header.side(f"{marks.last}.weight"),
+        "up_block_types": [kind.replace("Down", "Up") for kind in downward[::-1]],
+        # Despite its name, diffusers reads this as the number of heads.
+        "attention_head_dim": [family.heads or max(1, c // _HEAD_WIDTH) for c in channels],
+        "use_linear_projection": family.heads is None,
+    }
     if header.has(marks.guidance):
         config["time_cond_proj_dim"] = header.side(f"{marks.guidance}.weight", 1)
     return _checked(family, Part(config, header, marks.naming))

@@ -1,10 +1,12 @@
 """Stable Diffusion's VAE, with 4 or 16 channels, and Wan 2.1's, which Qwen-Image uses."""
 
+from pipelines.catalog.configs.videos import with_conditioning_encoder
 from pipelines.catalog.parts import Config, Naming, Part
 from pipelines.catalog.stored import Header
 
 # A file from stable-diffusion.cpp's converter may hold both, and then the first is the one meant.
 PREFIXES = ("vae.", "first_stage_model.")
+TEMPORAL = "AutoencoderKLTemporalDecoder"  # Stable Video Diffusion's
 
 
 def is_video_vae(part: Part) -> bool:
@@ -23,7 +25,7 @@ def _video_vae(header: Header) -> Part:
 
 def vae(header: Header, config: Config | None = None) -> Part | None:
     """None if the tensors hold no VAE. `config` is a diffusers folder's."""
-    header = header.inside(PREFIXES).without(r"loss\.|model_ema\.")
+    header = with_conditioning_encoder(header).inside(PREFIXES).without(r"loss\.|model_ema\.")
     if "decoder.head.0.gamma" in header or "decoder.norm_out.gamma" in header:
         part = _video_vae(header)
         return Part(part.config | (config or {}), part.header, part.naming)
@@ -47,6 +49,9 @@ def vae(header: Header, config: Config | None = None) -> Part | None:
         "down_block_types": ["DownEncoderBlock2D"] * levels,
         "up_block_types": ["UpDecoderBlock2D"] * levels,
     }
+    if any(map(header.has, ("decoder.time_conv_out.", "decoder.conv_out.time_mix_conv."))):
+        config = config | {"_class_name": TEMPORAL}
+        naming = "svd_vae" if naming == "ldm_vae" else naming
     return Part(config, header, naming)
 
 

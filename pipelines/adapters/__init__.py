@@ -1,0 +1,1 @@
+"""LoRAs and their relatives: from a file to the changes that it makes to placed networks."""

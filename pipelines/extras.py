@@ -1,0 +1,133 @@
+"""What requests name beside the model. Each is loaded on first use, and kept while it is recent."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import diffusers
+from torch import Tensor, nn
+
+from devices.device import OutOfMemoryError
+from devices.packed import dense
+from devices.placing import Site, place
+from pipelines.adapters.loading import Loaded, load_adapter
+from pipelines.adapters.targets import Targets
+from pipelines.caching import FileCache
+from pipelines.calls import Stage
+from pipelines.catalog.configs import controlnets, extras
+from pipelines.catalog.errors import blaming
+from pipelines.catalog.folders import read_component
+from pipelines.catalog.headers import read_header
+from pipelines.catalog.parts import Config, Model, Part
+from pipelines.catalog.tasks import Caches, NamedFile
+from pipelines.networks.controlnets import FluxControl, UNetControl
+from pipelines.networks.vaes import TinyDecoder
+from pipelines.networks.vision import IdentityEncoder
+from pipelines.weights.files import Files
+from pipelines.weights.loading import build_empty, fill
+
+_BUILDING = threading.Lock()  # building on the meta device goes through a global hook
+_EMBEDDINGS_KEPT, _DECODERS_KEPT = 256, 2
+
+
+@dataclass(frozen=True)
+class ControlNet:
+    stage: Stage
+    config: Config
+
+
+@dataclass(frozen=True)
+class PhotoMaker:
+    stage: Stage
+    side: int  # of the photos that it takes
+    lora: Loaded
+
+
+class Extras:
+    def __init__(
+        self,
+        model: Model,
+        sites: Mapping[str, Sequence[Site]],
+        targets: Targets,
+        unbatched: tuple[str, ...],
+        caches: Caches,
+    ) -> None:
+        self._model, self._sites = model, sites
+        self._adapter = partial(load_adapter, targets=targets, unbatched=unbatched)
+        self.loras = FileCache(self._lora, caches.lora_bytes, lambda loaded: loaded.nbytes)
+        self.embeddings = FileCache(self._embedding, _EMBEDDINGS_KEPT)
+        self.controlnets = FileCache(self._controlnet, caches.controlnets)
+        self.decoders = FileCache(self._decoder, _DECODERS_KEPT)
+        self.photomakers = FileCache(self._photomaker, 1)
+
+    @contextmanager
+    def _room_on(self, site: Site) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if site.runtime.backend.is_out_of_memory(error):
+                raise OutOfMemoryError(f"{site.runtime.device.name} ran out of memory") from None
+            raise
+
+    def _stage(
+        self,
+        name: str,
+        site: Site,
+        part: Part,
+        build: Callable[[], nn.Module],
+        wrap: Callable[[nn.Module], nn.Module],
+        **needs: Any,
+    ) -> Stage:
+        with _BUILDING:
+            empty = build_empty(build)
+        module = wrap(fill(empty, part, Files().read))
+        compact = part.header.compact or self._model.diffusion.header.compact
+        with self._room_on(site):
+            runner = place(module, [site], compact=compact, passing=True, **needs)
+        return Stage(name, site.runtime.device.name, runner, masks_text=False)
+
+    def _lora(self, file: NamedFile) -> Loaded:
+        with blaming("loras", file):
+            return self._adapter(read_header(file.path))
+
+    def _embedding(self, file: NamedFile) -> list[Tensor]:
+        with blaming("prompt", file):
+            found = extras.embedding(read_header(file.path), self._model)
+            vectors = [dense(Files().read(each)).reshape(-1, each.shape[-1]) for each in found]
+            return [each.float().clone() for each in vectors]
+
+    def _controlnet(self, file: NamedFile) -> ControlNet:
+        family = self._model.family
+        kind = UNetControl if family.unet else FluxControl
+        with blaming("controlnets", file):
+            part = controlnets.controlnet(*read_component(file.path), self._model)
+            [site], build = self._sites["controlnet"], partial(kind.build, part.config)
+            needs = {"wide_range": family.wide_range, "exact_inputs": kind.EXACT_INPUTS}
+            return ControlNet(
+                self._stage("controlnet", site, part, build, kind, **needs), part.config
+            )
+
+    def _decoder(self, file: NamedFile) -> Stage:
+        with blaming("decoder", file):
+            part = extras.tiny_decoder(read_component(file.path)[0], self._model)
+            site = Site(self._sites["vae"][0].runtime)
+
+            def build() -> Any:
+                return diffusers.AutoencoderTiny(**part.config).decoder
+
+            return self._stage("tiny_decode", site, part, build, TinyDecoder)
+
+    def _photomaker(self, file: NamedFile) -> PhotoMaker:
+        with blaming("photomaker", file):
+            found = extras.photomaker(read_header(file.path), self._model)
+            [site], part, lora = (
+                self._sites["clip_vision"],
+                found.encoder,
+                self._adapter(found.lora),
+            )
+            build = partial(IdentityEncoder, **part.config)
+            stage = self._stage("clip_vision", site, part, build, lambda network: network)
+            return PhotoMaker(stage, part.config["image_size"], lora)

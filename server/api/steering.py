@@ -1,0 +1,192 @@
+"""Finds the files that a request names, and checks by their headers that they suit the model."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pipelines.catalog import prompts
+from pipelines.catalog.compression import flattened
+from pipelines.catalog.configs import controlnets, extras
+from pipelines.catalog.errors import AdapterError, blaming
+from pipelines.catalog.folders import read_component
+from pipelines.catalog.tasks import Control, Drawing, Identity, Lora, NamedFile, Pixels
+from server.api import uploads
+from server.api.problems import BadInputError
+from server.api.schemas import ControlOptions, LoraOptions, PhotoMakerOptions, Txt2Img
+from server.offers import Offer
+
+_TAG = re.compile(r"\s?<(?:lora|lyco):([^<>]*)>", re.IGNORECASE)
+_MOST_WEIGHT = 100
+_PHOTO_SIDE = 1024  # more than the encoder takes, and little enough to send to a worker
+# Tiny decoders of one shape can only be told apart by what their makers call them.
+_TINY_NAMES = {"sd1": "taesd", "sd2": "taesd", "pixart_alpha": "taesd", "sd3": "taesd3"}
+
+
+@contextmanager
+def _field(field: str) -> Iterator[None]:
+    try:
+        yield
+    except AdapterError as error:
+        raise BadInputError(field, str(error)) from error
+
+
+def _tagged(tag: str) -> LoraOptions:
+    """A1111's `name:weight`, or `name:text weight:weight`, also as `te=` and `unet=`."""
+    name, *given = (piece.strip() for piece in tag.split(":"))
+    named = dict(piece.split("=", 1) for piece in given if "=" in piece)
+    values = dict(zip(("te", "unet"), (each for each in given if "=" not in each), strict=False))
+    try:
+        weights = {key: float(value) for key, value in (values | named).items()}
+        if len(weights) < len(given) or weights.keys() - {"te", "unet"}:
+            raise ValueError
+        text = weights.get("te", 1.0)
+        return LoraOptions(name=name, weight=weights.get("unet", text), text_weight=text)
+    except ValueError:
+        raise BadInputError(
+            "prompt", f"write a tag as <lora:name:0.8>, with a weight within ±{_MOST_WEIGHT}"
+        ) from None
+
+
+def untagged(request: Txt2Img) -> tuple[str, list[tuple[str, LoraOptions]]]:
+    """The prompt without its tags, and every LoRA with the field that names it."""
+    if _TAG.search(request.negative_prompt):
+        raise BadInputError("negative_prompt", "must not hold a <lora:...> tag")
+    named = [(f"loras.{i}.name", each) for i, each in enumerate(request.loras)]
+    named += [("prompt", _tagged(tag)) for tag in _TAG.findall(request.prompt)]
+    return _TAG.sub("", request.prompt), named
+
+
+def _loras(named: list[tuple[str, LoraOptions]], offer: Offer) -> tuple[Lora, ...]:
+    if len(named) > (most := offer.settings.max_loras):
+        raise BadInputError("loras", f"must be at most {most}, not {len(named)}")
+    loras = []
+    for field, options in named:
+        with _field(field):
+            text_weight = options.weight if options.text_weight is None else options.text_weight
+            loras.append(Lora(offer.loras.find(options.name), options.weight, text_weight))
+    return tuple(loras)
+
+
+def _embeddings(task: Drawing, offer: Offer) -> tuple[tuple[str, NamedFile], ...]:
+    if offer.model.family.encoders[0].kind != "clip":
+        return ()
+    files = {file.name.rpartition("/")[2].lower(): file for file in offer.embeddings.files()}
+    found = {}
+    for field in ("prompt", "negative_prompt"):
+        for word in prompts.words_in(getattr(task, field), files):
+            with _field(field), blaming(field, files[word]):
+                extras.embedding(read_component(files[word].path)[0], offer.model)
+            found[word] = files[word]
+    return tuple(found.items())
+
+
+def _control(field: str, options: ControlOptions, usual: bytes | None, offer: Offer) -> Control:
+    with _field(f"{field}.name"):
+        file = offer.controlnets.find(options.name)
+        with blaming(field, file):
+            part = controlnets.controlnet(*read_component(file.path), offer.model)
+    modes = part.config.get("num_mode")
+    if (options.mode is None) != (modes is None) or (modes and (options.mode or 0) >= modes):
+        rule = f"must be between 0 and {modes - 1}" if modes else "is only for a union ControlNet"
+        raise BadInputError(f"{field}.mode", rule)
+    if options.start >= options.end:
+        raise BadInputError(f"{field}.end", f"must be above the start, which is {options.start}")
+    if (data := options.image or usual) is None:
+        raise BadInputError(f"{field}.image", "is needed, unless there is a control_image")
+    picture = uploads.open_picture(data, offer.settings.max_megapixels, f"{field}.image")
+    canny = options.thresholds if options.preprocessor == "canny" else None
+    pixels = np.asarray(flattened(picture, "white" if canny else "black"))
+    return Control(file, pixels, options.strength, options.start, options.end, canny, options.mode)
+
+
+def _tiny_decoder(field: str, name: str | None, offer: Offer) -> NamedFile:
+    family, library = offer.model.family, offer.decoders
+    if name is None:
+        usual = _TINY_NAMES.get(family.name, "taesdxl" if family.latent_channels == 4 else "taef1")
+        named = (
+            f.name for f in library.files() if re.fullmatch(rf"(.*/)?{usual}(_decoder)?", f.name)
+        )
+        name = next(named, None)
+    with _field(field):
+        file = library.find(name)
+        with blaming(field, file):
+            extras.tiny_decoder(read_component(file.path)[0], offer.model)
+    return file
+
+
+def _photo(data: bytes, field: str, offer: Offer) -> Pixels:
+    picture = flattened(uploads.open_picture(data, offer.settings.max_megapixels, field))
+    picture.thumbnail((_PHOTO_SIDE, _PHOTO_SIDE))
+    return np.asarray(picture)
+
+
+def _identity(request: Txt2Img, prompt: str, offer: Offer) -> Identity | None:
+    if not request.photos:
+        if request.photomaker:
+            raise BadInputError("photos", "must hold at least one picture for photomaker")
+        return None
+    options, library = request.photomaker or PhotoMakerOptions(), offer.photomakers
+    with _field("photomaker.name"):
+        file = library.find(options.name)
+        with blaming("photomaker", file):
+            extras.photomaker(read_component(file.path)[0], offer.model)
+    if not prompts.has_one_trigger(prompt):
+        raise BadInputError("prompt", 'must hold "img" once, after a word such as "man" or "woman"')
+    photos = tuple(_photo(data, f"photos.{i}", offer) for i, data in enumerate(request.photos))
+    return Identity(file, photos, options.start)
+
+
+def steer(
+    task: Drawing, request: Txt2Img, named: list[tuple[str, LoraOptions]], offer: Offer
+) -> Drawing:
+    if len(request.controlnets) > (most := offer.settings.max_controlnets):
+        raise BadInputError(
+            "controlnets", f"must be at most {most}, not {len(request.controlnets)}"
+        )
+    units = request.controlnets or ([ControlOptions()] if request.control_image else [])
+    usual = request.control_image or getattr(request, "image", None)
+    decoder = None
+    if request.decoder != "vae":
+        name = None if request.decoder == "tiny" else request.decoder
+        decoder = _tiny_decoder("decoder", name, offer)
+    previewer = (decoder or _tiny_decoder("previews", None, offer)) if request.previews else None
+    return replace(
+        task,
+        loras=_loras(named, offer),
+        embeddings=_embeddings(task, offer),
+        controls=tuple(_control(f"controlnets.{i}", u, usual, offer) for i, u in enumerate(units)),
+        identity=_identity(request, task.prompt, offer),
+        decoder=decoder,
+        previewer=previewer,
+        previews=request.previews,
+    )
+
+
+def steering_used(task: Drawing) -> dict[str, Any]:
+    """As request fields, without the pictures."""
+    loras = [
+        {"name": x.file.name, "weight": x.weight, "text_weight": x.text_weight} for x in task.loras
+    ]
+    controls = [
+        {
+            "name": x.file.name,
+            "strength": x.strength,
+            "start": x.start,
+            "end": x.end,
+            "mode": x.mode,
+        }
+        | ({"preprocessor": "canny", "thresholds": x.canny} if x.canny else {})
+        for x in task.controls
+    ]
+    identity = task.identity and {"name": task.identity.file.name, "start": task.identity.start}
+    return {
+        "loras": loras or None,
+        "controlnets": controls or None,
+        "photomaker": identity,
+        "decoder": task.decoder and task.decoder.name,
+        "previews": task.previews or None,
+    }

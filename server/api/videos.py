@@ -1,0 +1,55 @@
+"""Turns an /img2vid request into a task."""
+
+import secrets
+from dataclasses import fields, replace
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from pipelines.catalog.compression import flattened
+from pipelines.catalog.samplers import SAMPLERS
+from pipelines.catalog.tasks import Filming, Format, Output
+from server.api import uploads
+from server.api.admission import Admitted, at_most, choose
+from server.api.infotext import video_infotext
+from server.api.problems import BadInputError
+from server.api.schemas import Img2Vid
+from server.offers import Offer
+
+_WIDE, _NARROW = 1024, 576
+
+
+def admit_filming(request: Img2Vid, offer: Offer, file_format: Format) -> Admitted:
+    model, limits = offer.model, offer.settings
+    if not model.family.video:
+        raise BadInputError("model", f"must be a video model, and {model.family.label} is not one")
+    if request.model is not None:
+        choose("model", request.model, [model.name])
+    source = flattened(uploads.open_picture(request.image, limits.max_megapixels))
+    usual = (_WIDE, _NARROW) if source.width >= source.height else (_NARROW, _WIDE)
+    width = at_most("width", request.width or usual[0], limits.max_size)
+    height = at_most("height", request.height or usual[1], limits.max_size)
+    frames = request.frames or model.diffusion.config.get("num_frames", 25)
+    task = Filming(
+        image=np.asarray(ImageOps.fit(source, (width, height), Image.Resampling.LANCZOS)),
+        width=width,
+        height=height,
+        frames=at_most("frames", frames, limits.max_frames),
+        fps=request.fps,
+        motion=request.motion,
+        augmentation=request.augmentation,
+        steps=at_most("steps", request.steps or model.defaults.steps, limits.max_steps),
+        min_cfg_scale=request.min_cfg_scale,
+        cfg_scale=model.defaults.cfg_scale if request.cfg_scale is None else request.cfg_scale,
+        sampler=request.sampler,
+        eta=SAMPLERS[request.sampler].eta,
+        seed=secrets.randbits(32) if request.seed == -1 else request.seed,
+        rng=request.rng,
+        decode_frames=request.decode_frames,
+    )
+    task = replace(task, output=Output(file_format, request.quality, video_infotext(task, model)))
+    used = {f.name: getattr(task, f.name) for f in fields(task) if f.name in Img2Vid.model_fields}
+    del used["image"]
+    return Admitted(
+        [task], used | {"model": model.name, "format": file_format, "quality": request.quality}
+    )
