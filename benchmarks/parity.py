@@ -43,7 +43,8 @@ CASES: dict[tuple[str, str], list[Case]] = {
         *(({"scheduler": name}, {"scheduler": "discrete"}) for name in _SCHEDULERS.split()),
     ],
     ("sd2", "v"): [_EULER],
-    ("sdxl", "epsilon"): [_EULER, ({"scheduler": "ays"}, {"scheduler": "discrete"})],
+    ("sdxl", "epsilon"): [_EULER],
+    ("sdxl", "v"): [({"scheduler": "ays"}, {"scheduler": "discrete"})],
 }
 
 

@@ -20,6 +20,7 @@ class Backend(ABC):
     name: str
     precision: PrecisionName = "fp16"
     kernels: tuple[str, ...] = ("fused_attention",)
+    threads_may_overlap = True  # one may upload while another computes
 
     @abstractmethod
     def devices(self) -> list[Device]: ...
@@ -163,6 +164,7 @@ class Xpu(_CudaLike):
 
 class Mps(Backend):
     name = "mps"
+    threads_may_overlap = False
 
     def devices(self) -> list[Device]:
         if not torch.backends.mps.is_available():

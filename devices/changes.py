@@ -80,4 +80,5 @@ class Change(_Tensors):
         base = weight().float().reshape(delta.shape)
         turned = (base + delta).view(len(base), self.magnitude.shape[1], -1)
         lengths = turned.norm(dim=(1, 2) if self.magnitude.shape[1] == 1 else (0, 2), keepdim=True)
-        return (turned * (self.magnitude[..., None] / lengths.clamp(min=1e-12))).flatten(1) - base
+        stretched = torch.mul(turned, self.magnitude[..., None] / lengths.clamp(min=1e-12))
+        return stretched.flatten(1) - base

@@ -26,6 +26,7 @@ class Device:
     description: str
     memory: int
     free: int | None = field(default=None, compare=False)  # when it was found, if it can tell
+    bf16: bool = field(default=True, compare=False)
 
     @property
     def backend(self) -> str:

@@ -1,6 +1,7 @@
 """Finds the machine's devices."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.metadata import entry_points
 
 from devices.backends import Backend, Cpu, Cuda, Mps, Musa, Rocm, Xpu
@@ -22,7 +23,10 @@ def discover() -> Inventory:
     unavailable = {}
     for name, backend in backends().items():
         try:
-            devices += sorted(backend().devices(), key=lambda device: -device.memory)
+            opened = backend()
+            for device in sorted(opened.devices(), key=lambda device: -device.memory):
+                with opened.current(device):
+                    devices.append(replace(device, bf16=opened.has_bf16(device)))
         except Exception as error:  # one vendor's broken driver must not hide the others
             unavailable[name] = " ".join(str(error).split()) or type(error).__name__
     return Inventory(devices, unavailable)

@@ -134,6 +134,7 @@ class Conv(Layer):
         padding: Any = source.padding
         self.geometry = (source.stride, padding, source.dilation, source.groups)
         self.stored = _stored(source)
+        self.weight = kernels.upload(torch.empty(0))  # some networks ask it for their dtype
         self.direct: Tensor | None = None
         self.transformed: Tensor | None = None
         regular = source.kernel_size == (3, 3) and self.geometry == ((1, 1), (1, 1), (1, 1), 1)

@@ -10,7 +10,7 @@ from torch import nn
 from devices.adapting import Adapter
 from devices.device import Home
 from devices.graphs import CudaRecorder, Graphed
-from devices.layers import Allowance, install, stored_bytes
+from devices.layers import Allowance, Kernels, install, stored_bytes
 from devices.runner import Runner
 from devices.runtime import Runtime
 from devices.splitting import Ferry, Port, divide
@@ -69,18 +69,18 @@ def place(
     dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
     guests = _guests_blocks(module, stack, sites) if stack and len(sites) > 1 else []
     away = {block for blocks in guests for block in blocks}
-    after_pass, kernels_of = [], {}
+    after_pass, kernels_of = [], dict[nn.Module, Kernels]()
     for site, part in zip(sites, [module.eval(), *guests], strict=True):
         runtime, leave = site.runtime, away if part is module else ()
         backend, device = runtime.backend, runtime.device
         with backend.current(device), torch.no_grad():
-            kernels = runtime.kernels_for(dtype, site.home, compact)
+            kernels = runtime.kernels_for(dtype, site.home, compact or len(sites) > 1)
             if passing and kernels.winograd:  # it would never give its share back
                 kernels = replace(kernels, winograd=Allowance(0))
             kernels_of |= dict.fromkeys(install(part, kernels, progress, leave).modules(), kernels)
             if site.home != "device":
-                copying, finish = partial(backend.copying, device), partial(backend.finish, device)
-                after_pass.append(Streamer(part, site.kept, copying, finish, leave).end_pass)
+                runtime.droppable.add(streamer := Streamer(part, runtime, site.kept, leave))
+                after_pass.append(streamer.end_pass)
     if stack and guests:
         home, *ports = (Port(runtime.move, runtime.backend.download) for runtime in runtimes)
         seats = {b: port for blocks, port in zip(guests, ports, strict=True) for b in blocks}

@@ -1,14 +1,15 @@
 """Brings a module's weights to its device block by block, while the block before computes."""
 
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 
 from torch import nn
 
 from devices.device import streamed_block_limit
 from devices.layers import Layer
+from devices.runtime import Runtime
 from devices.storage import Weight
 
 
@@ -16,6 +17,7 @@ from devices.storage import Weight
 class _Block:
     weights: list[Weight]
     follower: "_Block | None" = None  # the block that ran after it last time
+    stays: bool = False
 
     def drop(self) -> None:
         for weight in self.weights:
@@ -49,33 +51,37 @@ def _blocks(
 
 
 class Streamer:
-    """Beside the `kept` bytes that stay for good, at most two blocks are on the device."""
+    """Beside the `kept` bytes, at most two blocks are on the device."""
 
     def __init__(
-        self,
-        module: nn.Module,
-        kept: int,
-        copying: Callable[[], AbstractContextManager[object]],
-        finish: Callable[[], None],
-        leave: Container[nn.Module] = (),
+        self, module: nn.Module, runtime: Runtime, kept: int, leave: Container[nn.Module] = ()
     ) -> None:
-        self._copying, self._finish = copying, finish
+        self._backend, self._device = runtime.backend, runtime.device
         self._loader = ThreadPoolExecutor(1, "prefetch")
         self._ahead: tuple[_Block, Future[None]] | None = None
         self._last: _Block | None = None
+        self._staying: list[_Block] = []
         limit = streamed_block_limit(_size(_weights(module, leave)))
         for part, weights in _blocks(module, limit, leave):
-            if _size(weights) <= kept:
+            block = _Block(weights, stays=_size(weights) <= kept)
+            part.register_forward_pre_hook(partial(self._enter, block))
+            part.register_forward_hook(partial(self._leave, block), always_call=True)
+            if block.stays:
                 kept -= _size(weights)
-                self._load(_Block(weights))
+                self._load(block)
+                self._staying.append(block)
             else:
-                self._stream(part, _Block(weights))
+                self._follow(block)  # the order of declaration is the first guess
         self._last = None
 
-    def _stream(self, part: nn.Module, block: _Block) -> None:
-        part.register_forward_pre_hook(lambda *_: self._enter(block))
-        part.register_forward_hook(lambda *_: self._leave(block), always_call=True)
-        self._follow(block)  # the order of declaration is the first guess
+    def drop(self) -> bool:
+        """A larger picture needs the room, so a quarter of the kept blocks are streamed instead."""
+        leaving = self._staying[len(self._staying) * 3 // 4 :]
+        del self._staying[len(self._staying) * 3 // 4 :]
+        for block in leaving:
+            block.stays = False
+            block.drop()
+        return bool(leaving)
 
     def _follow(self, block: _Block) -> None:
         if self._last is not None:
@@ -83,11 +89,13 @@ class Streamer:
         self._last = block
 
     def _load(self, block: _Block) -> None:
-        with self._copying():
+        with self._backend.copying(self._device):
             for weight in block.weights:
                 weight.load()
 
-    def _enter(self, block: _Block) -> None:
+    def _enter(self, block: _Block, *_: object) -> None:
+        if block.stays:
+            return
         if self._ahead is not None and self._ahead[0] is block:
             loading, self._ahead = self._ahead[1], None
             loading.result()
@@ -95,13 +103,14 @@ class Streamer:
             self._discard_prefetched()
             self._load(block)
         self._follow(block)
-        if block.follower not in (None, block):
-            assert block.follower is not None
+        if block.follower and block.follower is not block and self._backend.threads_may_overlap:
             self._ahead = block.follower, self._loader.submit(self._load, block.follower)
 
-    def _leave(self, block: _Block) -> None:
-        self._finish()  # or the next copy could land in memory that a queued kernel still reads
-        block.drop()
+    def _leave(self, block: _Block, *_: object) -> None:
+        if not block.stays:
+            # Or the next copy could land in memory that a queued kernel still reads.
+            self._backend.finish(self._device)
+            block.drop()
 
     def _discard_prefetched(self) -> None:
         if self._ahead is not None:

@@ -55,7 +55,7 @@ class _Painter:
         extras, self.reader = pipeline.extras, Reader(pipeline, task)
         self.controls = [(extras.controlnets.get(each.file), each) for each in task.controls]
         self.decoder = task.decoder and extras.decoders.get(task.decoder)
-        previewer = task.previewer and extras.decoders.get(task.previewer)
+        previewer = extras.decoders.get(task.previewer) if task.previewer else None
         self.watcher = Watcher(report, previewer, task.previews)
         self.conditions = Conditions([], ())
 

@@ -84,7 +84,7 @@ class Extras:
         with _BUILDING:
             empty = build_empty(build)
         module = wrap(fill(empty, part, Files().read))
-        compact = part.header.compact or self._model.diffusion.header.compact
+        compact = part.header.compact or self._model.compact
         with self._room_on(site):
             runner = place(module, [site], compact=compact, passing=True, **needs)
         return Stage(name, site.runtime.device.name, runner, masks_text=False)

@@ -107,28 +107,26 @@ def load_pipeline(
     bar = tqdm(desc=f"Loading {model.name}", total=total, unit="B", unit_scale=True, mininterval=1)
 
     def stage(component: str, module: nn.Module, name: str = "", **needs: Any) -> Stage:
-        # Whoever picks a quantised denoiser wants the memory, and the other parts run only once.
-        compact = parts[component].header.compact or model.diffusion.header.compact
+        compact = parts[component].header.compact or model.compact
+        needs["wide_range"] = model.overflows(component)
         runner = place(module, sites[component], compact=compact, progress=bar.update, **needs)
         return Stage(name or component, runner.runtime.device.name, runner, family.masks_text)
 
     with bar:
         encoders = []
         for name, (facts, _) in zip(text_encoder_names(model), model.encoders, strict=True):
-            wrapper = _CLIPS.get(facts.kind)  # the others' activations outgrow fp16
-            placed = stage(name, (wrapper or SentenceEncoder)(loaded[name]), wide_range=not wrapper)
+            placed = stage(name, _CLIPS.get(facts.kind, SentenceEncoder)(loaded[name]))
             encoders.append(TextEncoder(placed, facts, tokenizer))
         denoiser = kind(loaded["diffusion"])
         diffusion = stage(
             "diffusion",
             denoiser,
             stack=Stack(denoiser.network, denoiser.blocks(), lambda: denoiser.steered),
-            wide_range=family.wide_range,
             repeated=denoiser.RECORDABLE,
             exact_inputs=denoiser.EXACT_INPUTS,
         )
-        encode = stage("vae", encoding, "vae_encode", wide_range=True)
-        decode = stage("vae", decoding, "vae_decode", wide_range=True)
+        encode = stage("vae", encoding, "vae_encode")
+        decode = stage("vae", decoding, "vae_decode")
         enlarger = None
         if upscaler:
             enlarger = PlacedUpscaler(stage("upscaler", loaded["upscaler"]), upscaler.scale)

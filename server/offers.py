@@ -7,13 +7,13 @@ from pathlib import Path
 from pipelines.catalog import demo, hub
 from pipelines.catalog.errors import ModelError
 from pipelines.catalog.families import Family, Flow
-from pipelines.catalog.folders import read_component
+from pipelines.catalog.folders import NETWORK_FOLDERS, read_component
 from pipelines.catalog.identify import identify
 from pipelines.catalog.kinds import flag
 from pipelines.catalog.library import Library
 from pipelines.catalog.parts import Model, Upscaler
 from pipelines.catalog.sizes import Needs, weights_needs
-from pipelines.catalog.stored import Header
+from pipelines.catalog.stored import Header, Stored
 from pipelines.catalog.tokenizers import tokenizer_of
 from pipelines.catalog.upscalers import identify_upscaler
 from server.settings import Settings, StartupError
@@ -55,13 +55,14 @@ class Offer:
             ("controlnet", self.controlnets, self.settings.max_controlnets),
             ("clip_vision", self.photomakers, 1),
         ):
-            tensors = {}
+            tensors: dict[str, Stored] = {}
             for file in sorted(library.files(), key=lambda file: -file.stamp[1])[:count]:
                 with suppress(ModelError):  # whoever names it will hear why
                     listed = read_component(file.path)[0].tensors.items()
                     tensors |= {f"{name} of {file.name}": stored for name, stored in listed}
             if library and not self.model.family.video:
-                found[component] = weights_needs(Header(Path(), tensors))
+                needs = weights_needs(Header(Path(), tensors), self.model.compact)
+                found[component] = replace(needs, wide_range=self.model.overflows(component))
         return found
 
 
@@ -87,7 +88,7 @@ def _library(settings: Settings, *names: str, demo_folder: str = "") -> Library:
 def _assembled(settings: Settings) -> Model:
     main: tuple[Path | None, str | None] = (demo.FOLDER if settings.serves_demo else None), None
     if settings.model:
-        main = hub.locate(settings.model, hub.MODEL_FOLDERS)
+        main = hub.locate(settings.model, NETWORK_FOLDERS)
     found = {
         slot: hub.locate(source, folders)
         for slot, (_, folders) in _PARTS.items()

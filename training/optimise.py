@@ -28,7 +28,8 @@ def fit(name: str, model: nn.Module, loss: Callable[[], Tensor], steps: int, rat
         for key, weight in model.named_parameters()
         if weight.ndim > 1 and min(weight.shape[:2]) > 8 and "embeddings" not in key
     }
-    adam = torch.optim.Adam([p for p in model.parameters() if p not in momenta], betas=(0.9, 0.99))
+    others = [parameter for parameter in model.parameters() if parameter not in momenta]
+    adam = torch.optim.Adam([{"params": others}], betas=(0.9, 0.99))
     bar = trange(steps, desc=name, mininterval=10)
     for step in bar:
         now = rate * min((step + 1) / 50, 1, 1.5 * (1 - step / steps))

@@ -15,7 +15,8 @@ _ROLES = {
     "up": rf"[._]lora(?:_linear_layer)?[._]up\.weight|\.lora_B{_PEFT_NAME}\.weight",
     "mid": r"\.lora_mid\.weight",
     "up_bias": rf"\.lora_B{_PEFT_NAME}\.bias",
-    "magnitude": rf"\.dora_scale|\.lora_magnitude_vector{_PEFT_NAME}(?:\.weight)?",
+    "magnitude": r"\.dora_scale",
+    "row_magnitude": rf"\.lora_magnitude_vector{_PEFT_NAME}(?:\.weight)?",
     "diff": r"\.diff|\.w_norm",
     "diff_b": r"\.diff_b|\.b_norm",
 }
@@ -29,6 +30,7 @@ class Entry:
     layer: str  # as the file spells it
     tensors: dict[str, Stored] = field(default_factory=dict)  # by role
     alpha: float | None = None  # where PEFT's config has it, not a tensor
+    rank: float | None = None  # likewise; PEFT's LoKr divides by it even with whole factors
     root_rank: bool = False  # rank-stabilised: alpha is divided by the rank's root
 
 
@@ -49,13 +51,19 @@ def _entry(layer: str, config: Config) -> Entry:
     def stated(key: str) -> Config | float | None:
         return config.get(network + key, config.get(key))
 
-    alpha, patterns = stated("lora_alpha"), stated("alpha_pattern")
+    alpha, patterns = stated("lora_alpha") or stated("alpha"), stated("alpha_pattern")
     if isinstance(patterns, dict):
         bare = layer.removeprefix(network).removeprefix("model.")
         own = (v for k, v in patterns.items() if re.fullmatch(rf"(.*\.)?({k})", bare))
         alpha = next(own, alpha)
     known = alpha if isinstance(alpha, int | float) else None
-    return Entry(layer, alpha=known, root_rank=bool(stated("use_rslora")))
+    rank = stated("r") if config.get("peft_type") == "LOKR" else None
+    return Entry(
+        layer,
+        alpha=known,
+        rank=rank if isinstance(rank, int) else None,
+        root_rank=bool(stated("use_rslora")),
+    )
 
 
 def read_entries(header: Header) -> list[Entry]:

@@ -88,9 +88,11 @@ def read_change(entry: Entry, read: Callable[[Stored], Tensor]) -> Change:
     try:
         form, rank = _form(t)
         alpha, scale = float(t.pop("alpha", entry.alpha or 0)), float(t.pop("scalar", 1))
-        if rank and alpha and math.isfinite(alpha):
-            scale *= alpha / (math.sqrt(rank) if entry.root_rank else rank)
+        if (divisor := entry.rank or rank) and alpha and math.isfinite(alpha):
+            scale *= alpha / (math.sqrt(divisor) if entry.root_rank else divisor)
         bias = t.pop("up_bias") * scale if "up_bias" in t else t.pop("diff_b", None)
+        if "row_magnitude" in t:  # PEFT's, whose shape for a convolution looks like the other axis
+            t["magnitude"] = t.pop("row_magnitude").flatten()
         magnitude = t.pop("magnitude", None)
         if form is not None:
             _shape(form)
@@ -113,7 +115,10 @@ def for_layer(change: Change, layer: str, origin: Origin, shape: tuple[int, ...]
     found = _shape(change.form) if change.form else needed
     bias, magnitude = change.bias, change.magnitude
     if found != needed or (bias is not None and len(bias) != needed[0]):
-        raise AdapterError(f"it has {layer!r} as {list(found)}, and the model as {list(needed)}")
+        raise AdapterError(
+            f"it is for another family or variant: it has {layer!r} as {list(found)}, "
+            f"and the model as {list(needed)}"
+        )
     if magnitude is not None and len(magnitude) == 1 < needed[0]:
         if runs > 1 or magnitude.shape[1:] != shape[1:2]:
             raise AdapterError(f"its DoRA magnitudes for {layer!r} do not fit the layer's inputs")

@@ -28,7 +28,8 @@ def match(
     entries = [(entry, targets.find(entry.layer)) for entry in read_entries(header)]
     if unknown := [entry.layer for entry, found in entries if found is None]:
         raise AdapterError(
-            f"the model lacks {len(unknown)} of its {len(entries)} layers, such as {unknown[0]!r}"
+            f"it is for another family or variant: the model lacks {len(unknown)} of its "
+            f"{len(entries)} layers, such as {unknown[0]!r}"
         )
     matched = []
     for entry, found in entries:

@@ -12,6 +12,8 @@ from pipelines.catalog.parts import Config, Model, Prediction
 from pipelines.catalog.stored import Header
 
 DENOISER_FOLDERS = ("unet", "transformer")
+ENCODER_FOLDERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "image_encoder")
+NETWORK_FOLDERS = (*DENOISER_FOLDERS, "vae", *ENCODER_FOLDERS)
 _PREDICTIONS: dict[str, Prediction] = {"epsilon": "epsilon", "v_prediction": "v"}
 _BETA_ROOTS = {"scaled_linear": 2, "linear": 1}
 
@@ -33,7 +35,7 @@ def weight_files(names: Collection[str], *, prefer_half: bool = False) -> list[s
 
 
 def is_pipeline(path: Path) -> bool:
-    return any((path / name).is_dir() for name in DENOISER_FOLDERS)
+    return any((path / name).is_dir() for name in NETWORK_FOLDERS)
 
 
 def read_component(path: Path) -> tuple[Header, Config | None]:
@@ -48,19 +50,20 @@ def read_component(path: Path) -> tuple[Header, Config | None]:
     return replace(read_header(path / names[0]), path=path), read_json(path / "config.json")
 
 
-def _flow(stated: Config) -> Flow:
+def _flow(stated: Config, usual: Flow) -> Flow:
     if not stated.get("use_dynamic_shifting"):
-        return Flow(stated.get("shift", 1.0), last_sigma=stated.get("shift_terminal"))
+        shift = stated.get("shift") or stated.get("flow_shift")  # as UniPC and DPM spell it
+        return Flow(shift, last_sigma=stated.get("shift_terminal")) if shift else usual
     low, high = stated.get("base_shift", 0.5), stated.get("max_shift", 1.15)
     few, many = stated.get("base_image_seq_len", 256), stated.get("max_image_seq_len", 4096)
-    growth = (high - low) / (many - few)
+    growth = (high - low) / (many - few) if many != few else 0
     return Flow(math.exp(low + growth * (256 - few)), growth, stated.get("shift_terminal"))
 
 
 def _with_scheduler(model: Model, path: Path) -> Model:
     stated, usual = read_json(path), model.family.noise
     if isinstance(usual, Flow):
-        return replace(model, family=replace(model.family, noise=_flow(stated)))
+        return replace(model, family=replace(model.family, noise=_flow(stated, usual)))
     prediction, spacing = stated.get("prediction_type", "epsilon"), stated.get("beta_schedule")
     if prediction not in _PREDICTIONS or spacing not in _BETA_ROOTS:
         raise ModelError(

@@ -79,7 +79,7 @@ def shard_names(name: str) -> list[str]:
     return [f"{shard[1]}{number:05}{shard[2]}" for number in range(1, int(shard[3]) + 1)]
 
 
-def _shards(path: Path) -> Sequence[str]:
+def shards_of(path: Path) -> Sequence[str]:
     if not path.name.lower().endswith(".index.json"):
         return shard_names(path.name)
     listed = read_json(path).get("weight_map")
@@ -90,6 +90,6 @@ def _shards(path: Path) -> Sequence[str]:
 
 def read_header(path: Path) -> Header:
     """Any one shard, or the shards' index, stands for them all."""
-    shards = [_read_file(path.parent / name) for name in _shards(path)]
+    shards = [_read_file(path.parent / name) for name in shards_of(path)]
     tensors = {name: stored for shard in shards for name, stored in shard.tensors.items()}
     return with_scales(replace(shards[0], tensors=tensors))

@@ -7,19 +7,13 @@ import huggingface_hub
 from huggingface_hub import constants
 
 from pipelines.catalog.errors import ModelError, one_line
-from pipelines.catalog.folders import DENOISER_FOLDERS, weight_files
-from pipelines.catalog.headers import shard_names
+from pipelines.catalog.folders import weight_files
+from pipelines.catalog.headers import shard_names, shards_of
 from pipelines.catalog.tokenizers import FOLDER_FILES, HUB_REPOSITORIES
 
 SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.+))?", re.ASCII)
 _ENDINGS = ("", "_2", "_3")
-MODEL_FOLDERS = (
-    *DENOISER_FOLDERS,
-    "vae",
-    "image_encoder",
-    *(f"text_encoder{end}" for end in _ENDINGS),
-)
 _SMALL_FILES = (
     "scheduler/scheduler_config.json",
     *(f"tokenizer{end}/{name}" for end in _ENDINGS for name in FOLDER_FILES),
@@ -81,6 +75,8 @@ def locate(source: str, folders: tuple[str, ...] = ()) -> tuple[Path, str | None
     try:
         if hub["file"]:
             found, *_ = [_fetch(hub["repo"], name) for name in shard_names(hub["file"])]
+            for name in shards_of(found):  # an index names more
+                _fetch(hub["repo"], str(PurePosixPath(hub["file"]).with_name(name)))
         else:
             found = _download(hub["repo"], folders)
     except ModelError:

@@ -50,16 +50,16 @@ class Source:
 
     def text_encoder(self, facts: Encoder, *, alone: bool) -> Part | None:
         """Only a file that is named `alone`, for this encoder, may hold it without a prefix."""
-        if not (found := self.within(facts.folder)):
-            return None
-        header = found[0].inside(facts.all_prefixes)
-        if header.prefix == "te.":
-            header = header.without(r"1\.")  # that is the second encoder
-        if not (header.prefix or alone or self.header is None):
-            return None
-        if encoders.encoder_kind(header) != facts.kind:
-            return None
-        return encoders.text_encoder(header, facts, found[1])
+        # Another family's folder may keep its T5 under another number.
+        others = folders.ENCODER_FOLDERS if self.header is None and facts.kind == "t5" else ()
+        for whole, config in filter(None, map(self.within, dict.fromkeys((facts.folder, *others)))):
+            header = whole.inside(facts.all_prefixes)
+            if header.prefix == "te.":
+                header = header.without(r"1\.")  # that is the second encoder
+            named = header.prefix or alone or self.header is None
+            if named and encoders.encoder_kind(header) == facts.kind:
+                return encoders.text_encoder(header, facts, config)
+        return None
 
     def refusal(self, expected: str) -> ModelError:
         kind = kind_of(self.header) if self.header else None
@@ -90,6 +90,9 @@ def _check_fit(model: Model) -> None:
     temporal = vae.config.get("_class_name") == vaes.TEMPORAL
     if shape != (family.latent_channels, family.video_vae, 4) or temporal != family.video:
         raise ModelError(f"{vae.header.path}: this VAE is for another family than {family.label}")
+    clips = [part for facts, part in model.encoders if facts.kind == "clip"]
+    if len(clips) == 2 and encoders.text_width(clips[0]) > encoders.text_width(clips[1]):
+        raise ModelError(f"{clips[0].header.path}: it is the larger CLIP, which goes with --clip-g")
     keys = ("joint_attention_dim", "caption_channels", "cap_feat_dim", "cross_attention_dim")
     needed = next((config[key] for key in keys if config.get(key)), 0)
     for what, width, parts in (

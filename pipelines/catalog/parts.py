@@ -47,6 +47,18 @@ class Model:
         return None if kind in ("clip", "vision") else "t5" if kind == "t5" else "qwen"
 
     @property
+    def compact(self) -> bool:
+        """Whoever picks a quantised denoiser wants the memory, so no other part grows either."""
+        return self.diffusion.header.compact
+
+    def overflows(self, component: str) -> bool:
+        """Whether its activations outgrow fp16."""
+        encoders = zip(text_encoder_names(self), self.encoders, strict=True)
+        large = [name for name, (facts, _) in encoders if facts.kind not in ("clip", "vision")]
+        large += ["diffusion", "controlnet"] if self.family.wide_range else []
+        return component in ("vae", *large)
+
+    @property
     def inpaints(self) -> bool:
         return bool(self.diffusion.config.get("in_channels", 4) == 9)
 

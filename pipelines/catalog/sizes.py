@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from devices.device import streamed_block_limit
 from pipelines.catalog.configs.encoders import text_width
@@ -26,6 +26,7 @@ class Needs:
     fixed: int  # the part that stays on the device when the rest is streamed
     staging: int  # the two blocks that streaming holds
     block: int  # the largest that a split moves as one
+    wide_range: bool = False  # it overflows fp16
     activations: int = 0  # values alive at once, for one picture of the default size
 
     def resident(self, *, on_host: bool, fp32: bool) -> int:
@@ -34,7 +35,7 @@ class Needs:
         return self.widened if on_host and not self.compact else self.stored
 
 
-def weights_needs(header: Header, activations: int = 0) -> Needs:
+def weights_needs(header: Header, compact: bool = False) -> Needs:
     streamed, blocks, fixed = [0], Counter[str](), 0
     for name, stored in header.tensors.items():
         if len(stored.shape) < 2 or name.endswith("pos_embed"):
@@ -47,11 +48,10 @@ def weights_needs(header: Header, activations: int = 0) -> Needs:
         stored=header.nbytes,
         halved=sum(min(stored.nbytes, 2 * stored.values) for stored in header.tensors.values()),
         widened=4 * header.parameters,
-        compact=header.compact,
+        compact=compact or header.compact,
         fixed=fixed,
         staging=2 * max(streamed_block_limit(header.nbytes), *streamed),
         block=max(blocks.values(), default=0),
-        activations=activations,
     )
 
 
@@ -76,10 +76,14 @@ def _activations(name: str, part: Part, model: Model) -> int:
 
 
 def model_needs(model: Model, upscaler: Upscaler | None) -> dict[str, Needs]:
-    return {
-        name: weights_needs(part.header, _activations(name, part, model))
-        for name, part in components(model, upscaler).items()
-    }
+    found = {}
+    for name, part in components(model, upscaler).items():
+        needs = weights_needs(part.header, model.compact)
+        if part.naming in ("ldm_unet", "svd_unet"):  # a split moves whole levels
+            needs = replace(needs, block=needs.block * (part.config["layers_per_block"] + 1))
+        activations = _activations(name, part, model)
+        found[name] = replace(needs, wide_range=model.overflows(name), activations=activations)
+    return found
 
 
 def gigabytes(size: int) -> str:

@@ -27,7 +27,7 @@ def beside(model: Model) -> Path | None:
     header = model.text_encoders[-1].header
     if model.tokenizer_kind is None:
         return None
-    if "tokenizer.ggml.model" in header.metadata:
+    if header.gguf and "tokenizer.ggml.model" in header.metadata:
         return header.path
     if not header.path.is_dir():
         return None

@@ -85,4 +85,7 @@ _NAMINGS: dict[Naming, Callable[[str, Part], str]] = {
 
 
 def origin_of(parameter: str, part: Part) -> Origin:
-    return Origin.parse(_NAMINGS[part.naming](parameter, part))
+    origin = Origin.parse(_NAMINGS[part.naming](parameter, part))
+    if f"{origin.name}.1" in part.header:  # stable-diffusion.cpp renames the pieces without fusing
+        return Origin(origin.name + (f".{origin.rows[0]}" if origin.rows[0] else ""))
+    return origin

@@ -18,7 +18,7 @@ from server.api.schemas import Body
 B = TypeVar("B", bound=Body)
 
 _FILES = ("image", "mask", "control_image", "photos")
-_NESTED = {
+_NESTED: dict[str, type[Body]] = {
     "hires": schemas.HiresOptions,
     "slg": schemas.SkipLayerOptions,
     "loras": schemas.LoraOptions,

@@ -15,7 +15,9 @@ def convert(source: Path, output: Path, type: str | None, rules: list[str], forc
         raise StartupError(f"{output}: it exists; --force replaces it")
     from pipelines.conversion.writing import write  # torch is slow to import, so mistakes go first
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # which removes the unfinished file
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, lambda got, _: sys.exit(128 + got))  # which removes the half file
     try:
         write(plan, output)
     except OSError as error:

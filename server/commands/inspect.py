@@ -16,8 +16,8 @@ from server.commands.tables import print_table
 _HEADINGS = ("PART", "PARAMETERS", "STORED", "ON A GPU", "ON THE CPU", "STREAMED", "TYPES")
 
 
-def _row(name: str, header: Header) -> tuple[str, ...]:
-    needs, types = weights_needs(header), Counter[str]()
+def _row(name: str, header: Header, compact: bool = False) -> tuple[str, ...]:
+    needs, types = weights_needs(header, compact), Counter[str]()
     for stored in header.tensors.values():
         types[stored.dtype + (" scaled" if stored.scale else "")] += stored.nbytes
     sizes = (
@@ -64,6 +64,10 @@ def inspect(path: Path) -> None:
         headers = {"all": source.header}
     else:
         raise source.refusal("a model that latentd knows")
-    print_table([_HEADINGS, *(_row(name, header) for name, header in headers.items())])
+    compact = bool(found and found[1].header.compact)
+    print_table([_HEADINGS, *(_row(name, header, compact) for name, header in headers.items())])
     for note in notes:
         print(note)
+    for stored in (each for header in headers.values() for each in header.tensors.values()):
+        if len(stored.shape) == 2 and stored.shape[0] > 1:  # not a counter or a list of positions
+            stored.require_readable()

@@ -118,7 +118,7 @@ class _Planner:
             own_threads = max(1, threads // (on_cpu if self.cpu in load else len(workers)))
             basics = index, self.inventory.find(worker.device), own_threads
             try:
-                fitted = fit(wishes, budgets, ram, self.settings.precision)
+                fitted = fit(wishes, budgets, ram + load[self.cpu], self.settings.precision)
             except DoesNotFitError as error:
                 plans.append(WorkerPlan(*basics, problem=str(error)))
             else:

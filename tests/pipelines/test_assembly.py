@@ -1,5 +1,6 @@
 """Models in several files."""
 
+import json
 import shutil
 
 import numpy as np
@@ -66,6 +67,34 @@ def test_a_part_replaces_that_of_a_checkpoint_or_folder(dits, tmp_path):
     assert not np.array_equal(pictures[0], draw(dits.pipeline("chroma"), QUICK))
     model = dits.model("chroma", "folder", t5xxl=tmp_path / "other")
     assert model.text_encoders[0].header.path == tmp_path / "other"
+
+
+def test_parts_come_out_of_another_familys_folder(dits, tmp_path):
+    for name in ("vae", "text_encoder_2"):  # all that is fetched of a repository for them
+        shutil.copytree(dits.folder("flux") / name, tmp_path / name)
+    model = dits.model("chroma", vae=tmp_path, t5xxl=tmp_path)
+    assert np.array_equal(draw(load(model), QUICK), draw(dits.pipeline("chroma"), QUICK))
+
+
+def test_swapped_clips_and_an_editing_model_are_refused(dits, tmp_path):
+    files = dits.files("sd3")
+    with pytest.raises(ModelError, match="larger CLIP, which goes with --clip-g"):
+        dits.model("sd3", clip_l=files["clip_g"], clip_g=files["clip_l"])
+    config = shutil.copytree(dits.folder("qwen_image"), tmp_path / "a") / "transformer/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"zero_cond_t": True}))
+    with pytest.raises(ModelError, match="Qwen-Image-Edit"):
+        identify(tmp_path / "a")
+
+
+def test_fused_names_on_pieces_that_are_not_fused(dits, tmp_path):
+    tensors = tiny_dits.part_tensors("z_image")["diffusion_model"]
+    for name in [key for key in tensors if "qkv" in key]:
+        tensors |= zip(
+            (name, f"{name}.1", f"{name}.2"), map(torch.clone, tensors[name].chunk(3)), strict=True
+        )
+    save_file(tensors, tmp_path / "a")
+    pieces = load(dits.model("z_image", diffusion_model=tmp_path / "a"))
+    assert np.array_equal(draw(pieces, QUICK), draw(dits.pipeline("z_image"), QUICK))
 
 
 def test_comfyuis_newer_names_for_fluxs_norms(dits, tmp_path):

@@ -1,5 +1,6 @@
 import signal
 import subprocess
+from functools import partial
 
 import gguf
 import numpy as np
@@ -19,8 +20,8 @@ from tests.support.drawing import draw, load, task
 from tests.support.running import LATENTD, environment, run, until
 
 # The relative errors of ggml's own quantisers on Gaussian values, from benchmarks/interchange.py.
-GGML_ERRORS = {"Q2_K": 0.297, "Q3_K": 0.151, "Q4_K": 0.0713, "Q5_K": 0.0361, "Q6_K": 0.0177}
-GGML_ERRORS |= {"IQ4_NL": 0.0761, "IQ4_XS": 0.0767}
+GGML_ERRORS = {"Q2_K": 0.2679, "Q3_K": 0.1445, "Q4_K": 0.0707, "Q5_K": 0.0354, "Q6_K": 0.0173}
+GGML_ERRORS |= {"IQ4_NL": 0.0749, "IQ4_XS": 0.0756}
 
 
 @pytest.fixture
@@ -139,16 +140,18 @@ def test_the_command_shows_progress_and_replaces_nothing_unasked(dits, tmp_path)
     assert {"Q4_K", "Q8_0"} <= {stored.dtype for stored in read_header(output).tensors.values()}
 
 
-def test_an_interrupted_conversion_leaves_the_old_file_and_nothing_else(tmp_path):
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
+def test_an_interrupted_conversion_leaves_the_old_file_and_nothing_else(ending, tmp_path):
     save_file({"a.weight": torch.zeros(2**14, 2**12, dtype=torch.half)}, tmp_path / "source")
     (tmp_path / "out.gguf").write_text("mine")
     command = [*LATENTD, "convert", "source", "out.gguf", "--type=iq4_xs", "--force"]
+    hearing = partial(signal.signal, ending, signal.SIG_DFL)  # the tests may run under nohup
     with subprocess.Popen(
-        command, cwd=tmp_path, env=environment(), stderr=subprocess.DEVNULL
+        command, preexec_fn=hearing, cwd=tmp_path, env=environment(), stderr=subprocess.DEVNULL
     ) as job:
         until(lambda: len(names(tmp_path)) == 3)
-        job.send_signal(signal.SIGTERM)
-    assert job.returncode == 143 and names(tmp_path) == ["out.gguf", "source"]
+        job.send_signal(ending)
+    assert job.returncode == 128 + ending and names(tmp_path) == ["out.gguf", "source"]
     assert (tmp_path / "out.gguf").read_text() == "mine"
 
 
@@ -162,4 +165,4 @@ def test_inspect_says_what_a_file_is_and_needs(dits, convert, tmp_path):
     assert "goes with --llm" in run("inspect", dits.files("z_image")["llm"]).stdout
     assert "t5xxl" in run("inspect", dits.folder("chroma")).stdout
     lora = run("inspect", convert({"a.lora_down.weight": torch.ones(2, 2)}, "lora.safetensors"))
-    assert "a LoRA" in lora.stdout and lora.returncode == 1
+    assert "a LoRA, which goes in --lora-dir" in lora.stdout

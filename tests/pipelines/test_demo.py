@@ -1,16 +1,18 @@
 """The demo model means what it is told, through the same code as any other model."""
 
+from collections import Counter
 from itertools import product
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
+from scipy import ndimage
 
 from benchmarks.reference import psnr
 from pipelines.catalog import demo
 from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS
-from pipelines.catalog.tasks import Hires
-from tests.support.drawing import demo_pipeline, draw, task
+from pipelines.catalog.tasks import Control, Hires, Lora
+from tests.support.drawing import demo_pipeline, draw, named, task
 from tests.support.judge import describe
 from training.shapes import COLOURS, SHAPES
 
@@ -27,8 +29,11 @@ def drawn(sampler="euler", precision="auto", **changes):
     return draw(demo_pipeline(precision), task(sampler, **usual | changes))
 
 
-def test_it_is_under_ten_megabytes():
-    assert sum(path.stat().st_size for path in demo.FOLDER.rglob("*")) < 10**7
+def test_it_is_under_ten_megabytes_and_its_adapters_under_three():
+    sizes = Counter()
+    for path in demo.FOLDER.rglob("*.*"):
+        sizes[path.parent.name in ("loras", "controlnets")] += path.stat().st_size
+    assert sizes[False] < 10**7 and sizes[True] < 3 * 10**6
 
 
 @pytest.mark.parametrize(("seed", "words"), list(enumerate(product(COLOURS, SHAPES))), ids=str)
@@ -95,3 +100,30 @@ def test_a_mask_changes_only_its_white_part():
     picture = drawn(width=256, height=256, image=source, mask=mask, strength=1.0)
     assert np.array_equal(picture[mask == 0], source[mask == 0])
     assert describe(picture[4:]) == RED_CIRCLE
+
+
+def coloured(picture):
+    return np.ptp(picture.astype(int), axis=2) > 60
+
+
+@pytest.mark.parametrize("prompt", ["a red circle", "a blue square", "a green circle on black"])
+def test_its_lora_makes_shapes_hollow(prompt):
+    lora = Lora(named(demo.FOLDER / "loras/hollow.safetensors"))
+    plain, styled = (coloured(drawn(prompt=prompt, loras=loras)) for loras in ((), (lora,)))
+    holes = [
+        (ndimage.binary_fill_holes(each) & ~each).sum() / each.sum() for each in (plain, styled)
+    ]
+    assert holes[0] == 0 and holes[1] > 0.1
+
+
+@pytest.mark.parametrize(
+    "box", [(5, 5, 33, 33), (31, 5, 59, 33), (5, 31, 33, 59), (31, 31, 59, 59)]
+)
+def test_its_controlnet_puts_the_shape_where_the_edges_are(box):
+    guide = Image.new("RGB", (64, 64), "white")
+    ImageDraw.Draw(guide).ellipse(box, "blue")
+    file, wanted = named(demo.FOLDER / "controlnets/edges.safetensors"), coloured(np.asarray(guide))
+    steered = drawn(controls=(Control(file, np.asarray(guide), canny=(100, 200)),))
+    overlaps = [(c & wanted).sum() / (c | wanted).sum() for c in map(coloured, (drawn(), steered))]
+    assert overlaps[0] < 0.5 and overlaps[1] > 0.75
+    assert describe(steered) == RED_CIRCLE

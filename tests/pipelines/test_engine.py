@@ -11,10 +11,11 @@ from devices.device import OutOfMemoryError
 from pipelines.calls import Call, NotFiniteError, Stage
 from pipelines.catalog.identify import identify
 from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS
-from pipelines.catalog.tasks import Hires, SkipLayers, Upscaling
+from pipelines.catalog.tasks import Control, Hires, Identity, Lora, SkipLayers, Upscaling
 from pipelines.catalog.upscalers import identify_upscaler
 from pipelines.engine import Engine
 from pipelines.jobs import perform
+from tests.support import steering
 from tests.support.drawing import SAME, Recorder, draw, load, opened, photo, task
 
 PROMPTS = [
@@ -39,7 +40,7 @@ def engine(heard):
     running.close()
 
 
-def random_task(rng, model):
+def random_task(rng, model, files):
     """Every option of a task belongs here."""
     if rng.random() < 0.1:
         image = np.asarray(photo(20, 12, rng.randrange(99)))
@@ -66,6 +67,23 @@ def random_task(rng, model):
         rng=rng.choice(["cuda", "cpu"]),
         vae_tiling=rng.random() < 0.3,
     )
+    chosen = rng.sample(files["loras"], rng.choice([0, 0, 1, 2]))
+    work = replace(
+        work, loras=tuple(Lora(file, rng.uniform(-1, 1), rng.random()) for file in chosen)
+    )
+    if "controlnet" in files and rng.random() < 0.3:
+        canny = rng.choice([None, (20, 40)])
+        control = Control(
+            files["controlnet"], np.asarray(photo()), rng.random(), 0, rng.uniform(0.4, 1), canny
+        )
+        work = replace(work, controls=(control,))
+    if "embedding" in files and rng.random() < 0.3:
+        work = replace(work, embeddings=(("cat", files["embedding"]),))
+    if "decoder" in files and rng.random() < 0.2:
+        work = replace(work, decoder=files["decoder"])
+    if "photomaker" in files and work.prompt == PROMPTS[0]:
+        identity = Identity(files["photomaker"], (np.asarray(photo()),) * rng.randint(1, 2), 0.2)
+        work = replace(work, prompt="a red man img", identity=identity)
     if rng.random() < 0.3:
         upscaler = rng.choice(["latent", "latent_bicubic", "lanczos", "Double"])
         work = replace(work, hires=Hires(80, 64, rng.randint(1, 3), rng.uniform(0.2, 1), upscaler))
@@ -88,7 +106,10 @@ def test_any_mix_of_jobs_with_joins_and_cancels_equals_the_solo_runs(
 ):
     model = dits.model(name) if name in DITS else replace(identify(zoo.file(name)), prediction="v")
     pipeline, rng = load(model, identify_upscaler(zoo.upscaler())), random.Random(name)
-    tasks = dict(enumerate(random_task(rng, model) for _ in range(8 if name in DITS else 24)))
+    files = steering.files_for(name, zoo.root)
+    tasks = dict(
+        enumerate(random_task(rng, model, files) for _ in range(8 if name in DITS else 24))
+    )
     waiting, doomed, cancelled = list(tasks), rng.sample(list(tasks), len(tasks) // 4), []
 
     def between_passes():

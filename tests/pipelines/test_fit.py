@@ -17,6 +17,7 @@ from pipelines.catalog.identify import identify
 from pipelines.catalog.sizes import model_needs
 from pipelines.catalog.tasks import SkipLayers
 from pipelines.pipeline import load_pipeline
+from server.pool.fitting import Wish, fit
 from tests.support import fake_backend, tiny_dits
 from tests.support.drawing import CPU, SAME, draw, load, task
 from tests.support.fake_backend import HELD, OPERATIONS, PEAK, UPLOADS
@@ -98,6 +99,37 @@ def test_running_out_of_memory_in_mid_stream_leaves_no_block_behind(
         draw(pipeline, work)
     assert psnr(draw(pipeline, work), expected) >= SAME
     assert HELD["fake:0"] < held + 2**18
+
+
+def test_kept_blocks_make_way_for_a_picture_that_needs_the_room(dits, fake_devices, monkeypatch):
+    model, work, upload = dits.model("z_image"), task(steps=1), fake_backend.Fake.upload
+    pipeline = placed(model, diffusion=[Site(Runtime(fake_devices[0]), "ram", kept=2**40)])
+    expected, limit = draw(pipeline, work), HELD["fake:0"] * 0.7
+
+    def within_limit(*arguments):
+        if HELD["fake:0"] > limit:
+            raise torch.OutOfMemoryError
+        return upload(*arguments)
+
+    monkeypatch.setattr(fake_backend.Fake, "upload", within_limit)
+    assert psnr(draw(pipeline, work), expected) >= SAME
+    assert 0.2 * limit < HELD["fake:0"] < limit
+
+
+@pytest.mark.parametrize("name", ["sdxl", "z_image"])
+@pytest.mark.parametrize("part", [0.7, 0.9, 1.5])
+@pytest.mark.parametrize("cards", [1, 2])
+def test_what_is_loaded_by_a_plan_keeps_to_its_budgets(model_of, fake_devices, name, part, cards):
+    model, devices = model_of(name), tuple(fake_devices[:cards])
+    needs = {k: replace(v, activations=0) for k, v in model_needs(model, None).items()}
+    wishes = {k: Wish(v, devices if k == "diffusion" else devices[:1]) for k, v in needs.items()}
+    budget = int(part * sum(each.stored for each in needs.values()))
+    runtimes, sites = {device: Runtime(device) for device in devices}, {}
+    for component, seat in fit(wishes, dict.fromkeys(devices, budget), 2**40, "fp32").seats.items():
+        each = zip(seat.devices, seat.kept, seat.shares, strict=True)
+        sites[component] = [Site(runtimes[d], seat.home, kept, share) for d, kept, share in each]
+    draw(load_pipeline(model, sites), task(steps=1))
+    assert 0.4 * budget < max(PEAK.values()) < budget + 2**19  # the inputs
 
 
 def mapped_bytes(path):

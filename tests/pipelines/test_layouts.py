@@ -65,15 +65,11 @@ EXCERPTS = {
 REFUSALS = {  # by the start of a layout's name
     "flux1_fill": "FLUX.1 Fill",
     "qwen_image_int8": "scaled int8",
-    "controlnet_": "a ControlNet",
-    "lo": "a LoRA",
-    "svd_": "Stable Video Diffusion",
-    "tae": "TAESD",
+    "taef2": "TAESD",
+    "taesd_encoder": "TAESD",
     "umt5": "umT5",
     "wan22_vae": "the VAE of Wan 2.2",
     "wan2": "a Wan video model",
-    "photomaker": "not a checkpoint",
-    "textual_inversion": "not a checkpoint",
 }
 # These change no result in fused attention, are ours to decide, or are checked on their own.
 IRRELEVANT = {"upcast_attention", "force_upcast", "scaling_factor", "shift_factor"}
@@ -94,7 +90,7 @@ def assert_agrees(ours, published, ignored=()):
         mine, theirs = ours[key], published[key]
         if isinstance(mine, list) and not isinstance(theirs, list):
             theirs = [theirs] * len(mine)
-        if key == "transformer_layers_per_block":  # a level without attention has no depth
+        if key == "transformer_layers_per_block" and mine != theirs:  # no attention, no depth
             mine, theirs = mine[1:], theirs[1:]
         assert key.startswith("_") or mine == theirs or list(mine) == theirs, key
 
@@ -173,6 +169,8 @@ def test_excerpts_are_identified_and_each_scale_finds_its_weight(name, kind):
 def test_every_other_layout_is_refused_by_name():
     covered = {name for main, others, *_ in MODELS for name in (*main.split(), *others.values())}
     names = {path.stem for path in shared("layouts").glob("*.json")}
+    elsewhere = ("lo", "controlnet_", "taesd_decoder", "photomaker", "textual_inversion", "svd_")
+    names = {name for name in names if not name.startswith(elsewhere)}  # test_layouts_steering.py
     for name in sorted(names - covered - {*UPSCALERS, *EXCERPTS}):
         cause = next(cause for start, cause in REFUSALS.items() if name.startswith(start))
         with pytest.raises(ModelError, match=cause):

@@ -126,6 +126,9 @@ def test_qwens_tokenizer_from_json_from_a_folder_and_from_gguf(dits, tmp_path):
 
     write_gguf(tmp_path / "a", tiny_dits.part_tensors("z_image")["llm"], "F16", fields=fields)
     assert dits.model("z_image", llm=tmp_path / "a").tokenizer == tmp_path / "a"
+    plain = tmp_path / "b.safetensors"  # which cannot hold the tokenizer
+    write(plan_conversion(tmp_path / "a", plain, None, []), plain)
+    assert dits.model("z_image", llm=plain).tokenizer == dits.tokenizer("z_image")
     for path in (dits.tokenizer("z_image"), tmp_path, tmp_path / "a"):
         ours = tokenizers.load(path)
         for text in TEXTS:

@@ -132,6 +132,30 @@ def test_memory_that_others_use_and_max_memory_both_count():
     assert (seats(limited), limited.memory_shares) == (streamed, {"cuda:0": 0.25})
 
 
+def test_a_card_without_bf16_is_planned_in_fp32():
+    card, cpu = machine(cuda0=8).devices
+    cards = (card, replace(card, bf16=False))
+    half, full = (
+        plan(flux("Q8_0"), Inventory([each, cpu]))[0].seats["diffusion"] for each in cards
+    )
+    assert half.kept[0] - full.kept[0] > 0.6e9
+
+
+def test_the_cpu_gets_only_what_the_card_cannot_take():
+    [worker] = plan(flux("Q8_0"), machine(cuda0=12), place="dit=cuda:0+cpu")
+    assert seats(worker) == "cuda:0 cuda:0<ram cuda:0+cpu cuda:0"
+    assert 0.75 < worker.seats["diffusion"].shares[0] < 0.9
+
+
+def test_a_streamed_denoiser_gets_ram_before_an_encoder_is_widened():
+    [worker] = plan(flux("BF16"), machine(40, cuda0=8), place="te=cpu")
+    assert seats(worker) == "cpu cpu<ram cuda:0<ram cuda:0"
+
+
+def test_beside_a_quantised_denoiser_nothing_is_widened():
+    assert seats(plan(flux("Q4_0"), machine(24), weights="device")[0]) == "cpu cpu cpu cpu"
+
+
 def test_what_the_settings_say_is_kept():
     [worker] = plan(flux("Q4_0"), machine(cuda0=24), place="te=cuda:0+cpu", weights="dit=disk")
     assert seats(worker) == "cuda:0 cpu cuda:0<disk cuda:0"

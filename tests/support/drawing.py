@@ -15,7 +15,7 @@ from pipelines.calls import run_alone
 from pipelines.catalog import demo
 from pipelines.catalog.identify import identify
 from pipelines.catalog.samplers import SAMPLERS
-from pipelines.catalog.tasks import Drawing
+from pipelines.catalog.tasks import Drawing, NamedFile
 from pipelines.jobs import perform
 from pipelines.pipeline import load_pipeline
 
@@ -47,6 +47,10 @@ def task(sampler="euler", **changes):
         "rng": "cpu",
     }
     return Drawing(sampler=sampler, **usual | changes)
+
+
+def named(path):
+    return NamedFile(path.stem, path)
 
 
 def opened(data):
@@ -89,4 +93,7 @@ class Recorder:
         self.endings.put(("broke", error))
 
     def wait(self, count):
-        return dict(self.endings.get(timeout=120) for _ in range(count))
+        results = {}
+        while len(results) < count and "broke" not in results:
+            results.update([self.endings.get(timeout=120)])
+        return results

@@ -22,7 +22,8 @@ def layout(*names, prefix=""):
     for name in names:
         path = shared(f"layouts/{name}.json")
         for key, entry in json.loads(path.read_text())["tensors"].items():
-            shape, dtype = tuple(entry["shape"]), entry["dtype"] or "F16"
+            shape = tuple(4 if side == -1 else side for side in entry["shape"])  # any rank
+            dtype = entry["dtype"] or "F16"
             tensors[prefix + key] = Stored(path, prefix + key, shape, dtype)
     return with_scales(Header(path, tensors))
 

@@ -61,7 +61,8 @@ def denoiser(header: Header, config: Config | None = None) -> tuple[Family, Part
     """None if the tensors hold no denoiser. `config` is a diffusers folder's."""
     if companion_kind(header):
         return None
-    if kind := unsupported_kind(header):
+    edits = "Qwen-Image-Edit" if config and config.get("zero_cond_t") else None
+    if kind := unsupported_kind(header) or edits:
         raise ModelError(f"{header.path}: it looks like {kind}, which is not supported")
     header = header.inside(PREFIXES)
     names = "\n".join(header.tensors)

@@ -19,7 +19,8 @@ def embedding(header: Header, model: Model) -> list[Stored]:
     if not found or not all(len(stored.shape) in (1, 2) and stored.values for stored in found):
         raise AdapterError("it is not a textual inversion")
     widths = [stored.shape[-1] for stored in found]
-    if widths != [width for _, width in clips]:
+    strays = "clip_g" in header and model.family.name in ("sd1", "sd2")
+    if strays or widths != [width for _, width in clips]:
         raise AdapterError(f"it is for another family than {model.family.label}")
     counts = {stored.values // stored.shape[-1] for stored in found}
     if len(counts) > 1 or max(counts) > CHUNK_TOKENS:
