@@ -258,7 +258,7 @@ def test_photomaker(zoo, form, tmp_path):
     identity = Identity(file, tuple(map(np.asarray, photos)), 0.2)
     work = task(prompt="a red man img smiling", identity=identity)
     assert_same_and_sensitive(zoo.pipeline("sdxl"), work, expected)
-    for change in ({"start": 0.4}, {"photos": (np.asarray(photo(224, 224, 3)),) * 2}):
+    for change in ({"start": 0.8}, {"photos": (np.zeros((224, 224, 3), np.uint8),) * 2}):
         assert (
             psnr(
                 draw(zoo.pipeline("sdxl"), replace(work, identity=replace(identity, **change))),
