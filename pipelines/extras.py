@@ -1,6 +1,5 @@
 """What requests name beside the model. Each is loaded on first use, and kept while it is recent."""
 
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,7 +28,6 @@ from pipelines.networks.vision import IdentityEncoder
 from pipelines.weights.files import Files
 from pipelines.weights.loading import build_empty, fill
 
-_BUILDING = threading.Lock()  # building on the meta device goes through a global hook
 _EMBEDDINGS_KEPT, _DECODERS_KEPT = 256, 2
 
 
@@ -81,9 +79,7 @@ class Extras:
         wrap: Callable[[nn.Module], nn.Module],
         **needs: Any,
     ) -> Stage:
-        with _BUILDING:
-            empty = build_empty(build)
-        module = wrap(fill(empty, part, Files().read))
+        module = wrap(fill(build_empty(build), part, Files().read))
         compact = part.header.compact or self._model.compact
         with self._room_on(site):
             runner = place(module, [site], compact=compact, passing=True, **needs)

@@ -1,6 +1,8 @@
 """Builds a network without weights, and fills it from a part's stored tensors."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +16,24 @@ from pipelines.catalog.stored import Stored
 from pipelines.weights.names import origin_of
 from pipelines.weights.rules import Origin
 
+_BUILDING = ContextVar("building", default=False)
+
+
+@register_module_parameter_registration_hook
+def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+    """The hook is the whole process's, and other threads may be filling networks meanwhile."""
+    if not _BUILDING.get():
+        return None
+    return nn.Parameter(torch.empty_like(parameter, device="meta"), requires_grad=False)
+
 
 def build_empty(build: Callable[[], nn.Module]) -> nn.Module:
     """Only parameters go to the meta device: buffers are computed, and no file restores them."""
-
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
-        return nn.Parameter(torch.empty_like(parameter, device="meta"), requires_grad=False)
-
-    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+    before = _BUILDING.set(True)
+    try:
         return build()
+    finally:
+        _BUILDING.reset(before)
 
 
 def _fits(stored: Sequence[int], needed: Sequence[int]) -> bool:

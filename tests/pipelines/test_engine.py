@@ -1,5 +1,6 @@
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from pipelines.catalog.tasks import Control, Hires, Identity, Lora, SkipLayers, 
 from pipelines.catalog.upscalers import identify_upscaler
 from pipelines.engine import Engine
 from pipelines.jobs import perform
+from pipelines.weights.loading import build_empty
 from tests.support import steering
 from tests.support.drawing import SAME, Recorder, draw, load, opened, photo, task
 
@@ -110,7 +112,10 @@ def test_any_mix_of_jobs_with_joins_and_cancels_equals_the_solo_runs(
     tasks = dict(
         enumerate(random_task(rng, model, files) for _ in range(8 if name in DITS else 24))
     )
-    waiting, doomed, cancelled = list(tasks), rng.sample(list(tasks), len(tasks) // 4), []
+    if name in DITS:  # company, which so few random jobs might not find among themselves
+        guidance = model.defaults.guidance
+        tasks |= {i: task(height=48, steps=8, seed=i, guidance=guidance) for i in (8, 9)}
+    waiting, doomed, cancelled = list(tasks), rng.sample(list(tasks)[:-2], len(tasks) // 4), []
 
     def between_passes():
         if waiting and rng.random() < 0.6:
@@ -217,3 +222,11 @@ def test_out_of_memory_shrinks_the_batch_and_then_fails_the_job(fitting, engine,
 def test_any_other_device_error_breaks_the_engine(engine, heard):
     engine.submit(1, counting(Stage("net", "cpu", lambda x: 1 / 0), 1))
     assert isinstance(heard.wait(1)["broke"], ZeroDivisionError)
+
+
+def test_building_a_network_leaves_other_threads_weights_alone():
+    def build():
+        with ThreadPoolExecutor(1) as other:
+            return torch.nn.Sequential(torch.nn.Linear(1, 1), other.submit(torch.nn.PReLU).result())
+
+    assert [layer.weight.is_meta for layer in build_empty(build)] == [True, False]

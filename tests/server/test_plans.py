@@ -103,7 +103,7 @@ def seats(worker):
             machine(cuda0=24, rocm0=12, xpu0=8),
             ["cuda:0 cuda:0 cuda:0 cuda:0", "rocm:0 rocm:0<ram rocm:0+xpu:0 rocm:0"],
         ),
-        ("Q4_0", machine(cuda0=0.5), ["cpu cpu cpu cpu"]),
+        ("Q4_0", machine(cuda0=0.5), ["cpu cpu<disk cpu cpu"]),
         ("BF16", machine(128), ["cpu cpu cpu cpu"]),
         ("BF16", machine(40), ["cpu cpu<ram cpu<ram cpu"]),
         ("BF16", machine(16), ["cpu cpu<disk cpu<disk cpu"]),
@@ -158,7 +158,7 @@ def test_beside_a_quantised_denoiser_nothing_is_widened():
 
 def test_what_the_settings_say_is_kept():
     [worker] = plan(flux("Q4_0"), machine(cuda0=24), place="te=cuda:0+cpu", weights="dit=disk")
-    assert seats(worker) == "cuda:0 cpu cuda:0<disk cuda:0"
+    assert seats(worker) == "cuda:0 cpu<disk cuda:0<disk cuda:0"
     [worker] = plan(flux("Q4_0"), machine(cuda0=24, cuda1=24), place="dit=cuda:1+cuda:0")
     assert seats(worker) == "cuda:1 cuda:1 cuda:1+cuda:0 cuda:1"
 

@@ -257,6 +257,7 @@ def test_devices(server):
         "diffusion",
         "vae",
         "upscaler",
+        "controlnet",
     ]
     assert (worker["state"], worker["model"], worker["kernels"]["cpu"]["winograd"]) == (
         "ready",

@@ -49,7 +49,8 @@ def test_devices_command(plugin_folder):
     ).stdout
     rows = {line.split()[0]: line for line in listing.splitlines() if line}
     assert "a test device" in rows["fake:1"] and "7.52 GB" in rows["fake:1"]
-    assert rows["fake:1"].endswith("text_encoder, diffusion") and rows["cpu"].endswith("vae")
+    assert rows["fake:1"].endswith("text_encoder, diffusion, controlnet")
+    assert rows["cpu"].endswith("vae")
     assert "absent_driver" in listing
 
 

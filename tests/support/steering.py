@@ -67,7 +67,9 @@ def photomaker():
     torch.manual_seed(0)
     state = weights.randomise(IdentityEncoder(192, **VISION), "photomaker").state_dict()
     encoder = {name.removeprefix("clip."): tensor for name, tensor in state.items()}
-    encoder |= {k: v * 8 for k, v in encoder.items() if "projection" in k}  # so that photos matter
+    encoder |= {
+        k: v * 8 for k, v in encoder.items() if "projection" in k or "fuse_module.layer_norm" in k
+    }  # so that photos matter
     lora, merged = adapter_of(
         denoiser_of("sdxl").state_dict(), "lora", "unet.", lambda k: "attn2.to_" in k, flat=False
     )
