@@ -4,6 +4,9 @@ BIN := $(VENV)/bin
 # Where torch comes from, if not from PyPI. The README lists each vendor's index.
 TORCH_INDEX ?=
 TORCH ?= torch==2.13.0
+# torchvulkan has no wheels for Linux on Arm, or for Intel Macs.
+VULKAN := $(if $(filter Linux-x86_64 Darwin-arm64,$(shell uname -s)-$(shell uname -m)),vulkan)
+EXTRAS ?= opencl$(VULKAN:%=,%)
 
 .PHONY: serve test lint benchmark
 
@@ -26,5 +29,5 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -c 'import torch' 2>/dev/null || \
 		$(BIN)/pip install '$(TORCH)' $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
-	$(BIN)/pip install -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -c constraints.txt -e '.[dev$(EXTRAS:%=,%)]'
 	touch $@

@@ -25,6 +25,7 @@ class Patch:
 
     changes: Mapping[nn.Module, Change]
     alone: bool = False  # it changes a layer whose input does not keep the rows of a pass apart
+    source: object = None  # by which another process can make the same one
 
 
 Patches = tuple[tuple[Patch, float], ...]  # with their strengths

@@ -37,7 +37,7 @@ def _centred(levels: Tensor, middle: int) -> Tensor:
 
 @cache
 def _iq4_table(device: torch.device) -> Tensor:
-    return torch.tensor(IQ4_LEVELS, dtype=torch.float32, device=device)
+    return torch.tensor(IQ4_LEVELS, dtype=torch.float32).to(device)
 
 
 def _iq4(packed: Tensor) -> Tensor:

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from devices.attention import in_chunks
+from devices.backends import Backend
 from devices.layers import Allowance, Conv, Kernels
+from devices.packed import Packed
 
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}  # TF32 needs 1e-3
 
@@ -27,13 +30,13 @@ class Checks:
     """One method per kernel. Each raises if the kernel is wrong."""
 
     upload: Callable[[Tensor], Tensor]
-    download: Callable[[Tensor], Tensor]
+    backend: Backend
     dtype: torch.dtype
 
     def _convolution(self, kernels: Kernels) -> None:
         plain, x = nn.Conv2d(64, 72, 3, padding=1), torch.randn(2, 64, 18, 17)
         tuned = Conv(plain, kernels)(self.upload(x))
-        require_close(self.download(tuned), plain(x), self.dtype)
+        require_close(self.backend.download(tuned), plain(x), self.dtype)
 
     def channels_last(self) -> None:
         self._convolution(Kernels(self.upload, channels_last=True))
@@ -42,14 +45,31 @@ class Checks:
         self._convolution(Kernels(self.upload, winograd=Allowance(2**30)))
 
     def fused_attention(self) -> None:
-        query, key, value = torch.randn(3, 2, 4, 96, 40)
-        padding = torch.arange(96).ge(77).mul(-1e4).expand(2, 4, 1, 96).contiguous()
-        for mask in (None, padding):
-            scores = query @ key.mT / 40**0.5 + (0 if mask is None else mask)
-            tuned = functional.scaled_dot_product_attention(
-                self.upload(query),
-                self.upload(key),
-                self.upload(value),
-                None if mask is None else self.upload(mask),
-            )
-            require_close(self.download(tuned), scores.softmax(-1) @ value, self.dtype)
+        real = torch.arange(96).lt(77).expand(2, 4, 1, 96).contiguous()
+        cases = (40, None, False), (64, None, True), (80, ~real * -1e4, False), (128, real, False)
+        for head, mask, causal in cases:
+            given = [*torch.randn(3, 2, 96, 4, head)]
+            query, key, value = (self.upload(each).transpose(1, 2) for each in given)
+            placed = None if mask is None else self.upload(mask)
+            if self.backend.fuses(query, key, placed, causal):
+                tuned = functional.scaled_dot_product_attention(
+                    query, key, value, placed, 0, causal
+                )
+                query, key, value = (each.transpose(1, 2) for each in given)
+                plain = in_chunks(query, key, value, mask, 0, causal)
+                require_close(self.backend.download(tuned), plain, self.dtype)
+
+    def clblast(self) -> None:
+        x, weight = torch.randn(2, 70, 96), torch.randn(40, 96)
+        tuned = functional.linear(self.upload(x), self.upload(weight))
+        require_close(self.backend.download(tuned), x @ weight.T, self.dtype)
+
+    def stored_product(self) -> None:
+        x = torch.randn(70, 96)
+        for kind, size in (("Q4_0", 18), ("Q8_0", 34)):
+            blocks = torch.randint(256, (120, size), dtype=torch.uint8)
+            blocks[:, :2] = torch.rand(120, 1).half().view(torch.uint8)
+            weight = Packed(kind, blocks, (40, 96))
+            tuned = self.backend.stored_product(self.upload(x), weight.moved(self.upload), None)
+            assert tuned is not None
+            require_close(self.backend.download(tuned), x @ weight.to(x.dtype).T, self.dtype)

@@ -1,13 +1,24 @@
 """What a device is called and what is known of it. Free of torch."""
 
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 PrecisionName = Literal["auto", "fp32", "fp16", "bf16"]
 LoraMode = Literal["auto", "runtime", "merged"]
 Home = Literal["device", "ram", "disk"]  # where weights wait between uses
+Switch = Literal["auto", "on", "off"]
 
+PCI_VENDORS = {
+    0x10DE: "nvidia",
+    0x1002: "amd",
+    0x8086: "intel",
+    0x1ED5: "mthreads",
+    0x106B: "apple",
+}
+_VENDOR_WORDS = {"advanced micro": "amd", "moore": "mthreads"}
+PORTABLE = ("vulkan", "opencl")  # they reach the cards that other back ends reach, more slowly
 _UNNUMBERED = ("cpu", "mps")
 _OTHER_SPELLINGS = {"hip": "rocm", "sycl": "xpu", "metal": "mps", "mtl": "mps"}
 
@@ -27,6 +38,8 @@ class Device:
     memory: int
     free: int | None = field(default=None, compare=False)  # when it was found, if it can tell
     bf16: bool = field(default=True, compare=False)
+    vendor: str | None = field(default=None, compare=False)
+    software: bool = field(default=False, compare=False)  # a driver that computes on the processor
 
     @property
     def backend(self) -> str:
@@ -38,11 +51,27 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Switches:
+    """How one component computes."""
+
+    dtype: PrecisionName = "auto"
+    flash_attention: Switch = "auto"
+    conv_direct: Switch = "auto"
+
+
+@dataclass(frozen=True)
 class Inventory:
     """The machine's devices, best first, and why each remaining back end has none."""
 
     devices: list[Device]
     unavailable: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, answers: Mapping[str, list[Device] | str]) -> "Inventory":
+        """From each back end's devices, or its reason for having none."""
+        found = [d for answer in answers.values() if not isinstance(answer, str) for d in answer]
+        reasons = {name: answer for name, answer in answers.items() if isinstance(answer, str)}
+        return cls(sorted(found, key=lambda device: device.software), reasons)
 
     def find(self, spelling: str) -> Device:
         name = canonical_name(spelling)
@@ -53,6 +82,22 @@ class Inventory:
         reason = f" ({self.unavailable[backend]})" if backend in self.unavailable else ""
         names = ", ".join(device.name for device in self.devices)
         raise UnknownDeviceError(f"no device {spelling!r}{reason}; this machine has: {names}")
+
+    def cards(self) -> list[Device]:
+        """Those that may be used unasked. A vendor's all come from the first back end with any."""
+        real = [each for each in self.devices if each.name != "cpu" and not each.software]
+        reaching = {each.vendor: each.backend for each in reversed(real)}
+        return [d for d in real if d.backend not in PORTABLE or reaching[d.vendor] == d.backend]
+
+
+def vendor_named(company: str) -> str:
+    words = {name: name for name in PCI_VENDORS.values()} | _VENDOR_WORDS
+    return next((name for word, name in words.items() if word in company.lower()), company)
+
+
+def needs_own_process(device: Device, others: Iterable[Device]) -> bool:
+    """torchvulkan makes itself torch's accelerator, and takes the slot that torch_musa needs."""
+    return device.backend == "vulkan" and any(d.backend not in ("cpu", *PORTABLE) for d in others)
 
 
 def streamed_block_limit(module_bytes: int) -> int:

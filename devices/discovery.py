@@ -1,32 +1,50 @@
 """Finds the machine's devices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
+from importlib import import_module
 from importlib.metadata import entry_points
+from importlib.util import find_spec
 
-from devices.backends import Backend, Cpu, Cuda, Mps, Musa, Rocm, Xpu
+from devices.backends import Backend, Cpu, UnavailableError
 from devices.device import Device, Inventory
+from devices.vendors import Cuda, Mps, Musa, Rocm, Xpu
 
 PLUGIN_GROUP = "latentd.backends"
+_EXTRAS = {
+    "vulkan": ("torchvulkan", "devices.vulkan", "Vulkan"),
+    "opencl": ("pyopencl", "devices.opencl.backend", "OpenCl"),
+}
+
+
+def _extra(name: str) -> Backend:
+    library, module, kind = _EXTRAS[name]
+    if not find_spec(library):
+        raise UnavailableError(f"the extra latentd[{name}] is not installed")
+    opened: Backend = getattr(import_module(module), kind)()
+    return opened
 
 
 def backends() -> dict[str, Callable[[], Backend]]:
-    """Constructors by name, best first. Installed plug-ins rank just above the CPU."""
+    """Constructors by name, best first. Installed plug-ins rank just below the vendors' own."""
     found: dict[str, Callable[[], Backend]] = {b.name: b for b in (Cuda, Rocm, Musa, Xpu, Mps)}
     for plugin in entry_points(group=PLUGIN_GROUP):
         found[plugin.name] = lambda plugin=plugin: plugin.load()()  # type: ignore[misc]
-    return found | {"cpu": Cpu}
+    return found | {name: partial(_extra, name) for name in _EXTRAS} | {"cpu": Cpu}
 
 
-def discover() -> Inventory:
-    devices: list[Device] = []
-    unavailable = {}
-    for name, backend in backends().items():
-        try:
-            opened = backend()
-            for device in sorted(opened.devices(), key=lambda device: -device.memory):
-                with opened.current(device):
-                    devices.append(replace(device, bf16=opened.has_bf16(device)))
-        except Exception as error:  # one vendor's broken driver must not hide the others
-            unavailable[name] = " ".join(str(error).split()) or type(error).__name__
-    return Inventory(devices, unavailable)
+def devices_of(name: str) -> list[Device] | str:
+    """Largest first; or the reason that there are none."""
+    try:
+        opened, found = backends()[name](), []
+        for device in sorted(opened.devices(), key=lambda device: -device.memory):
+            with opened.current(device):
+                found.append(replace(device, bf16=opened.has_bf16(device)))
+        return found
+    except Exception as error:  # one vendor's broken driver must not hide the others
+        return " ".join(str(error).split()) or type(error).__name__
+
+
+def discover(names: Iterable[str] = ()) -> Inventory:
+    return Inventory.of({name: devices_of(name) for name in names or backends()})

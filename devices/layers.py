@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from devices import mapping, winograd
+from devices import mapping, unfolding, winograd
 from devices.packed import Packed, Values
 from devices.storage import Storage, Weight
 
@@ -39,6 +39,11 @@ class Kernels:
     channels_last: bool = False
     winograd: Allowance | None = None
     storage: Storage = field(default_factory=Storage)
+    unfolds: bool = False
+
+    @property
+    def convolution(self) -> str:
+        return "winograd" if self.winograd else "unfolded" if self.unfolds else "direct"
 
     def convert(self, stored: Tensor) -> Tensor:
         converted = self.upload(stored)
@@ -94,12 +99,7 @@ class Linear(Layer):
     def forward(self, x: Tensor) -> Tensor:
         if self.kept is None:
             return functional.linear(x, self.weight, self.bias)
-        x = x.contiguous()
-        outputs = [
-            functional.linear(x, weight, None if self.bias is None else self.bias[rows])
-            for rows, weight in self.kept.pieces()
-        ]
-        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+        return self.kept.linear(x, self.bias)
 
     def dense_weight(self) -> Tensor:
         return self.weight if self.kept is None else self.kept.whole()
@@ -169,6 +169,8 @@ class Conv(Layer):
     def forward(self, x: Tensor) -> Tensor:
         if (transformed := self._winograd_weight(x)) is not None:
             return winograd.convolve(x, transformed, self.bias)
+        if self.kernels.unfolds:
+            return unfolding.convolve(x, self._direct_weight(), self.bias, *self.geometry)
         x = x.contiguous(memory_format=self.layout)
         return functional.conv2d(x, self._direct_weight(), self.bias, *self.geometry)
 

@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from devices.adapting import Adapter
-from devices.device import Home
+from devices.device import Home, Switches
 from devices.graphs import CudaRecorder, Graphed
 from devices.layers import Allowance, Kernels, install, stored_bytes
+from devices.precision import DTYPES
 from devices.runner import Runner
 from devices.runtime import Runtime
 from devices.splitting import Ferry, Port, divide
@@ -25,6 +26,7 @@ class Site:
     home: Home = "device"
     kept: int = 0  # bytes that stay on the device although their home is elsewhere
     share: float = 1.0  # of the weights
+    switches: Switches = Switches()
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,8 @@ def place(
     """
     runtimes = [site.runtime for site in sites]
     dtypes = {each.policy.wide_range if wide_range else each.policy.usual for each in runtimes}
-    dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+    dtype, switches = dtypes.pop() if len(dtypes) == 1 else torch.float32, sites[0].switches
+    dtype = DTYPES.get(switches.dtype, dtype)
     guests = _guests_blocks(module, stack, sites) if stack and len(sites) > 1 else []
     away = {block for blocks in guests for block in blocks}
     after_pass, kernels_of = [], dict[nn.Module, Kernels]()
@@ -74,7 +77,9 @@ def place(
         runtime, leave = site.runtime, away if part is module else ()
         backend, device = runtime.backend, runtime.device
         with backend.current(device), torch.no_grad():
-            kernels = runtime.kernels_for(dtype, site.home, compact or len(sites) > 1)
+            kernels = runtime.kernels_for(
+                dtype, site.home, compact or len(sites) > 1, switches.conv_direct
+            )
             if passing and kernels.winograd:  # it would never give its share back
                 kernels = replace(kernels, winograd=Allowance(0))
             kernels_of |= dict.fromkeys(install(part, kernels, progress, leave).modules(), kernels)
@@ -94,4 +99,14 @@ def place(
     adapter = Adapter(kernels_of, mode, sum(runtime.spare for runtime in runtimes))
     for runtime in runtimes:
         runtime.droppable.add(adapter)
-    return Runner(module, runtimes, dtype, exact_inputs, graphed, adapter, after_pass)
+    return Runner(
+        module,
+        runtimes,
+        dtype,
+        exact_inputs,
+        graphed,
+        adapter,
+        after_pass,
+        switches.flash_attention,
+        kernels_of[module].convolution,
+    )

@@ -6,6 +6,8 @@ import torch
 
 from devices.device import PrecisionName
 
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -19,5 +21,4 @@ class Policy:
 def policy(name: PrecisionName, *, has_bf16: bool) -> Policy:
     if name == "fp16":
         return Policy(torch.float16, torch.bfloat16 if has_bf16 else torch.float32)
-    dtype = torch.bfloat16 if name == "bf16" else torch.float32
-    return Policy(dtype, dtype)
+    return Policy(DTYPES[name], DTYPES[name])

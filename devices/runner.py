@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn import functional
 
 from devices.adapting import Adapter, Patches
-from devices.device import OutOfMemoryError
+from devices.attention import in_chunks
+from devices.device import OutOfMemoryError, Switch
 from devices.graphs import Graphed, Outputs
+from devices.mending import Mending
 from devices.runtime import Runtime
 
 
@@ -26,17 +28,50 @@ class Runner:
     graphed: Graphed | None
     adapter: Adapter
     after_pass: Sequence[Callable[[], None]]
+    flash_attention: Switch
+    convolution: str
 
     @property
     def runtime(self) -> Runtime:
         return self.runtimes[0]
 
+    @property
+    def attention(self) -> str:
+        if self.flash_attention == "off":
+            return "plain"
+        return "fused" if all(each.uses("fused_attention") for each in self.runtimes) else "chunked"
+
+    def describe(self) -> dict[str, str]:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return {"dtype": dtype, "attention": self.attention, "convolution": self.convolution}
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **more: Any,
+    ) -> Tensor:
+        call = query, key, value, attn_mask, dropout_p, is_causal
+        # A back end can only judge its own tensors.
+        backends = {each.backend.name for each in self.runtimes}
+        if self.attention == "fused" and (
+            self.flash_attention == "on"
+            or (len(backends) == 1 and self.runtime.backend.fuses(query, key, attn_mask, is_causal))
+        ):
+            return functional.scaled_dot_product_attention(*call, **more)
+        return in_chunks(*call, **more, whole=self.attention == "plain")
+
     def __call__(self, patches: Sequence[Patches] = (), **inputs: Any) -> Outputs:
         """`patches` has each row's, if any row has some."""
         runtimes = self.runtimes
-        fused = all(runtime.uses("fused_attention") for runtime in runtimes)
-        attention = nullcontext() if fused else sdpa_kernel(SDPBackend.MATH)
-        with self.runtime.backend.current(self.runtime.device), torch.inference_mode(), attention:
+        narrow = any(runtime.backend.mended for runtime in runtimes)
+        as_it_is = self.attention == "fused" and not narrow
+        mending = nullcontext() if as_it_is else Mending(self._attend, narrow)
+        with self.runtime.backend.current(self.runtime.device), torch.inference_mode(), mending:
             while True:
                 try:
                     with self.adapter.applying(patches):

@@ -8,9 +8,9 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from devices import discovery, precision
+from devices import discovery, fallbacks, precision
 from devices.checks import Checks
-from devices.device import Device, Home, LoraMode, PrecisionName
+from devices.device import Device, Home, LoraMode, PrecisionName, Switch
 from devices.layers import Allowance, Kernels
 from devices.storage import Storage
 
@@ -40,10 +40,14 @@ class Runtime:
         most = int(device.memory * memory_share * FAST_WEIGHTS_SHARE)
         self.allowance = Allowance(most if spare is None else min(most, spare))
         self.kernels = dict.fromkeys(backend.kernels, "on" if tuned else "off: by setting")
+        for kernel in backend.kernels:
+            if reason := backend.prepare(device, kernel, tuned):
+                self.kernels[kernel] = f"off: {reason}"
+        if backend.fallback_warning:
+            fallbacks.count_warnings(backend.name, backend.fallback_warning)
         self.lora_mode = lora_mode
-        self.spare = (
-            most if spare is None else spare - self.allowance.remaining * self.uses("winograd")
-        )
+        reserved = self.allowance.remaining if self.uses("winograd") else 0
+        self.spare = most if spare is None else spare - reserved
         self.droppable = WeakSet[Droppable]()
         self._checked: set[torch.dtype] = set()
         with backend.current(device):
@@ -53,8 +57,6 @@ class Runtime:
                 backend.precision if precision_name == "auto" else precision_name,
                 has_bf16=backend.has_bf16(device),
             )
-        if self.policy.usual != torch.float32 and self.uses("winograd"):
-            self.kernels["winograd"] = "off: fp32 only"
 
     def uses(self, kernel: str) -> bool:
         return self.kernels.get(kernel) == "on"
@@ -66,31 +68,37 @@ class Runtime:
     def move(self, tensor: Tensor) -> Tensor:
         return self.backend.upload(tensor, self.device, tensor.dtype)
 
-    def kernels_for(self, dtype: torch.dtype, home: Home, compact: bool) -> Kernels:
+    def kernels_for(
+        self, dtype: torch.dtype, home: Home, compact: bool, conv_direct: Switch = "auto"
+    ) -> Kernels:
         self._check_kernels(dtype)
         on_host = self.device.name == "cpu"
         # A card has less memory to spare than the host, and widens a weight in next to no time.
         widens = on_host and not compact
         piece = _HOST_PIECE if on_host else _CARD_PIECE
-        storage = Storage(self.move, self.backend.download, dtype, widens, home, piece)
+        product = self.backend.stored_product if self.uses("stored_product") else None
+        storage = Storage(self.move, self.backend.download, dtype, widens, home, piece, product)
         allowance = None
-        if self.uses("winograd"):
+        if self.uses("winograd") and dtype == torch.float32 and conv_direct != "on":
             allowance = self.allowance if widens else Allowance(0)
-        return Kernels(partial(self.upload, dtype), self.uses("channels_last"), allowance, storage)
+        unfolds = conv_direct == "off" or (conv_direct == "auto" and self.backend.unfolds)
+        channels_last = self.uses("channels_last") and not unfolds
+        return Kernels(partial(self.upload, dtype), channels_last, allowance, storage, unfolds)
 
     def free_memory(self) -> bool:
         """Say whether more was freed than the allocator frees by itself before it gives up."""
         dropped = sum(each.drop() for each in list(self.droppable))
-        self.backend.release_memory()
+        self.backend.release_memory(self.device)
         return dropped > 0
 
     def _check_kernels(self, dtype: torch.dtype) -> None:
         if dtype in self._checked:
             return
         self._checked.add(dtype)
-        checks = Checks(partial(self.upload, dtype), self.backend.download, dtype)
+        checks = Checks(partial(self.upload, dtype), self.backend, dtype)
         for kernel in filter(self.uses, self.kernels):
-            if kernel != "cuda_graphs":  # each graph is checked as it is recorded
+            # Each graph is checked as it is recorded.
+            if kernel != "cuda_graphs" and (kernel != "winograd" or dtype == torch.float32):
                 try:
                     getattr(checks, kernel)()
                 except Exception as error:
@@ -99,6 +107,7 @@ class Runtime:
     def turn_off(self, kernel: str, error: Exception) -> None:
         reason = " ".join(str(error).split())
         self.kernels[kernel] = f"off: {reason}"
+        self.backend.prepare(self.device, kernel, wanted=False)
         log.warning(
             "%s: using the plain kernel instead of %s: %s", self.device.name, kernel, reason
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from devices import mapping
 from devices.device import Home
@@ -22,6 +23,7 @@ class Storage:
     widens: bool = True  # dense weights may grow to that dtype for good
     home: Home = "device"
     piece: int = 2**22  # values that are widened at a time
+    product: Callable[[Tensor, Values, Tensor | None], Tensor | None] | None = None
 
     def converts_once(self, stored: Values) -> bool:
         if isinstance(stored, Packed) or self.home != "device":
@@ -64,9 +66,19 @@ class Weight:
     def whole(self) -> Tensor:
         return self._on_device().to(self.storage.dtype)
 
-    def pieces(self) -> Iterator[tuple[slice, Tensor]]:
+    def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        placed, product = self._on_device(), self.storage.product
+        if product and (output := product(x, placed, bias)) is not None:
+            return output
+        x = x.contiguous()
+        outputs = [
+            functional.linear(x, weight, None if bias is None else bias[rows])
+            for rows, weight in self._pieces(placed)
+        ]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+
+    def _pieces(self, placed: Values) -> Iterator[tuple[slice, Tensor]]:
         """A few rows at a time, so that the widened copy stays small."""
-        placed = self._on_device()
         if isinstance(placed, Tensor) and placed.dtype == self.storage.dtype:
             yield slice(None), placed
             return

@@ -1,8 +1,8 @@
 """What requests name beside the model. Each is loaded on first use, and kept while it is recent."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from pipelines.catalog.folders import read_component
 from pipelines.catalog.headers import read_header
 from pipelines.catalog.parts import Config, Model, Part
 from pipelines.catalog.tasks import Caches, NamedFile
+from pipelines.elsewhere import Elsewhere, Sites
 from pipelines.networks.controlnets import FluxControl, UNetControl
 from pipelines.networks.vaes import TinyDecoder
 from pipelines.networks.vision import IdentityEncoder
@@ -48,7 +49,7 @@ class Extras:
     def __init__(
         self,
         model: Model,
-        sites: Mapping[str, Sequence[Site]],
+        sites: Sites,
         targets: Targets,
         unbatched: tuple[str, ...],
         caches: Caches,
@@ -60,6 +61,10 @@ class Extras:
         self.controlnets = FileCache(self._controlnet, caches.controlnets)
         self.decoders = FileCache(self._decoder, _DECODERS_KEPT)
         self.photomakers = FileCache(self._photomaker, 1)
+
+    def adapter(self, source: tuple[str, NamedFile]) -> Loaded:
+        kind, file = source
+        return self.loras.get(file) if kind == "lora" else self.photomakers.get(file).lora
 
     @contextmanager
     def _room_on(self, site: Site) -> Iterator[None]:
@@ -73,12 +78,17 @@ class Extras:
     def _stage(
         self,
         name: str,
-        site: Site,
+        component: str,
+        file: NamedFile,
         part: Part,
         build: Callable[[], nn.Module],
         wrap: Callable[[nn.Module], nn.Module],
         **needs: Any,
     ) -> Stage:
+        if isinstance(sites := self._sites[component], Elsewhere):
+            return sites.stage(name, False, file)
+        # A tiny decoder only borrows the VAE's device.
+        site = sites[0] if name == component else replace(sites[0], home="device")
         module = wrap(fill(build_empty(build), part, Files().read))
         compact = part.header.compact or self._model.compact
         with self._room_on(site):
@@ -87,7 +97,7 @@ class Extras:
 
     def _lora(self, file: NamedFile) -> Loaded:
         with blaming("loras", file):
-            return self._adapter(read_header(file.path))
+            return self._adapter(read_header(file.path), source=("lora", file))
 
     def _embedding(self, file: NamedFile) -> list[Tensor]:
         with blaming("prompt", file):
@@ -100,30 +110,24 @@ class Extras:
         kind = UNetControl if family.unet else FluxControl
         with blaming("controlnets", file):
             part = controlnets.controlnet(*read_component(file.path), self._model)
-            [site], build = self._sites["controlnet"], partial(kind.build, part.config)
+            build = partial(kind.build, part.config)
             needs = {"wide_range": family.wide_range, "exact_inputs": kind.EXACT_INPUTS}
-            return ControlNet(
-                self._stage("controlnet", site, part, build, kind, **needs), part.config
-            )
+            stage = self._stage("controlnet", "controlnet", file, part, build, kind, **needs)
+            return ControlNet(stage, part.config)
 
     def _decoder(self, file: NamedFile) -> Stage:
         with blaming("decoder", file):
             part = extras.tiny_decoder(read_component(file.path)[0], self._model)
-            site = Site(self._sites["vae"][0].runtime)
 
             def build() -> Any:
                 return diffusers.AutoencoderTiny(**part.config).decoder
 
-            return self._stage("tiny_decode", site, part, build, TinyDecoder)
+            return self._stage("tiny_decode", "vae", file, part, build, TinyDecoder)
 
     def _photomaker(self, file: NamedFile) -> PhotoMaker:
         with blaming("photomaker", file):
             found = extras.photomaker(read_header(file.path), self._model)
-            [site], part, lora = (
-                self._sites["clip_vision"],
-                found.encoder,
-                self._adapter(found.lora),
-            )
+            part, lora = found.encoder, self._adapter(found.lora, source=("photomaker", file))
             build = partial(IdentityEncoder, **part.config)
-            stage = self._stage("clip_vision", site, part, build, lambda network: network)
+            stage = self._stage("clip_vision", "clip_vision", file, part, build, lambda same: same)
             return PhotoMaker(stage, part.config["image_size"], lora)

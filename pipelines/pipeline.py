@@ -1,7 +1,7 @@
 """Loads a model's components onto their devices."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,13 +11,14 @@ from torch import nn
 from tqdm import tqdm
 
 from devices.layers import stored_bytes
-from devices.placing import Site, Stack, place
+from devices.placing import Stack, place
 from pipelines import esrgan, families
 from pipelines.adapters.targets import Targets
 from pipelines.calls import Stage
 from pipelines.catalog.parts import Model, Prediction, Upscaler, components, text_encoder_names
 from pipelines.catalog.tasks import Caches
 from pipelines.catalog.tokenizers import tokenizer_of
+from pipelines.elsewhere import Elsewhere, Sites
 from pipelines.extras import Extras
 from pipelines.networks.encoders import ClipEncoder, SentenceEncoder, build_encoder
 from pipelines.networks.vaes import build_vae, halves
@@ -47,6 +48,11 @@ class Pipeline:
     upscaler: PlacedUpscaler | None
     extras: Extras
     max_native_size: int | None
+
+    @property
+    def stages(self) -> dict[str, Stage]:
+        own = [each.stage for each in (*self.text_encoders, self.upscaler) if each]
+        return {s.name: s for s in (*own, self.diffusion, self.vae_encode, self.vae_decode)}
 
 
 def empty_networks(model: Model, upscaler: Upscaler | None) -> dict[str, nn.Module]:
@@ -87,7 +93,7 @@ def _decide_prediction(model: Model, diffusion: Stage) -> Model:
 
 def load_pipeline(
     model: Model,
-    sites: Mapping[str, Sequence[Site]],
+    sites: Sites,
     upscaler: Upscaler | None = None,
     max_native_size: int | None = None,
     caches: Caches | None = None,
@@ -96,20 +102,22 @@ def load_pipeline(
     parts, files, family = components(model, upscaler), Files(), model.family
     tokenizer = tokenizer_of(model) if model.tokenizer_kind else None
     # Every part is checked before any is uploaded, which is the slow half.
-    loaded = {
-        name: fill(network, parts[name], files.read)
-        for name, network in empty_networks(model, upscaler).items()
-    }
+    loaded = empty_networks(model, upscaler)
+    here = [name for name in loaded if not isinstance(sites[name], Elsewhere)]
+    for name in here:
+        fill(loaded[name], parts[name], files.read)
     kind = families.code_of(family.name).DENOISER
     extras = Extras(model, sites, Targets(model, loaded), kind.UNBATCHED, caches or Caches())
     encoding, decoding = halves(loaded["vae"])
-    total = sum(map(stored_bytes, loaded.values()))
+    total = sum(stored_bytes(loaded[name]) for name in here)
     bar = tqdm(desc=f"Loading {model.name}", total=total, unit="B", unit_scale=True, mininterval=1)
 
     def stage(component: str, module: nn.Module, name: str = "", **needs: Any) -> Stage:
+        if isinstance(site := sites[component], Elsewhere):
+            return site.stage(name or component, family.masks_text)
         compact = parts[component].header.compact or model.compact
         needs["wide_range"] = model.overflows(component)
-        runner = place(module, sites[component], compact=compact, progress=bar.update, **needs)
+        runner = place(module, site, compact=compact, progress=bar.update, **needs)
         return Stage(name or component, runner.runtime.device.name, runner, family.masks_text)
 
     with bar:

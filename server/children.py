@@ -4,18 +4,21 @@ import multiprocessing
 import os
 import signal
 import threading
+from collections.abc import Iterable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from tqdm import tqdm
 
-from devices import host
+from devices import host as machine
+from devices.device import Device, PrecisionName
 from server.logs import configure_logging
 from server.pool.messages import Assignment
 
 SPAWN = multiprocessing.get_context("spawn")
 
 
-def _follow_parent() -> None:
+def _prepare(backends: Iterable[str]) -> None:
     """Ctrl-C reaches the whole process group, but ending a child is the front's job."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
@@ -25,22 +28,47 @@ def _follow_parent() -> None:
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed worker would leak
+    if "vulkan" in backends:
+        os.environ["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"  # torch_musa would take Vulkan's slot
 
 
-def report_devices(pipe: Connection) -> None:
-    _follow_parent()
-    from devices.discovery import discover
+def report_devices(pipe: Connection, names: list[str]) -> None:
+    """Each back end's name and then its answer, so that the front knows which one crashed."""
+    _prepare(names if names == ["vulkan"] else [])
+    from devices.discovery import backends, devices_of
 
-    pipe.send(discover())
+    pipe.send(names := names or list(backends()))
+    for name in names:
+        pipe.send(devices_of(name))
+
+
+def examine(pipe: Connection, device: Device, precision: PrecisionName) -> None:
+    _prepare([device.backend])
+    from devices.conformance import examine
+
+    for finding in examine(device, precision):
+        pipe.send(finding)
+    pipe.send(True)
 
 
 def work(pipe: Connection, assignment: Assignment) -> None:
-    _follow_parent()
-    configure_logging(assignment.log_level, f"worker {assignment.plan.index}: ")
-    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(assignment.plan.threads)
-    tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed worker would leak
-    if assignment.plan.uses_cpu:
-        host.keep_freed_memory()
+    plan = assignment.plan
+    _prepare([device.backend for device in plan.devices if device not in plan.apart])
+    configure_logging(assignment.log_level, f"worker {plan.index}: ")
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(plan.threads)
+    if plan.uses_cpu:
+        machine.keep_freed_memory()
     from server.worker import serve
 
     serve(pipe, assignment)
+
+
+def host(pipe: Connection) -> None:
+    with suppress(EOFError, OSError):  # its worker has gone
+        assignment, device = pipe.recv()
+        _prepare([device.backend])
+        configure_logging(assignment.log_level, f"worker {assignment.plan.index}, {device.name}: ")
+        from server.guests import serve
+
+        serve(pipe, assignment, device)

@@ -9,11 +9,12 @@ from typing import Any, Literal, get_args, get_origin
 
 from devices.device import UnknownDeviceError
 from pipelines.catalog.errors import ModelError
-from server import VERSION
+from server import VERSION, sdcpp_flags
 from server.logs import configure_logging
 from server.settings import Settings, StartupError, load_settings
 
-_TABLES = ("place", "weights", "max_memory")  # their flags may be repeated
+# Their flags may be repeated.
+_TABLES = ("place", "weights", "max_memory", "dtype", "flash_attention", "conv_direct")
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +42,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         default=os.environ.get("LATENTD_CONFIG") or None,
         help="a TOML file of settings",
     )
+    sdcpp_flags.add_flags(parser)
 
 
 def _add_conversion(parser: argparse.ArgumentParser) -> None:
@@ -63,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     _add_settings(commands.add_parser("serve", help="serve a model over HTTP"))
     _add_settings(commands.add_parser("devices", help="list devices, and what would sit on each"))
+    _add_settings(commands.add_parser("doctor", help="try every device, and say what is missing"))
     _add_settings(commands.add_parser("fetch", help="download what a model needs, or tokenizers"))
     inspecting = commands.add_parser("inspect", help="say what a file is, and what memory it needs")
     inspecting.add_argument("path", type=Path)
@@ -72,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _settings(flags: dict[str, Any]) -> Settings:
     config = flags.pop("config")
+    sdcpp_flags.apply_backend(flags)
     tables = {name: ",".join(flags[name]) for name in _TABLES if name in flags}
     settings = load_settings(flags | tables, config)
     configure_logging(settings.log_level)
@@ -79,10 +83,14 @@ def _settings(flags: dict[str, Any]) -> Settings:
 
 
 def _run(command: str, **flags: Any) -> None:
-    from server.commands import convert, devices, fetch, inspect
+    from server.commands import convert, devices, doctor, fetch, inspect
     from server.serving import serve
 
     match command:
+        case _ if flags.pop("list_devices", False):
+            asyncio.run(devices.list_names())
+        case "doctor":
+            asyncio.run(doctor.doctor(_settings(flags)))
         case "serve":
             asyncio.run(serve(_settings(flags)))
         case "devices":
@@ -98,7 +106,8 @@ def _run(command: str, **flags: Any) -> None:
 def main() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # read when the hub client is imported
     try:
-        _run(**vars(_parser().parse_args()))
+        given = sys.argv[1:]
+        _run(**vars(_parser().parse_args(["devices"] * (given == ["--list-devices"]) + given)))
     except (StartupError, ModelError, UnknownDeviceError) as error:
         sys.exit(f"latentd: {error}")
     except KeyboardInterrupt:

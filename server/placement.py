@@ -1,6 +1,7 @@
 """The settings that say where components compute, where their weights wait, and in how much."""
 
-from typing import Any, ClassVar
+from collections.abc import Iterable
+from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, ByteSize, ConfigDict, RootModel, field_validator, model_validator
 
@@ -16,28 +17,39 @@ _COMPONENTS = {
 }
 EVERY_DEVICE = "all"
 
-
-def _table(flag: str, example: str) -> dict[str, str]:
-    pairs = [item.partition("=") for item in flag.split(",") if item.strip()]
-    if not all(value.strip() for _, _, value in pairs):
-        raise ValueError(f"write it as {example}")
-    return {key.strip().lower(): value.strip() for key, _, value in pairs}
+T = TypeVar("T")
 
 
-class _ByComponent(BaseModel):
+def _table(flag: str, example: str, bare: Iterable[str] = ()) -> dict[str, str]:
+    """A value without a key is for all of `bare`."""
+    table: dict[str, str] = {}
+    for item in filter(str.strip, flag.split(",")):
+        key, equals, value = (piece.strip() for piece in item.rpartition("="))
+        if not value or not (equals or bare):
+            raise ValueError(f"write it as {example}")
+        table = table | {key.lower(): value} if equals else dict.fromkeys(bare, value) | table
+    return table
+
+
+class ByComponent(BaseModel, Generic[T]):
     model_config = ConfigDict(extra="forbid")
-    EXAMPLE: ClassVar[str]
+    EXAMPLE: ClassVar[str] = "value, or as component=value,component=value"
+    TAKES_ONE_VALUE: ClassVar[bool] = True
+
+    text_encoders: T | list[T] | None = None  # one per encoder
+    diffusion: T | None = None
+    vae: T | None = None
+    upscaler: T | None = None
+    controlnet: T | None = None
+    clip_vision: T | None = None  # PhotoMaker's, or a video model's
 
     @model_validator(mode="before")
     @classmethod
     def _from_flag(cls, given: Any) -> Any:
         """`te=cuda:0+cpu,vae=cuda:1`, or a table that may use the same short names."""
         if isinstance(given, str):
-            if cls is Weights and "=" not in given:
-                return dict.fromkeys(_COMPONENTS, given)
-            given = {
-                k: v.split("+") if "+" in v else v for k, v in _table(given, cls.EXAMPLE).items()
-            }
+            table = _table(given, cls.EXAMPLE, _COMPONENTS if cls.TAKES_ONE_VALUE else ())
+            given = {k: v.split("+") if "+" in v else v for k, v in table.items()}
         if not isinstance(given, dict):
             return given
         names = {each: name for name, short in _COMPONENTS.items() for each in (name, *short)}
@@ -46,30 +58,19 @@ class _ByComponent(BaseModel):
         return {names[name]: value for name, value in given.items()}
 
 
-class Placement(_ByComponent):
+class Placement(ByComponent[str]):
     """Components that are not named compute on the worker's device."""
 
     EXAMPLE = "component=device, such as te=cpu,vae=cuda:1"
+    TAKES_ONE_VALUE = False
 
-    text_encoders: str | list[str] | None = None  # one device per encoder
-    diffusion: str | list[str] | None = None  # split by blocks
-    vae: str | None = None
-    upscaler: str | None = None
-    controlnet: str | None = None
-    clip_vision: str | None = None  # PhotoMaker's, or a video model's
+    diffusion: str | list[str] | None = None  # type: ignore[assignment]  # several split it
 
 
-class Weights(_ByComponent):
+class Weights(ByComponent[Home]):
     """The homes of components that are not named are planned."""
 
     EXAMPLE = "component=home, such as te=disk,diffusion=ram"
-
-    text_encoders: Home | list[Home] | None = None
-    diffusion: Home | None = None
-    vae: Home | None = None
-    upscaler: Home | None = None
-    controlnet: Home | None = None
-    clip_vision: Home | None = None
 
 
 class MemoryLimits(RootModel[dict[str, ByteSize]]):

@@ -13,16 +13,15 @@ from devices import host
 from devices.device import Inventory
 from pipelines.catalog import demo
 from pipelines.catalog.tasks import Caches
-from server import children
 from server.metrics import Metrics
 from server.offers import Offer, find_models
+from server.pool.finding import find_devices
 from server.pool.jobs import QueueFullError
 from server.pool.messages import Assignment
 from server.pool.plans import WorkerPlan, plan_workers
 from server.pool.pool import Pool
-from server.pool.process import Child
 from server.pool.written import as_toml
-from server.settings import Settings, StartupError
+from server.settings import Settings
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -33,17 +32,6 @@ def plan_for(offer: Offer, inventory: Inventory) -> list[WorkerPlan]:
     return plan_workers(
         offer.settings, inventory, offer.model, offer.upscaler, threads, offer.later_needs()
     )
-
-
-async def find_devices() -> Inventory:
-    child = Child(children.report_devices)
-    try:
-        inventory: Inventory | None = await child.receive()
-    finally:
-        code = await child.end()
-    if inventory is None:
-        raise StartupError(f"torch crashed while listing the devices (exit code {code})")
-    return inventory
 
 
 async def _in_background(call: Callable[[], T]) -> T:

@@ -13,8 +13,8 @@ from pydantic_settings import (
     SettingsError,
 )
 
-from devices.device import LoraMode, PrecisionName
-from server.placement import MemoryLimits, Placement, Weights, WorkerSettings
+from devices.device import LoraMode, PrecisionName, Switch
+from server.placement import ByComponent, MemoryLimits, Placement, Weights, WorkerSettings
 
 
 class StartupError(Exception):
@@ -72,6 +72,15 @@ class Settings(BaseSettings):
     )
     workers: list[WorkerSettings] = []
     precision: PrecisionName = Field("auto", description="auto is fp32 on a CPU and fp16 on a GPU")
+    dtype: Annotated[ByComponent[PrecisionName], NoDecode] = Field(
+        ByComponent[PrecisionName](), description="in place of the precision, such as vae=fp16"
+    )
+    flash_attention: Annotated[ByComponent[Switch], NoDecode] = Field(
+        ByComponent[Switch](), description="auto, on or off; by component, such as diffusion=on"
+    )
+    conv_direct: Annotated[ByComponent[Switch], NoDecode] = Field(
+        ByComponent[Switch](), description="auto, on or off; by component, such as vae=on"
+    )
     tuned: bool = Field(True, description="use the tuned kernels")
     threads: int | None = Field(None, ge=1, description="CPU threads, shared among the workers")
     max_batch: int = Field(8, ge=1, description="pictures that one worker draws at once")

@@ -3,20 +3,23 @@
 import logging
 import os
 import threading
+from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from multiprocessing.connection import Connection
+from operator import or_
 from queue import SimpleQueue
 
 from devices.device import OutOfMemoryError
-from devices.placing import Site
-from devices.runtime import Runtime
 from pipelines.calls import NotFiniteError, run_alone
 from pipelines.catalog.errors import AdapterError, ModelError, one_line
 from pipelines.catalog.tasks import Drawing, Picture, Progress
+from pipelines.elsewhere import Elsewhere
 from pipelines.engine import Engine
 from pipelines.jobs import perform
-from pipelines.pipeline import Pipeline, load_pipeline
+from pipelines.pipeline import Pipeline
+from server.guests import Guest
+from server.opening import open_pipeline
 from server.pool import messages
 from server.pool.messages import Assignment, Report
 
@@ -26,9 +29,9 @@ log = logging.getLogger(__name__)
 class _Reporter:
     """Sends from a thread of its own, so that a large picture never holds up a device."""
 
-    def __init__(self, pipe: Connection, runtimes: dict[str, Runtime]) -> None:
+    def __init__(self, pipe: Connection, find_tuning: Callable[[], messages.Tuning]) -> None:
         self.outbox: SimpleQueue[Report] = SimpleQueue()
-        self._runtimes = runtimes
+        self._find_tuning = find_tuning
         self._tuning: messages.Tuning | None = None
         threading.Thread(target=self._send, args=[pipe], daemon=True).start()
 
@@ -40,10 +43,7 @@ class _Reporter:
             os._exit(1)  # a worker that cannot report would hold its jobs for ever
 
     def report_tuning(self) -> None:
-        tuning = messages.Tuning(
-            {name: dict(runtime.kernels) for name, runtime in self._runtimes.items()},
-            {name: runtime.policy.describe() for name, runtime in self._runtimes.items()},
-        )
+        tuning = self._find_tuning()
         if tuning != self._tuning:
             self._tuning = tuning
             self.outbox.put(tuning)
@@ -96,44 +96,26 @@ def _warm_up(pipeline: Pipeline) -> None:
         log.warning("Warm-up at %dx%d failed: %s", size, size, error)
 
 
-def _load(assignment: Assignment) -> tuple[Pipeline, dict[str, Runtime]]:
+def _load(assignment: Assignment) -> tuple[Pipeline, Callable[[], messages.Tuning]]:
     plan = assignment.plan
-    runtimes = {
-        device.name: Runtime(
-            device,
-            assignment.precision,
-            plan.memory_shares[device.name],
-            assignment.tuned,
-            plan.spare[device.name],
-            assignment.lora_mode,
-        )
-        for device in dict.fromkeys(each for seat in plan.seats.values() for each in seat.devices)
-    }
-    placed = {
-        component: [
-            Site(runtimes[device.name], seat.home, kept, share)
-            for device, kept, share in zip(seat.devices, seat.kept, seat.shares, strict=True)
-        ]
-        for component, seat in plan.seats.items()
-    }
-    pipeline = load_pipeline(
-        assignment.model, placed, assignment.upscaler, assignment.max_native_size, assignment.caches
-    )
-    on_cards = "cpu" not in (pipeline.diffusion.device, pipeline.vae_decode.device)
-    if on_cards and not pipeline.model.family.video:
-        _warm_up(pipeline)
-    return pipeline, runtimes
+    guests = [Guest(assignment, device) for device in plan.apart]
+    opened = open_pipeline(assignment, {g.device: Elsewhere(g.device.name, g.send) for g in guests})
+    drawing = (device for name in ("diffusion", "vae") for device in plan.seats[name].devices)
+    on_cards = not any(device.name == "cpu" or device.software for device in drawing)
+    if on_cards and not assignment.model.family.video:
+        _warm_up(opened.pipeline)
+    return opened.pipeline, lambda: reduce(or_, (g.tuning for g in guests), opened.tuning())
 
 
 def serve(pipe: Connection, assignment: Assignment) -> None:
     try:
-        pipeline, runtimes = _load(assignment)
+        pipeline, find_tuning = _load(assignment)
     except Exception as error:
         log.debug("Loading failed", exc_info=True)
         context = "" if isinstance(error, ModelError) else f"cannot load {assignment.model.name}: "
         pipe.send(messages.CannotLoad(context + one_line(error)))
         return
-    reporter = _Reporter(pipe, runtimes)
+    reporter = _Reporter(pipe, find_tuning)
     engine = Engine(reporter)
     reporter.report_tuning()
     reporter.outbox.put(messages.Ready(pipeline.model.prediction))

@@ -1,13 +1,18 @@
 import gc
 import os
 import shutil
+import tempfile
+from ctypes.util import find_library
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())  # or Mesa complains
 
 import pytest
 import torch
 
+from devices.device import PORTABLE
 from tests.support import fake_backend, tiny, tiny_dits
+from tests.support.machine import inventory
 
 torch.set_num_threads(1)  # test files run side by side
 
@@ -18,9 +23,15 @@ def pytest_addoption(parser):
     )
 
 
+def is_installed(name):
+    if name in PORTABLE:
+        return any(device.backend == name for device in inventory().devices)
+    return shutil.which(name) or find_library(name)
+
+
 def pytest_runtest_setup(item):
     for mark in item.iter_markers("needs"):
-        if not shutil.which(mark.args[0]):
+        if not is_installed(mark.args[0]):
             stop = pytest.fail if item.config.getoption("--require-programs") else pytest.skip
             stop(f"needs the system package that has {mark.args[0]}")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

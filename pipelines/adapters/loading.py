@@ -40,7 +40,9 @@ def match(
     return matched
 
 
-def load_adapter(header: Header, targets: Targets, unbatched: Collection[str]) -> Loaded:
+def load_adapter(
+    header: Header, targets: Targets, unbatched: Collection[str], source: object
+) -> Loaded:
     """`unbatched` names the denoiser's layers whose input does not keep a pass's rows apart."""
     files = Files()
     changes: dict[str, dict[nn.Module, Change]] = {}
@@ -53,4 +55,4 @@ def load_adapter(header: Header, targets: Targets, unbatched: Collection[str]) -
         if target.path.startswith(tuple(unbatched)):
             alone.add(target.component)
     size = sum(change.nbytes for own in changes.values() for change in own.values())
-    return Loaded({name: Patch(own, name in alone) for name, own in changes.items()}, size)
+    return Loaded({name: Patch(own, name in alone, source) for name, own in changes.items()}, size)

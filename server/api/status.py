@@ -21,6 +21,7 @@ class DeviceStatus(BaseModel):
     name: str = Field(examples=["cuda:0"])
     description: str
     memory: int = Field(description="In bytes.")
+    software: bool = Field(description="Its driver computes on the processor.")
     components: list[Seat]
 
 
@@ -37,6 +38,8 @@ class WorkerStatus(BaseModel):
     weights: dict[str, str] = Field(description="By component: device, ram or disk.")
     precision: dict[str, dict[str, str]] = Field(description="By device.")
     kernels: dict[str, dict[str, str]] = Field(description="By device: on, or off and why.")
+    stages: dict[str, dict[str, str]] = Field(description="Their dtype, attention and convolution.")
+    fallbacks: dict[str, dict[str, int]] = Field(description="What a back end left to the host.")
     threads: int
     jobs: int
     restarts: int
@@ -73,8 +76,7 @@ async def devices(request: Request) -> Status:
                 for part, seat in worker.assignment.plan.seats.items()
             },
             weights={part: seat.home for part, seat in worker.assignment.plan.seats.items()},
-            precision=worker.tuning.precision,
-            kernels=worker.tuning.kernels,
+            **vars(worker.tuning),
             threads=worker.assignment.plan.threads,
             jobs=len(worker.jobs),
             restarts=worker.restarts,
@@ -86,6 +88,7 @@ async def devices(request: Request) -> Status:
             name=device.name,
             description=device.description,
             memory=device.memory,
+            software=device.software,
             components=[
                 Seat(worker=worker.id, component=part)
                 for worker in workers

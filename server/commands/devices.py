@@ -3,8 +3,9 @@
 from pipelines.catalog.sizes import gigabytes
 from server.commands.tables import print_table
 from server.offers import find_models
+from server.pool.finding import find_devices
 from server.pool.written import as_toml
-from server.service import find_devices, plan_for
+from server.service import plan_for
 from server.settings import Settings
 
 
@@ -22,7 +23,7 @@ async def list_devices(settings: Settings) -> None:
         rows.append(
             (
                 device.name,
-                device.description,
+                device.description + " (software)" * device.software,
                 gigabytes(device.memory),
                 free,
                 "; ".join(seats) or "-",
@@ -33,3 +34,9 @@ async def list_devices(settings: Settings) -> None:
     for backend, reason in inventory.unavailable.items():
         print(f"No {backend} device: {reason}")
     print(f"\nThe plan, as settings:\n{as_toml(plans, settings)}")
+
+
+async def list_names() -> None:
+    """As stable-diffusion.cpp's `--list-devices` does."""
+    for device in (await find_devices()).devices:
+        print(f"{device.name}\t{device.description}{' (software)' * device.software}")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from devices.device import Device, Home, PrecisionName
+from devices.device import Device, Home, PrecisionName, Switches
 from pipelines.catalog.sizes import Needs, gigabytes
 
 _SMALL_SHARE = 0.05  # of a budget: too little to be worth streaming
@@ -22,6 +22,7 @@ class Wish:
     needs: Needs
     devices: tuple[Device, ...]  # several split it by blocks
     home: Home | None = None  # None leaves it open
+    switches: Switches = Switches()
 
     @property
     def on_host(self) -> bool:
@@ -37,6 +38,7 @@ class Seat:
     home: Home
     shares: tuple[float, ...]  # of the weights, by device
     kept: tuple[int, ...]  # bytes that stay on each device although their home is elsewhere
+    switches: Switches = Switches()
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Fit:
 
 
 def _in_fp32(wish: Wish, precision: PrecisionName) -> bool:
+    if wish.switches.dtype != "auto":
+        return wish.switches.dtype == "fp32"
     if precision == "auto" and any(device.name == "cpu" for device in wish.devices):
         return True
     overflows = wish.needs.wide_range and not all(device.bf16 for device in wish.devices)
@@ -168,10 +172,12 @@ def fit(
     problem = problem.fill_ram(homes, ram)
     problem.bring_closer(homes, widening=True)  # only now may weights on the CPU grow to fp32
     spare = {device: max(0, size) for device, size in problem.spare(homes).items()}
-    seats = {name: Seat(wish.devices, homes[name], (1.0,), (0,)) for name, wish in wishes.items()}
+    seats = {
+        k: Seat(wish.devices, homes[k], (1.0,), (0,), wish.switches) for k, wish in wishes.items()
+    }
     denoiser, home = wishes["diffusion"], homes["diffusion"]
     kept = tuple(spare[device] if denoiser.streams(home) else 0 for device in denoiser.devices)
-    seats["diffusion"] = Seat(denoiser.devices, home, problem.shares(homes), kept)
+    seats["diffusion"] = replace(seats["diffusion"], shares=problem.shares(homes), kept=kept)
     if denoiser.streams(home):
         spare |= dict.fromkeys(denoiser.devices, 0)
     return Fit(seats, spare)

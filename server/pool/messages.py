@@ -1,6 +1,6 @@
 """Everything that crosses a worker's pipe. Plain data only."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from devices.device import LoraMode, PrecisionName
@@ -48,10 +48,13 @@ class CannotLoad:
 
 @dataclass(frozen=True)
 class Tuning:
-    """By device: the state of each kernel, and the number formats in use."""
+    kernels: dict[str, dict[str, str]] = field(default_factory=dict)  # by device
+    precision: dict[str, dict[str, str]] = field(default_factory=dict)  # likewise
+    stages: dict[str, dict[str, str]] = field(default_factory=dict)
+    fallbacks: dict[str, dict[str, int]] = field(default_factory=dict)  # by back end
 
-    kernels: dict[str, dict[str, str]]
-    precision: dict[str, dict[str, str]]
+    def __or__(self, other: "Tuning") -> "Tuning":
+        return Tuning(**{name: own | vars(other)[name] for name, own in vars(self).items()})
 
 
 @dataclass(frozen=True)

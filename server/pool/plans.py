@@ -4,10 +4,10 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from devices.device import Device, Inventory
+from devices.device import Device, Inventory, Switches, needs_own_process
 from pipelines.catalog.parts import Model, Upscaler, text_encoder_names
 from pipelines.catalog.sizes import Needs, model_needs
-from server.placement import EVERY_DEVICE, Placement, Weights, WorkerSettings
+from server.placement import EVERY_DEVICE, ByComponent, Placement, WorkerSettings
 from server.pool.fitting import DoesNotFitError, Fit, Seat, Wish, cost, fit
 from server.settings import Settings, StartupError
 
@@ -31,6 +31,15 @@ class WorkerPlan:
     def uses_cpu(self) -> bool:
         return "cpu" in self.memory_shares
 
+    @property
+    def devices(self) -> list[Device]:
+        return list(dict.fromkeys(each for seat in self.seats.values() for each in seat.devices))
+
+    @property
+    def apart(self) -> list[Device]:
+        """The devices that each get a process of their own."""
+        return [device for device in self.devices if needs_own_process(device, self.devices)]
+
     def components_on(self, device: Device) -> list[str]:
         return [name for name, seat in self.seats.items() if device in seat.devices]
 
@@ -52,12 +61,12 @@ class _Planner:
         self.limits = {device: int(general) for device in inventory.devices if general}
         self.limits |= {inventory.find(name): int(size) for name, size in named.items()}
 
-    def by_component(self, table: Placement | Weights) -> dict[str, Any]:
+    def by_component(self, table: ByComponent[Any]) -> dict[str, Any]:
         values, encoders = table.model_dump(exclude_none=True), text_encoder_names(self.model)
         if (text := values.pop("text_encoders", None)) is not None:
             listed = [text] * len(encoders) if isinstance(text, str) else text
             if len(listed) != len(encoders):
-                what = "devices" if isinstance(table, Placement) else "homes"
+                what = "devices" if isinstance(table, Placement) else "values"
                 raise StartupError(
                     f"text_encoders lists {len(listed)} {what}, but the model has {len(encoders)}"
                 )
@@ -77,10 +86,18 @@ class _Planner:
         devices = self.placed(worker.placement) | self.placed(self.settings.place)
         homes = self.by_component(worker.weights) | self.by_component(self.settings.weights)
         own = (self.inventory.find(worker.device),)
-        return {
-            name: Wish(needs, devices.get(name, own), homes.get(name))
-            for name, needs in self.needs.items()
-        }
+        switches = {key: self.by_component(getattr(self.settings, key)) for key in vars(Switches())}
+        wishes = {}
+        for name, needs in self.needs.items():
+            chosen = Switches(**{k: table.get(name, "auto") for k, table in switches.items()})
+            wishes[name] = Wish(needs, devices.get(name, own), homes.get(name), chosen)
+        split, used = wishes["diffusion"].devices, {d for w in wishes.values() for d in w.devices}
+        if len(split) > 1 and (apart := [d.name for d in split if needs_own_process(d, used)]):
+            raise StartupError(
+                f"{apart[0]} needs a process of its own beside this worker's other devices, "
+                "so it cannot hold part of a split denoiser"
+            )
+        return wishes
 
     def budget(self, device: Device, workers: int) -> int:
         """For weights and activations, when that many workers use the device."""
@@ -143,12 +160,12 @@ class _Planner:
         placed = self.placed(self.settings.place)
         if "diffusion" in placed:
             return [_worker([placed["diffusion"][0]])]
-        gpus = [device for device in self.inventory.devices if device != self.cpu]
+        gpus = self.inventory.cards()
         named = {device for devices in placed.values() for device in devices}
         groups: list[list[Device]] = []
         waiting: list[Device] = []
         for card in [gpu for gpu in gpus if gpu not in named] or gpus[:1] or [self.cpu]:
-            if self.model.family.unet or self.holds_denoiser([card]):
+            if self.model.family.unet or card.backend == "vulkan" or self.holds_denoiser([card]):
                 groups.append([card])
             elif self.holds_denoiser(waiting := [*waiting, card]):
                 groups.append(waiting)

@@ -30,7 +30,7 @@ class Worker:
         self.child: Child | None = None
         self.restarts = 0
         self.error = problem  # why it cannot start; kept through retries until it does
-        self.tuning = messages.Tuning({}, {})
+        self.tuning = messages.Tuning()
         self.prediction: Prediction | None = None
 
     @property

@@ -1,0 +1,106 @@
+"""An opened OpenCL device: its queue, its memory and its programs."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from importlib.resources import files
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+import torch
+from pyopencl.tools import ImmediateAllocator, MemoryPool
+
+_DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool")
+KINDS: dict[torch.dtype | str, int] = {
+    getattr(torch, name, name): code
+    for code, name in enumerate((*_DTYPES, "CONSTANT", "Q4_0", "Q8_0"))
+}
+_KIND_MACROS = {str(kind).removeprefix("torch.").upper(): code for kind, code in KINDS.items()}
+_MOST_VALUES = 2**31 - 1  # the kernels' offsets within a tensor have 32 bits
+_TABLES_KEPT = 2048
+
+Axis = tuple[tuple[int, int], ...]  # the sizes and strides that one index runs through
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """How work is divided. The names are the kernels' macros."""
+
+    GROUP: int  # work items that share a row or a tile
+    RUN: int
+    BM: int
+    BN: int
+    BK: int
+    TM: int
+    VN: int
+
+    @property
+    def local_bytes(self) -> int:
+        return 4 * (self.BM * (self.BK + 8) + self.BN * self.BK)
+
+
+# A processor wants few, long work items with a cache's worth of tile; a card many short ones.
+PROCESSOR_TILES = Tiles(GROUP=1, RUN=512, BM=192, BN=256, BK=128, TM=6, VN=2)
+CARD_TILES = Tiles(GROUP=128, RUN=8, BM=64, BN=64, BK=16, TM=4, VN=1)
+
+
+class Session:
+    """The queue runs in order, so a freed buffer can be handed out again at once."""
+
+    def __init__(self, device: Any, tiles: Tiles | None = None) -> None:
+        self.device, self.limit = device, int(device.global_mem_size)
+        roomy = device.local_mem_size >= PROCESSOR_TILES.local_bytes
+        on_processor = device.type & cl.device_type.CPU and roomy
+        self.tiles = tiles or (PROCESSOR_TILES if on_processor else CARD_TILES)
+        self.queue = cl.CommandQueue(cl.Context([device]))
+        self.pool = MemoryPool(ImmediateAllocator(self.queue))
+        self.peak_bytes = 0
+        self.blas: Any = None
+        self.table = lru_cache(_TABLES_KEPT)(self._table)
+        self._kernels: dict[tuple[str, int], Any] = {}
+        self._launching = threading.Lock()  # a kernel object holds its arguments
+
+    def allocate(self, values: int, itemsize: int) -> Any:
+        size, pool = max(1, values * itemsize), self.pool
+        room = min(self.device.max_mem_alloc_size, self.limit - pool.active_bytes)
+        if size > room or values > _MOST_VALUES:
+            raise torch.OutOfMemoryError(f"OpenCL is out of memory for {size} bytes")
+        # Freed buffers wait in bins by size, and would pile up as the sizes change.
+        if pool.managed_bytes + size > min(self.limit, 2 * self.peak_bytes + 2**28):
+            self.queue.finish()
+            pool.free_held()
+        buffer = pool.allocate(size)
+        self.peak_bytes = max(self.peak_bytes, pool.active_bytes)
+        return buffer
+
+    def _table(self, *axes: Axis) -> Any:
+        """Each axis's offsets, with the last repeated up to a multiple of 16."""
+        runs = []
+        for axis in axes:
+            offsets = np.zeros(1, np.int32)
+            for size, stride in axis:
+                offsets = np.add.outer(offsets, np.arange(size, dtype=np.int32) * stride).ravel()
+            runs.append(np.pad(offsets, (0, -len(offsets) % 16), "edge"))
+        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
+        return cl.Buffer(self.queue.context, flags, hostbuf=np.concatenate(runs))
+
+    def _build(self, name: str, macros: Mapping[str, object]) -> Any:
+        defined = {**_KIND_MACROS, **vars(self.tiles), **macros}
+        lines = [f"#define {macro} {value}" for macro, value in defined.items()]
+        lines += [(files(__package__) / f"{part}.cl").read_text() for part in ("values", name)]
+        return cl.Kernel(cl.Program(self.queue.context, "\n".join(lines)).build("-w"), name)
+
+    def launch(
+        self, name: str, macros: Mapping[str, object], groups: int, items: int, *arguments: Any
+    ) -> None:
+        """`macros` is a constant: each is built once."""
+        with self._launching:
+            if (key := (name, id(macros))) not in self._kernels:
+                self._kernels[key] = self._build(name, macros)
+            kernel = self._kernels[key]
+            for index, argument in enumerate(arguments):
+                kernel.set_arg(index, argument)
+            if groups:
+                cl.enqueue_nd_range_kernel(self.queue, kernel, (groups * items,), (items,))

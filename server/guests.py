@@ -1,0 +1,77 @@
+"""A process that holds a worker's components on a device that the worker cannot open itself."""
+
+import multiprocessing
+import pickle
+import threading
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn
+
+import torch
+
+from devices.device import Device, OutOfMemoryError
+from pipelines.calls import Outputs
+from pipelines.catalog.errors import AdapterError, ModelError, one_line
+from pipelines.elsewhere import Elsewhere, Errand
+from pipelines.errands import run_errand
+from server import children
+from server.opening import open_pipeline
+from server.pool.messages import Assignment, Tuning
+
+
+def _send(pipe: Connection, message: object) -> None:
+    """The pipe's own pickler would move tensors through shared memory, which containers ration."""
+    pipe.send_bytes(pickle.dumps(message))
+
+
+class Guest:
+    """The worker's end. Any failure but the expected ones ends the worker, and so the guest."""
+
+    def __init__(self, assignment: Assignment, device: Device) -> None:
+        self.device, self.tuning = device, Tuning()
+        self._talking = threading.Lock()
+        self._pipe, far_end = children.SPAWN.Pipe()
+        multiprocessing.current_process().daemon = False  # or it may have no children
+        children.SPAWN.Process(target=children.host, args=[far_end], daemon=True).start()
+        far_end.close()
+        self.send((assignment, device))
+
+    def send(self, message: Any) -> Outputs:
+        try:
+            with self._talking:
+                _send(self._pipe, message)
+                outcome, self.tuning = self._pipe.recv()
+        except (EOFError, OSError) as error:
+            raise RuntimeError(f"the process for {self.device.name} has ended") from error
+        if isinstance(outcome, Exception):
+            raise outcome
+        outputs: Outputs = outcome
+        return outputs
+
+
+def _not_here(errand: Errand) -> NoReturn:
+    raise RuntimeError(f"{errand.stage} is not in this process")
+
+
+def _portable(error: Exception) -> Exception:
+    expected = isinstance(error, OutOfMemoryError | AdapterError | ModelError)
+    return error if expected else RuntimeError(one_line(error))
+
+
+def serve(pipe: Connection, assignment: Assignment, device: Device) -> None:
+    others = {d: Elsewhere(d.name, _not_here) for d in assignment.plan.devices if d != device}
+    # The worker decides the prediction type, which no network needs.
+    model = replace(assignment.model, prediction=assignment.model.prediction or "epsilon")
+    try:
+        opened = open_pipeline(replace(assignment, model=model), others)
+    except Exception as error:
+        return _send(pipe, (_portable(error), Tuning()))
+    outcome: Outputs | Exception = ()
+    while True:
+        _send(pipe, (outcome, opened.tuning()))
+        errand = pipe.recv()
+        try:
+            with torch.inference_mode():
+                outcome = run_errand(opened.pipeline, errand)
+        except Exception as error:
+            outcome = _portable(error)
