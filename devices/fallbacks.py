@@ -29,7 +29,7 @@ def count_warnings(backend: str, pattern: str) -> None:
         if not re.search(pattern, text):
             return show(message, *where, **more)
         named = _OPERATOR.search(text)
-        return count(backend, named[0] if named else text[:120])
+        return count(backend, named[0] if named else text.partition(" (Triggered")[0][:160])
 
     torch.set_warn_always(True)
     warnings.filterwarnings("always", f"(?s).*{pattern}")

@@ -17,7 +17,7 @@ def _complex_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 class Mending(TorchFunctionMode):
-    """`narrow` avoids fp64 and complex products, which rotary embeddings use."""
+    """`narrow` avoids fp64 and complex arithmetic, which rotary embeddings use."""
 
     def __init__(self, attend: Callable[..., Tensor], narrow: bool) -> None:
         super().__init__()
@@ -32,4 +32,7 @@ class Mending(TorchFunctionMode):
                 kwargs = kwargs | {"dtype": torch.float32}
             if func in _PRODUCTS and all(isinstance(x, Tensor) and x.is_complex() for x in args):
                 return _complex_product(*args)
+            if func is torch._C._nn.pad_sequence and args[0][0].is_complex():
+                pairs = [torch.view_as_real(each) for each in args[0]]
+                return torch.view_as_complex(func(pairs, *args[1:], **kwargs))
         return func(*args, **kwargs)

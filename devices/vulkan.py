@@ -18,6 +18,7 @@ class Vulkan(Backend):
     kernels = ()
     mended = True
     fallback_warning = "torchvulkan.*CPU"
+    _downloads = 0
 
     def devices(self) -> list[Device]:
         cards = [torchvulkan.get_device_properties(i) for i in range(torchvulkan.device_count())]
@@ -37,6 +38,13 @@ class Vulkan(Backend):
 
     def upload(self, tensor: Tensor, device: Device, dtype: torch.dtype) -> Tensor:
         return tensor.to(dtype).to(device.name)  # a card may lack the stored dtype
+
+    def download(self, tensor: Tensor) -> Tensor:
+        # torchvulkan saves its compiled shaders at a clean exit, which a worker never has.
+        self._downloads += 1
+        if self._downloads.bit_count() == 1:
+            torchvulkan._C._save_pipeline_caches()
+        return tensor.cpu()
 
     def current(self, device: Device) -> AbstractContextManager[object]:
         scope: AbstractContextManager[object] = torchvulkan.device(device.index)

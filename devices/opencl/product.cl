@@ -10,7 +10,7 @@
 #define OPERAND(name) Data name, __global const int *name##_table, long name##_at, int name##_kind
 
 // Eight values of a row, from a table's eight offsets.
-inline float8 fetch(Data data, int kind, long at, __global const int *offsets) {
+INLINE float8 fetch(Data data, int kind, long at, __global const int *offsets) {
     at += offsets[0];
     if (kind == Q4_0 || kind == Q8_0) {  // an fp16 scale and 32 levels to a block
         Data block = data + at / 32 * (kind == Q4_0 ? 18 : 34);

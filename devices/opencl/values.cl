@@ -12,6 +12,7 @@ typedef float8 Values;
 #endif
 
 #define AS(type) ((__global type *)data)
+#define INLINE static inline __attribute__((always_inline))
 #define LANES (int8)(0, 1, 2, 3, 4, 5, 6, 7)
 
 inline long load_whole(Data data, int kind, long at) {
@@ -51,14 +52,14 @@ inline void store1(Data data, int kind, long at, Value value) {
     }
 }
 
-inline bool adjacent(int8 steps) {
+INLINE bool adjacent(int8 steps) {
     int8 wrong = steps ^ LANES;
     int4 halves = wrong.lo | wrong.hi;
     return !(halves.x | halves.y | halves.z | halves.w);
 }
 
 // Eight values, each `steps` from `at`. Only the first `count` need exist.
-inline Values load8(Data data, int kind, long at, int8 steps, int count) {
+INLINE Values load8(Data data, int kind, long at, int8 steps, int count) {
     if (count >= 8 && adjacent(steps)) {
 #ifdef INTEGER
         if (kind == UINT8) return convert_long8(vload8(0, data + at));
@@ -74,7 +75,7 @@ inline Values load8(Data data, int kind, long at, int8 steps, int count) {
     return found.all;
 }
 
-inline void store8(Data data, int kind, long at, int8 steps, int count, Values values) {
+INLINE void store8(Data data, int kind, long at, int8 steps, int count, Values values) {
 #ifndef INTEGER
     if (count >= 8 && adjacent(steps)) {
         if (kind == FLOAT32) { vstore8(values, 0, AS(float) + at); return; }

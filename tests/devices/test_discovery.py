@@ -1,3 +1,4 @@
+import os
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -34,8 +35,8 @@ def test_a_wrong_name_lists_the_right_ones_and_the_back_ends_trouble():
 
 
 def test_the_cpu_comes_last_and_a_broken_back_end_is_listed(fake_devices):
-    inventory = discover()
-    assert [d.name for d in inventory.devices][-5:] == [*(d.name for d in fake_devices), "cpu"]
+    inventory = discover(["fake", "broken", "cpu"])
+    assert [d.name for d in inventory.devices] == [*(d.name for d in fake_devices), "cpu"]
     assert "absent_driver" in inventory.unavailable["broken"]
 
 
@@ -55,7 +56,9 @@ def test_a_vendors_cards_are_found_largest_first_and_compute_in_half(
     api = SimpleNamespace(
         is_available=lambda: True,
         device_count=lambda: 2,
-        get_device_properties=lambda i: SimpleNamespace(name=f"card {i}", total_memory=8 + i),
+        get_device_properties=lambda i: SimpleNamespace(
+            name=f"card {i}", total_memory=8 + i, gcnArchName="gfx1030"
+        ),
         device=nullcontext,
         is_bf16_supported=lambda **_: False,
         set_per_process_memory_fraction=lambda *share: shares.append(share),
@@ -63,7 +66,8 @@ def test_a_vendors_cards_are_found_largest_first_and_compute_in_half(
     for each in ("cuda", "hip", "musa", "xpu"):
         monkeypatch.setattr(torch.version, each, "1" if each == version else None, raising=False)
     monkeypatch.setattr(torch, module, api, raising=False)
-    found = discover().devices
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    found = discover(["cuda", "rocm", "musa", "xpu"]).devices
     assert found[:2] == [Device(f"{backend}:1", "card 1", 9), Device(f"{backend}:0", "card 0", 8)]
     runtime = Runtime(found[0], memory_share=0.25)
     assert runtime.policy.describe() == {"usual": "float16", "wide_range": "float32"}

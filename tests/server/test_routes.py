@@ -250,7 +250,7 @@ def test_concurrent_requests_share_passes(server):
 
 def test_devices(server):
     status = server.http.get("/devices").json()
-    cpu, [worker] = status["devices"][-1], status["workers"]
+    [cpu], [worker] = [d for d in status["devices"] if d["components"]], status["workers"]
     assert cpu["name"] == "cpu" and cpu["description"] and cpu["memory"] > 2**28
     assert [seat["component"] for seat in cpu["components"]] == [
         "text_encoder",

@@ -13,8 +13,11 @@ def inventory():
     return discover()
 
 
-def every_device():
-    """As parameters. A portable back end without a device is skipped, or fails in CI."""
-    names = dict.fromkeys([*(d.name for d in inventory().devices), *(f"{b}:0" for b in PORTABLE)])
-    marks = {f"{backend}:0": [pytest.mark.needs(backend)] for backend in PORTABLE}
-    return [pytest.param(name, marks=marks.get(name, [])) for name in names]
+def portable_devices():
+    """As parameters. One that is missing is skipped, or fails in CI."""
+    return [pytest.param(f"{each}:0", marks=pytest.mark.needs(each)) for each in PORTABLE]
+
+
+def every_device(but=()):
+    others = {*but, *(f"{each}:0" for each in PORTABLE)}
+    return [d.name for d in inventory().devices if d.name not in others] + portable_devices()
