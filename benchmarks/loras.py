@@ -24,7 +24,7 @@ def write_loras(folder: Path) -> None:
     layers = build_empty(lambda: UNet.build(weights.FULL_SIZE["sd1"].unet)).state_dict()
     folder.mkdir(parents=True, exist_ok=True)
     for client in range(CLIENTS):
-        generator, tensors = torch.Generator().manual_seed(client), {}
+        generator, tensors = torch.Generator().manual_seed(client), dict[str, torch.Tensor]()
         for name, weight in layers.items():
             if found := re.fullmatch(r"(.*\.(attn\d|ff)\..*)\.weight", name):
                 layer, (outputs, inputs) = f"lora_unet_{found[1].replace('.', '_')}", weight.shape

@@ -52,6 +52,10 @@ class Backend(ABC):
     def limit_memory(self, device: Device, share: float) -> None:
         return
 
+    def held_memory(self, device: Device) -> int | None:
+        """What this process has taken of the device, where that is known."""
+        return None
+
     def peak_memory(self, device: Device) -> int | None:
         """The most that tensors have held since the last call, where that is known."""
         return None
@@ -90,6 +94,9 @@ class Cpu(Backend):
 
     def upload(self, tensor: Tensor, device: Device, dtype: torch.dtype) -> Tensor:
         return tensor.to(dtype)
+
+    def held_memory(self, device: Device) -> int:
+        return host.own_memory()
 
     def has_bf16(self, device: Device) -> bool:
         return True

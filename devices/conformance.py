@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -81,7 +82,7 @@ def _convolve_as_given(
     layout: torch.memory_format, layer: nn.Conv2d, x: Tensor, weight: Tensor
 ) -> Tensor:
     x, weight = (each.contiguous(memory_format=layout) for each in (x, weight))
-    geometry = layer.stride, layer.padding, layer.dilation, layer.groups
+    geometry: Any = layer.stride, layer.padding, layer.dilation, layer.groups
     return functional.conv2d(x, weight, None, *geometry)
 
 

@@ -33,4 +33,4 @@ def count_warnings(backend: str, pattern: str) -> None:
 
     torch.set_warn_always(True)
     warnings.filterwarnings("always", f"(?s).*{pattern}")
-    warnings.showwarning = hear  # type: ignore[assignment]
+    warnings.showwarning = hear

@@ -40,6 +40,10 @@ def free_memory() -> int:
     return min(psutil.virtual_memory().available, memory_limit())
 
 
+def own_memory() -> int:
+    return psutil.Process().memory_info().rss
+
+
 def processor_name() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None

@@ -74,6 +74,9 @@ class _CudaLike(Backend):
         if hasattr(self.api, "set_per_process_memory_fraction"):  # an older XPU build may not
             self.api.set_per_process_memory_fraction(float(share), device.index)
 
+    def held_memory(self, device: Device) -> int:
+        return int(self.api.memory_reserved(device.index))
+
     def peak_memory(self, device: Device) -> int:
         peak: int = self.api.max_memory_allocated(device.index)
         self.api.reset_peak_memory_stats(device.index)
@@ -109,7 +112,7 @@ class Rocm(_CudaLike):
         return not architecture.startswith(_AMD_WITHOUT_BF16)
 
     def fuses(self, query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> bool:
-        call = cuda.SDPAParams(query, key, key, mask, 0.0, causal, query.shape[1] != key.shape[1])  # type: ignore[call-arg]
+        call = cuda.SDPAParams(query, key, key, mask, 0.0, causal, query.shape[1] != key.shape[1])
         return cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)
 
 
@@ -160,6 +163,9 @@ class Mps(Backend):
     def fuses(self, query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> bool:
         # In half precision, some releases let a causal query see later tokens.
         return torch.__version__ >= "2.13" and query.shape[-1] in _MPS_FUSED_HEADS and not causal
+
+    def held_memory(self, device: Device) -> int:
+        return torch.mps.driver_allocated_memory()
 
     def limit_memory(self, device: Device, share: float) -> None:
         torch.mps.set_per_process_memory_fraction(float(share))

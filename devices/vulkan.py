@@ -53,6 +53,9 @@ class Vulkan(Backend):
     def has_bf16(self, device: Device) -> bool:
         return bool(torchvulkan.is_bf16_supported())
 
+    def held_memory(self, device: Device) -> int:
+        return int(torchvulkan.memory_allocated(device.index))
+
     def peak_memory(self, device: Device) -> int:
         peak: int = torchvulkan.max_memory_allocated(device.index)
         torchvulkan.reset_peak_memory_stats(device.index)

@@ -12,19 +12,19 @@ from torch.nn import functional
 from pipelines import families, tiling
 from pipelines.calls import Work
 from pipelines.catalog.families import Flow
-from pipelines.catalog.tasks import LANCZOS, LATENT_UPSCALERS, Drawing, Hires
+from pipelines.catalog.tasks import LATENT_UPSCALERS, Drawing, Hires
 from pipelines.conditioning import Conditions, Reader
 from pipelines.control import prepare
 from pipelines.denoising import Guide, denoised, drive
 from pipelines.pictures import Size, resized, to_picture, to_tensor
 from pipelines.pipeline import Pipeline
-from pipelines.previews import Report, Watcher
+from pipelines.previews import Report, Watcher, decoded, projected
 from pipelines.sampling.levels import FlowLevels, Levels, NoiseLevels
 from pipelines.sampling.noise import noise_source
 from pipelines.sampling.run import Run
 from pipelines.sampling.samplers import IMPLEMENTATIONS
 from pipelines.sampling.schedules import schedule
-from pipelines.upscaling import enlarge
+from pipelines.upscaling import chosen, enlarge
 
 CELL = 8  # pixels per latent cell
 ENCODING = tiling.Tiling(CELL, 1, tile=64, overlap=16)
@@ -55,21 +55,27 @@ class _Painter:
         extras, self.reader = pipeline.extras, Reader(pipeline, task)
         self.controls = [(extras.controlnets.get(each.file), each) for each in task.controls]
         self.decoder = task.decoder and extras.decoders.get(task.decoder)
-        previewer = extras.decoders.get(task.previewer) if task.previewer else None
-        self.watcher = Watcher(report, previewer, task.previews)
+        glimpse = partial(projected, pipeline.vae_encode, self.encode)
+        if task.previewer:
+            glimpse = partial(decoded, extras.decoders.get(task.previewer))
+        self.watcher = Watcher(report, glimpse, task.previews)
+        hires = task.hires
+        self.enlarger = chosen(pipeline, hires.upscaler, hires.upscaler_file) if hires else None
         self.conditions = Conditions([], ())
 
     def paint(self) -> Work[Image.Image]:
         task, limit = self.task, self.pipeline.max_native_size
         size = native_size((task.width, task.height), limit, self.family.size_multiple)
-        start, last, flows = None, task.steps, isinstance(self.family.noise, Flow)
+        start = original = None
+        last, flows = task.steps, isinstance(self.family.noise, Flow)
         if self.source is not None and task.strength is not None:
-            start = yield from self.encode(to_tensor(resized(self.source, size)))
+            original = yield from self.encode_source(self.source, size)
+            start = self.cleared(original)
             # A flow's first step leaves nothing of the picture, so there the count is not raised.
             wanted = task.strength * task.steps
             last = min(max(1, math.ceil(wanted - 1e-9)) if flows else int(wanted) + 1, task.steps)
         self.conditions = yield from self.reader.read()
-        latent = yield from self.sample(_Pass(size, task.steps, last), start, original=start)
+        latent = yield from self.sample(_Pass(size, task.steps, last), start, original)
         if hires := task.hires:
             size = native_size(task.final_size, limit, self.family.size_multiple)
             start = yield from self.enlarge_latent(latent, size, hires)
@@ -89,6 +95,25 @@ class _Painter:
         latent = yield from tiling.apply(stage, pixels * 2 - 1, ENCODING, tiled=tiled)
         return (latent - self.family.latent_shift) * self.family.latent_scale
 
+    def encode_source(self, source: Image.Image, size: Size) -> Work[Tensor]:
+        if self.task.latent_source is None:
+            return (yield from self.encode(to_tensor(resized(source, size))))
+        source = Image.fromarray(self.task.latent_source)
+        own = native_size(source.size, self.pipeline.max_native_size)
+        latent = yield from self.encode(to_tensor(resized(source, own)))
+        return functional.interpolate(latent, (size[1] // CELL, size[0] // CELL), mode="bilinear")
+
+    def cleared(self, latent: Tensor) -> Tensor:
+        task = self.task
+        if self.mask is None or task.masked_start == "image":
+            return latent
+        inside = (
+            functional.adaptive_avg_pool2d(to_tensor(self.mask), (latent.shape[2], latent.shape[3]))
+            >= 0.5
+        )
+        noise = noise_source(task.rng, task.seed, latent.shape)()
+        return torch.where(inside, noise * (task.masked_start == "noise"), latent)
+
     def decode(self, latent: Tensor) -> Work[Image.Image]:
         stage, tiled = self.decoder or self.pipeline.vae_decode, self.task.vae_tiling
         if not self.decoder:
@@ -100,8 +125,7 @@ class _Painter:
     def enlarge_latent(self, latent: Tensor, size: Size, hires: Hires) -> Work[Tensor]:
         if mode := LATENT_UPSCALERS.get(hires.upscaler):
             return functional.interpolate(latent, (size[1] // CELL, size[0] // CELL), mode=mode)
-        upscaler = None if hires.upscaler == LANCZOS else self.pipeline.upscaler
-        picture = yield from enlarge(upscaler, (yield from self.decode(latent)), size)
+        picture = yield from enlarge(self.enlarger, (yield from self.decode(latent)), size)
         return (yield from self.encode(to_tensor(picture)))
 
     def guide(self, size: Size, original: Tensor | None) -> Work[Guide]:

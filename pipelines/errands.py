@@ -10,6 +10,8 @@ def _stage(pipeline: Pipeline, name: str, file: NamedFile | None) -> Stage:
     extras = pipeline.extras
     if file is None:
         return pipeline.stages[name]
+    if name == "upscaler":
+        return extras.upscalers.get(file).stage
     if name == "tiny_decode":
         return extras.decoders.get(file)
     return (extras.controlnets if name == "controlnet" else extras.photomakers).get(file).stage

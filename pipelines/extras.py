@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from devices.device import OutOfMemoryError
 from devices.packed import dense
 from devices.placing import Site, place
+from pipelines import esrgan
 from pipelines.adapters.loading import Loaded, load_adapter
 from pipelines.adapters.targets import Targets
 from pipelines.caching import FileCache
@@ -22,6 +23,7 @@ from pipelines.catalog.folders import read_component
 from pipelines.catalog.headers import read_header
 from pipelines.catalog.parts import Config, Model, Part
 from pipelines.catalog.tasks import Caches, NamedFile
+from pipelines.catalog.upscalers import identify_upscaler
 from pipelines.elsewhere import Elsewhere, Sites
 from pipelines.networks.controlnets import FluxControl, UNetControl
 from pipelines.networks.vaes import TinyDecoder
@@ -30,6 +32,12 @@ from pipelines.weights.files import Files
 from pipelines.weights.loading import build_empty, fill
 
 _EMBEDDINGS_KEPT, _DECODERS_KEPT = 256, 2
+
+
+@dataclass(frozen=True)
+class PlacedUpscaler:
+    stage: Stage
+    scale: int
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,7 @@ class Extras:
         self.controlnets = FileCache(self._controlnet, caches.controlnets)
         self.decoders = FileCache(self._decoder, _DECODERS_KEPT)
         self.photomakers = FileCache(self._photomaker, 1)
+        self.upscalers = FileCache(self._upscaler, _DECODERS_KEPT)
 
     def adapter(self, source: tuple[str, NamedFile]) -> Loaded:
         kind, file = source
@@ -131,3 +140,10 @@ class Extras:
             build = partial(IdentityEncoder, **part.config)
             stage = self._stage("clip_vision", "clip_vision", file, part, build, lambda same: same)
             return PhotoMaker(stage, part.config["image_size"], lora)
+
+    def _upscaler(self, file: NamedFile) -> PlacedUpscaler:
+        with blaming("upscaler", file):
+            found = identify_upscaler(file.path)
+            build = partial(esrgan.ARCHITECTURES[found.architecture], **found.part.config)
+            stage = self._stage("upscaler", "upscaler", file, found.part, build, lambda same: same)
+            return PlacedUpscaler(stage, found.scale)

@@ -4,12 +4,13 @@ from PIL import Image
 
 from pipelines.calls import Work
 from pipelines.catalog.compression import compress
-from pipelines.catalog.tasks import LANCZOS, Drawing, Filming, Picture, Task
+from pipelines.catalog.tasks import Drawing, Filming, Picture, Task
 from pipelines.drawing import draw
 from pipelines.filming import film
+from pipelines.pictures import laid_onto
 from pipelines.pipeline import Pipeline
 from pipelines.previews import Report, Watcher
-from pipelines.upscaling import enlarge
+from pipelines.upscaling import chosen, enlarge
 from pipelines.videos import compress_video
 
 
@@ -20,7 +21,8 @@ def perform(pipeline: Pipeline, task: Task, report: Report | None = None) -> Wor
     if isinstance(task, Drawing):
         picture = yield from draw(pipeline, task, report)
     else:
-        upscaler = None if task.upscaler == LANCZOS else pipeline.upscaler
+        upscaler = chosen(pipeline, task.upscaler, task.upscaler_file)
         source, size = Image.fromarray(task.image), (task.width, task.height)
         picture = yield from enlarge(upscaler, source, size, task.repeats)
+    picture = laid_onto(task.canvas, picture) if task.canvas else picture
     return Picture(compress(picture, task.output), *picture.size)

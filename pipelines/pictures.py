@@ -5,6 +5,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from pipelines.catalog.tasks import Canvas
+
 Size = tuple[int, int]  # width, height
 
 
@@ -20,3 +22,15 @@ def to_picture(tensor: Tensor) -> Image.Image:
 
 def resized(picture: Image.Image, size: Size) -> Image.Image:
     return picture.resize(size, Image.Resampling.LANCZOS)
+
+
+def laid_onto(canvas: Canvas, picture: Image.Image) -> Image.Image:
+    left, top, right, bottom = canvas.box
+    whole = (
+        Image.new(picture.mode, canvas.size)
+        if canvas.image is None
+        else Image.fromarray(canvas.image)
+    )
+    mask = None if canvas.mask is None else Image.fromarray(canvas.mask)
+    whole.paste(resized(picture, (right - left, bottom - top)), (left, top), mask)
+    return whole

@@ -19,7 +19,7 @@ from pipelines.catalog.parts import Model, Prediction, Upscaler, components, tex
 from pipelines.catalog.tasks import Caches
 from pipelines.catalog.tokenizers import tokenizer_of
 from pipelines.elsewhere import Elsewhere, Sites
-from pipelines.extras import Extras
+from pipelines.extras import Extras, PlacedUpscaler
 from pipelines.networks.encoders import ClipEncoder, SentenceEncoder, build_encoder
 from pipelines.networks.vaes import build_vae, halves
 from pipelines.networks.vision import VisionEncoder
@@ -30,12 +30,6 @@ from pipelines.weights.loading import build_empty, fill
 log = logging.getLogger(__name__)
 
 _CLIPS = {"clip": ClipEncoder, "vision": VisionEncoder}
-
-
-@dataclass(frozen=True)
-class PlacedUpscaler:
-    stage: Stage
-    scale: int
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,14 +1,24 @@
-"""Enlarges a picture, with the upscaler model or by Lanczos resampling."""
+"""Enlarges a picture, with the upscaler model or by resampling."""
 
 from PIL import Image
 from torch.nn import functional
 
 from pipelines import tiling
 from pipelines.calls import Work
+from pipelines.catalog.tasks import LANCZOS, NEAREST, NamedFile
+from pipelines.extras import PlacedUpscaler
 from pipelines.pictures import Size, resized, to_picture, to_tensor
-from pipelines.pipeline import PlacedUpscaler
+from pipelines.pipeline import Pipeline
 
 _CELL = 4  # the x2 and x1 nets fold blocks of up to 4x4 pixels, which a tile must not cut
+_FILTERS = {LANCZOS: Image.Resampling.LANCZOS, NEAREST: Image.Resampling.NEAREST}
+
+Method = PlacedUpscaler | Image.Resampling | None
+
+
+def chosen(pipeline: Pipeline, name: str, file: NamedFile | None) -> Method:
+    """It may load the file, so it belongs on a host thread."""
+    return pipeline.extras.upscalers.get(file) if file else _FILTERS.get(name, pipeline.upscaler)
 
 
 def _through_model(upscaler: PlacedUpscaler, picture: Image.Image) -> Work[Image.Image]:
@@ -22,12 +32,12 @@ def _through_model(upscaler: PlacedUpscaler, picture: Image.Image) -> Work[Image
 
 
 def enlarge(
-    upscaler: PlacedUpscaler | None, picture: Image.Image, size: Size, repeats: int = 1
+    upscaler: Method, picture: Image.Image, size: Size, repeats: int = 1
 ) -> Work[Image.Image]:
     """Apply the model `repeats` times, then resample to exactly `size`."""
     yield []
-    if upscaler is None:
-        return resized(picture, size)
+    if not isinstance(upscaler, PlacedUpscaler):
+        return resized(picture, size) if upscaler is None else picture.resize(size, upscaler)
     colours = picture.convert("RGB")
     for _ in range(repeats):
         colours = yield from _through_model(upscaler, colours)

@@ -16,6 +16,7 @@ class Metrics:
         self.running = Gauge("latentd_jobs_running", "Pictures on a worker", registry=registry)
         self.ready_workers = Gauge("latentd_workers_ready", "Workers ready", registry=registry)
         self.restarts = Counter("latentd_worker_restarts", "Workers restarted", registry=registry)
+        self.swaps = Counter("latentd_model_loads", "Models loaded on demand", registry=registry)
         self.wait_seconds = Histogram(
             "latentd_queue_wait_seconds", "Time in the queue", buckets=_SECONDS, registry=registry
         )

@@ -1,7 +1,7 @@
 """Finds the model that the settings name, downloading what is not here."""
 
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pipelines.catalog import demo, hub
@@ -10,16 +10,19 @@ from pipelines.catalog.families import Family, Flow
 from pipelines.catalog.folders import NETWORK_FOLDERS, read_component
 from pipelines.catalog.identify import identify
 from pipelines.catalog.kinds import flag
-from pipelines.catalog.library import Library
-from pipelines.catalog.parts import Model, Upscaler
+from pipelines.catalog.library import Library, stamp
+from pipelines.catalog.parts import Model, Upscaler, components
+from pipelines.catalog.shelves import shelves_for
 from pipelines.catalog.sizes import Needs, weights_needs
 from pipelines.catalog.stored import Header, Stored
 from pipelines.catalog.tokenizers import tokenizer_of
 from pipelines.catalog.upscalers import identify_upscaler
+from server.model_settings import ModelSettings
+from server.pool.jobs import Recipe
 from server.settings import Settings, StartupError
 
 # By setting: its label in a picture's parameters, and the folders that may hold it on the hub.
-_PARTS = {
+PARTS = {
     "clip_l": ("TE", ("text_encoder", ".")),
     "clip_g": ("TE", ("text_encoder_2", ".")),
     "t5xxl": ("TE", ("text_encoder", "text_encoder_2", "text_encoder_3", ".")),
@@ -43,6 +46,10 @@ class Offer:
     controlnets: Library
     decoders: Library
     photomakers: Library
+    upscalers: Library  # beside `upscaler`, which is always loaded
+    identity: object  # it changes when one of the model's files does
+    table: ModelSettings = field(default_factory=ModelSettings)
+    recipe: Recipe = field(default_factory=lambda: Recipe([]))  # empty until it is planned
 
     @property
     def libraries(self) -> dict[str, Library]:
@@ -54,19 +61,20 @@ class Offer:
         for component, library, count in (
             ("controlnet", self.controlnets, self.settings.max_controlnets),
             ("clip_vision", self.photomakers, 1),
+            *[("upscaler", self.upscalers, 1)] * (self.upscaler is None),
         ):
             tensors: dict[str, Stored] = {}
             for file in sorted(library.files(), key=lambda file: -file.stamp[1])[:count]:
                 with suppress(ModelError):  # whoever names it will hear why
                     listed = read_component(file.path)[0].tensors.items()
                     tensors |= {f"{name} of {file.name}": stored for name, stored in listed}
-            if library and not self.model.family.video:
+            if library and (component == "upscaler" or not self.model.family.video):
                 needs = weights_needs(Header(Path(), tensors), self.model.compact)
                 found[component] = replace(needs, wide_range=self.model.overflows(component))
         return found
 
 
-def _library(settings: Settings, *names: str, demo_folder: str = "") -> Library:
+def _library(settings: Settings, kind: str, *names: str) -> Library:
     """Settings that end in `_dir` name a folder of files. The others may name one network."""
     folders, singles = [], []
     for name in names:
@@ -80,9 +88,13 @@ def _library(settings: Settings, *names: str, demo_folder: str = "") -> Library:
         else:
             read_component(path)  # a damaged file should stop the start
             singles.append((label or (path.resolve().name if path.is_dir() else path.stem), path))
-    if settings.serves_demo and demo_folder:
-        folders.append(demo.FOLDER / demo_folder)
-    return Library(" or ".join(map(flag, names)), tuple(folders), tuple(singles))
+    if settings.serves_demo and (demo.FOLDER / kind).is_dir():
+        folders.append(demo.FOLDER / kind)
+    flags, shelves = (
+        " or ".join(map(flag, (*names, "models_dir"))),
+        shelves_for(kind, settings.models_root),
+    )
+    return Library(flags, tuple(folders), tuple(singles), shelves)
 
 
 def _assembled(settings: Settings) -> Model:
@@ -91,11 +103,11 @@ def _assembled(settings: Settings) -> Model:
         main = hub.locate(settings.model, NETWORK_FOLDERS)
     found = {
         slot: hub.locate(source, folders)
-        for slot, (_, folders) in _PARTS.items()
+        for slot, (_, folders) in PARTS.items()
         if (source := getattr(settings, slot))
     }
     model = identify(main[0], **{slot: path for slot, (path, _) in found.items()})
-    names = tuple((_PARTS[slot][0], name or path.name) for slot, (path, name) in found.items())
+    names = tuple((PARTS[slot][0], name or path.name) for slot, (path, name) in found.items())
     name = found.get("diffusion_model", main)[1] or model.name
     return replace(model, name=name, part_names=names)
 
@@ -121,7 +133,20 @@ def _adjusted(family: Family, settings: Settings) -> Family:
     return replace(family, latent_scale=settings.latent_scale or family.latent_scale)
 
 
-def find_models(settings: Settings) -> Offer:
+def with_tokenizer(offer: Offer) -> Offer:
+    model, given = offer.model, offer.settings.tokenizer
+    if not model.tokenizer_kind:
+        return offer
+    named = hub.locate(given)[0] if given else None
+    model = replace(
+        model, tokenizer=named or model.tokenizer or hub.tokenizer(model.tokenizer_kind)
+    )
+    tokenizer_of(model)  # admission needs it, and a wrong one should stop the start
+    return replace(offer, model=model)
+
+
+def find_models(settings: Settings, lazy: bool = False) -> Offer:
+    """`lazy` leaves the tokenizer, which may need a download, for later."""
     model = _assembled(settings)
     _refuse_idle_settings(settings, model)
     model = replace(
@@ -130,19 +155,18 @@ def find_models(settings: Settings) -> Offer:
         prediction=settings.prediction or model.prediction,
         zero_snr=model.zero_snr if settings.zero_snr is None else settings.zero_snr,
     )
-    if model.tokenizer_kind:
-        named = hub.locate(settings.tokenizer)[0] if settings.tokenizer else None
-        path = named or model.tokenizer or hub.tokenizer(model.tokenizer_kind)
-        model = replace(model, tokenizer=path)
-        tokenizer_of(model)  # admission needs it, and a wrong one should stop the start
     upscaler = identify_upscaler(hub.locate(settings.upscaler)[0]) if settings.upscaler else None
-    return Offer(
+    paths = (part.header.path for part in components(model, None).values())
+    offer = Offer(
         model,
         upscaler,
         settings,
-        loras=_library(settings, "lora_dir", demo_folder="loras"),
-        embeddings=_library(settings, "embeddings_dir"),
-        controlnets=_library(settings, "controlnet", "controlnet_dir", demo_folder="controlnets"),
-        decoders=_library(settings, "taesd"),
-        photomakers=_library(settings, "photomaker"),
+        loras=_library(settings, "loras", "lora_dir"),
+        embeddings=_library(settings, "embeddings", "embeddings_dir"),
+        controlnets=_library(settings, "controlnets", "controlnet", "controlnet_dir"),
+        decoders=_library(settings, "decoders", "taesd"),
+        photomakers=_library(settings, "photomakers", "photomaker"),
+        upscalers=_library(settings, "upscalers"),
+        identity=[(path, stamp(path)) for path in paths],
     )
+    return offer if lazy else with_tokenizer(offer)

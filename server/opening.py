@@ -25,6 +25,7 @@ class Opened:
             {name: runtime.policy.describe() for name, runtime in self.runtimes.items()},
             {name: stage.run.describe() for name, stage in stages if isinstance(stage.run, Runner)},
             fallbacks.counted(),
+            {name: each.backend.held_memory(each.device) for name, each in self.runtimes.items()},
         )
 
 

@@ -1,4 +1,4 @@
-"""What the routes talk to: the pool and the model on offer, and how they come up."""
+"""What the routes talk to: the pool and the models on offer, and how they come up."""
 
 import asyncio
 import logging
@@ -9,22 +9,31 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
+
 from devices import host
 from devices.device import Inventory
 from pipelines.catalog import demo
-from pipelines.catalog.tasks import Caches
+from pipelines.catalog.errors import ModelError
+from pipelines.catalog.tasks import LANCZOS, Caches, Upscaling
+from server.catalogue import Catalogue, Listed
 from server.metrics import Metrics
-from server.offers import Offer, find_models
+from server.offers import Offer, with_tokenizer
 from server.pool.finding import find_devices
-from server.pool.jobs import QueueFullError
+from server.pool.jobs import JobError, QueueFullError, Recipe
 from server.pool.messages import Assignment
 from server.pool.plans import WorkerPlan, plan_workers
-from server.pool.pool import Pool
+from server.pool.pool import Pool, Rules
 from server.pool.written import as_toml
-from server.settings import Settings
+from server.runs import Runs
+from server.settings import Settings, StartupError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+
+_NOTHING = Upscaling(
+    image=np.zeros((1, 1, 3), np.uint8), upscaler=LANCZOS, repeats=1, width=1, height=1
+)
 
 
 def plan_for(offer: Offer, inventory: Inventory) -> list[WorkerPlan]:
@@ -32,6 +41,28 @@ def plan_for(offer: Offer, inventory: Inventory) -> list[WorkerPlan]:
     return plan_workers(
         offer.settings, inventory, offer.model, offer.upscaler, threads, offer.later_needs()
     )
+
+
+def _with_recipe(offer: Offer, inventory: Inventory) -> Offer:
+    offer = with_tokenizer(offer)
+    settings, model, plans = offer.settings, offer.model, plan_for(offer, inventory)
+    log.info(
+        "%s is %s (latent scale %g)", model.name, model.family.label, model.family.latent_scale
+    )
+    log.info("The plan, as settings that can be kept:\n%s", as_toml(plans, settings))
+    assign = partial(
+        Assignment,
+        model=model,
+        upscaler=offer.upscaler,
+        precision=settings.precision,
+        tuned=settings.tuned,
+        lora_mode=settings.lora_mode,
+        caches=Caches(settings.lora_cache_mb * 2**20, settings.max_controlnets),
+        max_native_size=settings.max_native_size
+        or (demo.NATIVE_SIZE * settings.serves_demo or None),
+        log_level=settings.log_level,
+    )
+    return replace(offer, recipe=Recipe([assign(plan) for plan in plans]))
 
 
 async def _in_background(call: Callable[[], T]) -> T:
@@ -52,44 +83,30 @@ async def _in_background(call: Callable[[], T]) -> T:
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.metrics = settings, Metrics()
-        self.pool = Pool(settings.max_batch, settings.max_queue, self.metrics)
+        rules = Rules(
+            settings.max_batch, settings.max_queue, settings.model_turn, settings.idle_unload
+        )
+        self.pool = Pool(rules, self.metrics)
+        self.runs = Runs(self.pool, settings)
         self.inventory = Inventory([])
-        self._offer: Offer | None = None
+        self._catalogue: Catalogue | None = None
+        self._planned: dict[str, tuple[Listed, Offer]] = {}  # by name
+        self._planning = threading.Lock()
         self._started = asyncio.Event()
         self._early_requests = 0
 
-    async def start(self) -> None:
-        settings = self.settings
-        offer = await _in_background(lambda: find_models(settings))
+    async def start(self) -> Offer:
+        """Returns the default model's offer, once a worker has loaded it."""
+        self._catalogue = await _in_background(lambda: Catalogue(self.settings))
         self.inventory = await find_devices()
-        native_size = settings.max_native_size or (
-            demo.NATIVE_SIZE if settings.serves_demo else None
-        )
-        plans = plan_for(offer, self.inventory)
-        model = offer.model
-        log.info(
-            "%s is %s (latent scale %g)", model.name, model.family.label, model.family.latent_scale
-        )
-        log.info("The plan, as settings that can be kept:\n%s", as_toml(plans, settings))
-        assign = partial(
-            Assignment,
-            model=offer.model,
-            upscaler=offer.upscaler,
-            precision=settings.precision,
-            tuned=settings.tuned,
-            lora_mode=settings.lora_mode,
-            caches=Caches(settings.lora_cache_mb * 2**20, settings.max_controlnets),
-            max_native_size=native_size,
-            log_level=settings.log_level,
-        )
-        await self.pool.start([assign(plan) for plan in plans])
-        prediction = next(worker.prediction for worker in self.pool.workers if worker.prediction)
-        self._offer = replace(offer, model=replace(offer.model, prediction=prediction))
+        offer = self._plan(self._catalogue.default)
+        await self.pool.start(offer.recipe)
         self._started.set()
+        return offer
 
-    async def offer(self) -> Offer:
-        """Requests that arrive while the model loads wait here, within the queue's bound."""
-        if self._offer is None:
+    async def catalogue(self) -> Catalogue:
+        """Requests that arrive before the first model has loaded wait here, within a bound."""
+        if not self._started.is_set():
             if self._early_requests >= self.settings.max_queue:
                 raise QueueFullError
             self._early_requests += 1
@@ -97,5 +114,40 @@ class Service:
                 await self._started.wait()
             finally:
                 self._early_requests -= 1
-        assert self._offer is not None
-        return self._offer
+        assert self._catalogue is not None
+        return self._catalogue
+
+    async def listing(self) -> list[Listed]:
+        return await asyncio.to_thread(list, (await self.catalogue()).listing())
+
+    def _plan(self, listed: Listed) -> Offer:
+        with self._planning:
+            if self._planned.get(listed.name, (None,))[0] is not listed:
+                assert listed.offer is not None
+                self._planned[listed.name] = listed, _with_recipe(listed.offer, self.inventory)
+            return self._planned[listed.name][1]
+
+    async def find(self, name: str | None) -> Listed:
+        catalogue = await self.catalogue()
+        try:
+            return (
+                catalogue.default if name is None else await asyncio.to_thread(catalogue.find, name)
+            )
+        except ModelError as error:
+            raise JobError("bad_input", str(error), "model") from error
+
+    async def offer(self, name: str | None = None) -> Offer:
+        listed = await self.find(name)
+        try:
+            known, offer = self._planned.get(listed.name, (None, None))
+            if known is not listed or offer is None:
+                offer = await asyncio.to_thread(self._plan, listed)
+        except ModelError as error:
+            raise JobError("unavailable", f"{listed.name} cannot be used: {error}") from error
+        except StartupError as error:
+            raise JobError("out_of_memory", str(error)) from error
+        if offer.model.prediction is None and offer.model.family.probes_prediction:
+            if offer.recipe.prediction is None:  # its default size waits for a worker's probe
+                await self.pool.submit(offer.recipe, [_NOTHING], any_model=False)[0].outcome
+            return replace(offer, model=replace(offer.model, prediction=offer.recipe.prediction))
+        return offer

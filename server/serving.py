@@ -30,7 +30,7 @@ def _greeting(settings: Settings, port: int) -> str:
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     prompt = "a red circle" if settings.serves_demo else "a lighthouse at dusk"
     lines = [
-        f"latentd is ready at {url} (API reference: {url}/docs). Try:",
+        f"latentd is ready at {url} (a page to draw on; the API reference is at {url}/docs). Try:",
         f"""  curl {url}/txt2img -H 'Accept: image/png' -d '{{"prompt": "{prompt}"}}' -o out.png""",
     ]
     if settings.serves_demo:
@@ -61,8 +61,7 @@ async def serve(settings: Settings) -> None:
     try:
         await asyncio.wait([answering, starting], return_when=asyncio.FIRST_COMPLETED)
         if starting.done():
-            starting.result()
-            print(_greeting(settings, listener.getsockname()[1]), flush=True)
+            print(_greeting(starting.result().settings, listener.getsockname()[1]), flush=True)
         await asyncio.shield(answering)
     finally:
         starting.cancel()

@@ -14,6 +14,8 @@ from pydantic_settings import (
 )
 
 from devices.device import LoraMode, PrecisionName, Switch
+from pipelines.catalog.shelves import models_root
+from server.model_settings import ModelSettings
 from server.placement import ByComponent, MemoryLimits, Placement, Weights, WorkerSettings
 
 
@@ -34,6 +36,10 @@ class Settings(BaseSettings):
     vae: str | None = Field(None, description="a VAE")
     tokenizer: str | None = Field(None, description="T5's or Qwen's tokenizer.json")
     upscaler: str | None = Field(None, description="an ESRGAN or Real-ESRGAN file")
+    models_dir: Path | None = Field(None, description="a models folder, as A1111's or ComfyUI's")
+    models: dict[str, ModelSettings] = {}
+    idle_unload: float | None = Field(None, gt=0, description="seconds until an idle model goes")
+    model_turn: float = Field(30, ge=0, description="seconds that a loaded model may keep its turn")
     lora_dir: Path | None = Field(None, description="a folder of LoRAs")
     embeddings_dir: Path | None = Field(None, description="a folder of textual inversions")
     controlnet_dir: Path | None = Field(None, description="a folder of ControlNets")
@@ -85,6 +91,8 @@ class Settings(BaseSettings):
     threads: int | None = Field(None, ge=1, description="CPU threads, shared among the workers")
     max_batch: int = Field(8, ge=1, description="pictures that one worker draws at once")
 
+    job_ttl: float = Field(3600, gt=0, description="seconds that a job is kept after it ends")
+    job_store_mb: int = Field(2048, ge=1, description="the size of all kept jobs")
     max_queue: int = Field(256, ge=1, description="waiting pictures at which requests get 429")
     max_count: int = Field(64, ge=1, description="pictures per request")
     max_steps: int = Field(250, ge=1, description="steps per pass")
@@ -99,6 +107,10 @@ class Settings(BaseSettings):
     @property
     def serves_demo(self) -> bool:
         return not (self.model or self.diffusion_model)
+
+    @property
+    def models_root(self) -> Path | None:
+        return self.models_dir and models_root(self.models_dir.expanduser())
 
     @field_validator("device", mode="before")
     @classmethod

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial, reduce
@@ -33,6 +34,7 @@ class _Reporter:
         self.outbox: SimpleQueue[Report] = SimpleQueue()
         self._find_tuning = find_tuning
         self._tuning: messages.Tuning | None = None
+        self._reported_at = 0.0
         threading.Thread(target=self._send, args=[pipe], daemon=True).start()
 
     def _send(self, pipe: Connection) -> None:
@@ -43,7 +45,7 @@ class _Reporter:
             os._exit(1)  # a worker that cannot report would hold its jobs for ever
 
     def report_tuning(self) -> None:
-        tuning = self._find_tuning()
+        tuning, self._reported_at = self._find_tuning(), time.monotonic()
         if tuning != self._tuning:
             self._tuning = tuning
             self.outbox.put(tuning)
@@ -52,6 +54,7 @@ class _Reporter:
         self.outbox.put(messages.Progressed(job, progress))
 
     def finished(self, job: int, result: Picture, timings: dict[str, float]) -> None:
+        self.report_tuning()
         self.outbox.put(messages.Finished(job, result, timings))
 
     def failed(self, job: int, error: Exception) -> None:
@@ -68,7 +71,8 @@ class _Reporter:
 
     def passed(self, stage: str, rows: int, seconds: float) -> None:
         self.outbox.put(messages.Passed(stage, rows, seconds))
-        self.report_tuning()
+        if time.monotonic() > self._reported_at + 1:
+            self.report_tuning()
 
     def broke(self, error: Exception) -> None:
         log.error("A device failed, so this worker ends", exc_info=error)

@@ -82,6 +82,9 @@ class OpenCl(Backend):
     def limit_memory(self, device: Device, share: float) -> None:
         session_for(device.index).limit = int(device.memory * share)
 
+    def held_memory(self, device: Device) -> int:
+        return int(session_for(device.index).pool.managed_bytes)
+
     def peak_memory(self, device: Device) -> int:
         session = session_for(device.index)
         peak, session.peak_bytes = session.peak_bytes, session.pool.active_bytes

@@ -93,14 +93,16 @@ def repeat(x: ClTensor, counts: Sequence[int]) -> Tensor:
 @operator("pixel_shuffle")
 def pixel_shuffle(x: ClTensor, factor: int) -> Tensor:
     *rows, _, height, width = x.shape
-    cells = x.unflatten(-3, (-1, factor, factor)).movedim((-4, -3), (-3, -1))
+    cells = x.reshape(*rows, -1, factor, factor, height, width).movedim((-4, -3), (-3, -1))
     return cells.reshape(*rows, -1, height * factor, width * factor)
 
 
 @operator("pixel_unshuffle")
 def pixel_unshuffle(x: ClTensor, factor: int) -> Tensor:
     *rows, _, height, width = x.shape
-    cells = x.unflatten(-1, (-1, factor)).unflatten(-3, (-1, factor)).movedim((-3, -1), (-4, -3))
+    cells = x.reshape(*rows, -1, height // factor, factor, width // factor, factor).movedim(
+        (-3, -1), (-4, -3)
+    )
     return cells.reshape(*rows, -1, height // factor, width // factor)
 
 

@@ -1,5 +1,6 @@
 """The names of samplers and schedules, and each sampler's defaults."""
 
+import re
 from dataclasses import dataclass
 
 
@@ -51,16 +52,30 @@ def _bare(name: str) -> str:
 
 _SAMPLER_SPELLINGS = {
     _bare(spelling): name for name, facts in SAMPLERS.items() for spelling in (name, facts.label)
-} | {"ddimtrailing": "ddim"}
+} | {"ddimtrailing": "ddim", "eulerancestral": "euler_a"}
 _SCHEDULER_SPELLINGS = {
     _bare(spelling): name for name, label in SCHEDULERS.items() for spelling in (name, label)
-}
+} | {"polyexponential": "exponential"}  # the same at A1111's default rho
 
 
 def sampler_name(spelling: str) -> str:
     """Our name for a sampler, whatever its case and punctuation. Unknown names pass through."""
-    return _SAMPLER_SPELLINGS.get(_bare(spelling), spelling)
+    return _SAMPLER_SPELLINGS.get(_bare(spelling.removeprefix("k_")), spelling)
 
 
 def scheduler_name(spelling: str) -> str:
     return _SCHEDULER_SPELLINGS.get(_bare(spelling), spelling)
+
+
+def sampler_and_scheduler(spelling: str) -> tuple[str, str | None]:
+    """A1111's older names end in their schedule, as "DPM++ 2M Karras" and "k_dpmpp_2m_ka" do."""
+    spelt = re.sub(r"_ka$", " karras", re.sub(r"_exp$", " exponential", spelling))
+    words = spelt.split(" ", 8)
+    for cut in range(1, len(words)):
+        sampler, scheduler = (
+            sampler_name("".join(words[:cut])),
+            scheduler_name("".join(words[cut:])),
+        )
+        if sampler in SAMPLERS and scheduler in SCHEDULERS:
+            return sampler, scheduler
+    return sampler_name(spelling), None

@@ -11,7 +11,8 @@ Pixels = NDArray[np.uint8]  # [height, width] or [height, width, channels]
 Format = Literal["png", "jpeg", "webp", "mp4"]
 Rng = Literal["cuda", "cpu"]
 
-LANCZOS = "lanczos"
+LANCZOS, NEAREST = "lanczos", "nearest"
+WHEN_CHEAP = -1  # in place of the steps between previews
 LATENT_UPSCALERS = {
     "latent": "bilinear",
     "latent_bicubic": "bicubic",
@@ -27,12 +28,20 @@ class Output:
 
 
 @dataclass(frozen=True)
+class NamedFile:
+    name: str
+    path: Path
+    stamp: tuple[int, int] = (0, 0)  # its time and size, so that a changed file is another one
+
+
+@dataclass(frozen=True)
 class Hires:
     width: int
     height: int
     steps: int
     strength: float
     upscaler: str
+    upscaler_file: NamedFile | None = None  # unless it is the one that is always loaded
 
 
 @dataclass(frozen=True)
@@ -43,13 +52,6 @@ class SkipLayers:
     layers: tuple[int, ...]
     start: float
     end: float
-
-
-@dataclass(frozen=True)
-class NamedFile:
-    name: str
-    path: Path
-    stamp: tuple[int, int] = (0, 0)  # its time and size, so that a changed file is another one
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,16 @@ class Identity:
     file: NamedFile
     photos: tuple[Pixels, ...]
     start: float
+
+
+@dataclass(frozen=True)
+class Canvas:
+    """What a finished picture is laid onto. A box that sticks out crops the picture."""
+
+    size: tuple[int, int]
+    box: tuple[int, int, int, int]
+    image: Pixels | None = None
+    mask: Pixels | None = None  # of the box's size
 
 
 @dataclass(frozen=True)
@@ -109,6 +121,9 @@ class Drawing:
     image: Pixels | None = None
     mask: Pixels | None = None
     strength: float | None = None
+    latent_source: Pixels | None = None  # encoded in place of the image, then stretched as a latent
+    masked_start: Literal["image", "noise", "zero"] = "image"  # the latent under the mask
+    canvas: Canvas | None = None
     loras: tuple[Lora, ...] = ()
     embeddings: tuple[tuple[str, NamedFile], ...] = ()  # with the words that stand for them
     controls: tuple[Control, ...] = ()
@@ -123,14 +138,20 @@ class Drawing:
         last = self.hires or self
         return last.width, last.height
 
+    @property
+    def output_size(self) -> tuple[int, int]:
+        return self.canvas.size if self.canvas else self.final_size
+
 
 @dataclass(frozen=True, kw_only=True)
 class Upscaling:
     image: Pixels  # RGB or RGBA
     upscaler: str
+    upscaler_file: NamedFile | None = None
     repeats: int
     width: int
     height: int
+    canvas: Canvas | None = None
     output: Output = Output()
 
 

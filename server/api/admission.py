@@ -1,9 +1,9 @@
 """Turns a request into tasks: it fixes every default, and refuses what cannot be done."""
 
 import secrets
-from collections.abc import Collection
-from dataclasses import asdict, dataclass, fields, replace
-from pathlib import PurePath
+from dataclasses import asdict, fields, replace
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,6 @@ from PIL import Image
 from pipelines.catalog.compression import flattened, parameters_fit
 from pipelines.catalog.samplers import SAMPLERS
 from pipelines.catalog.tasks import (
-    LANCZOS,
     LATENT_UPSCALERS,
     Drawing,
     Format,
@@ -23,40 +22,23 @@ from pipelines.catalog.tasks import (
     Upscaling,
 )
 from server.api import uploads
+from server.api.enlarging import find_upscaler
 from server.api.infotext import infotext
 from server.api.problems import BadInputError
 from server.api.schemas import HiresOptions, Img2Img, SkipLayerOptions, Txt2Img, Upscale
 from server.api.steering import steer, steering_used, untagged
 from server.api.suitability import check_options, check_prompt
 from server.offers import Offer
+from server.runs import Admitted
 
 _LANCZOS_SCALE = 4
 _LONGEST_SIDE = {"webp": 16383, "jpeg": 65500}
-
-
-@dataclass(frozen=True)
-class Admitted:
-    tasks: list[Task]
-    settings: dict[str, Any]
 
 
 def at_most(field: str, value: int, limit: int) -> int:
     if value > limit:
         raise BadInputError(field, f"must be at most {limit}, not {value}")
     return value
-
-
-def choose(field: str, given: str, names: Collection[str]) -> str:
-    """A name, in any letter case and with or without its file's extension."""
-    spellings = (given.lower(), given.lower().removesuffix(PurePath(given).suffix.lower()))
-    for name in names:
-        if name.lower() in spellings:
-            return name
-    raise BadInputError(field, f"must be one of: {', '.join(map(ascii, names))}")
-
-
-def _upscalers(offer: Offer) -> list[str]:
-    return [offer.upscaler.name, LANCZOS] if offer.upscaler else [LANCZOS]
 
 
 def _longest_side(offer: Offer) -> int:
@@ -89,13 +71,13 @@ def _hires(options: HiresOptions, size: tuple[int, int], steps: int, offer: Offe
     if options.scale and (options.width or options.height):
         raise BadInputError("hires.scale", "must be left out when width or height is given")
     scale = options.scale or 2
+    enlarger = find_upscaler("hires.upscaler", options.upscaler, offer, LATENT_UPSCALERS)
     return Hires(
         *_size(options.width, options.height, (size[0] * scale, size[1] * scale), offer, "hires."),
         steps=at_most("hires.steps", options.steps or steps, offer.settings.max_steps),
         strength=options.strength,
-        upscaler=choose(
-            "hires.upscaler", options.upscaler, [*LATENT_UPSCALERS, *_upscalers(offer)]
-        ),
+        upscaler=enlarger.name,
+        upscaler_file=enlarger.file,
     )
 
 
@@ -107,8 +89,6 @@ def _skip_layers(options: SkipLayerOptions | None) -> SkipLayers | None:
 
 def _drawing(request: Txt2Img, offer: Offer, source: Image.Image | None) -> Drawing:
     model, limits, defaults = offer.model, offer.settings, offer.model.defaults
-    if request.model is not None:
-        choose("model", request.model, [model.name])
     sampler = request.sampler or defaults.sampler
     check_options(request, sampler, model)
     prompt, loras = untagged(request)
@@ -118,7 +98,10 @@ def _drawing(request: Txt2Img, offer: Offer, source: Image.Image | None) -> Draw
         usual = min(model.default_size, _longest_side(offer))
         size = _size(request.width or usual, request.height or usual, (1, 1), offer)
     else:
-        size = _size(request.width, request.height, source.size, offer)
+        shrink = min(1, _longest_side(offer) / max(source.size))
+        size = _size(
+            request.width, request.height, (source.width * shrink, source.height * shrink), offer
+        )
     steps = at_most(
         "steps", request.steps or min(defaults.steps, limits.max_steps), limits.max_steps
     )
@@ -159,7 +142,28 @@ def _redrawing(request: Img2Img, offer: Offer) -> Drawing:
     )
 
 
+def usual_fields(offer: Offer) -> dict[str, Any]:
+    """What a request gets for the fields that it leaves out."""
+    side = min(offer.model.default_size, _longest_side(offer))
+    usual = {k: v for k, v in vars(offer.model.defaults).items() if v is not None}
+    tables = (
+        each.model_dump(exclude_none=True) for each in (offer.table.defaults, offer.table.pinned)
+    )
+    return reduce(or_, tables, usual | {"width": side, "height": side})
+
+
+def _with_models_fields(request: Txt2Img, offer: Offer) -> Txt2Img:
+    usual = offer.table.defaults.model_dump(exclude_none=True, exclude=request.model_fields_set)
+    if isinstance(request, Img2Img):  # its size is the picture's
+        usual = {k: v for k, v in usual.items() if k not in ("width", "height")}
+    fields = usual | offer.table.pinned.model_dump(exclude_none=True)
+    if offer.table.pinned.sampler and SAMPLERS[offer.table.pinned.sampler].eta is None:
+        fields["eta"] = None
+    return request.model_copy(update=fields)
+
+
 def admit_drawing(request: Txt2Img, offer: Offer, file_format: Format) -> Admitted:
+    request = _with_models_fields(request, offer)
     at_most("count", request.count, offer.settings.max_count)
     first = (
         _redrawing(request, offer)
@@ -178,18 +182,24 @@ def admit_drawing(request: Txt2Img, offer: Offer, file_format: Format) -> Admitt
         for f in fields(first)
         if f.name in type(request).model_fields
     }
-    used |= {"image": None, "mask": None, "hires": first.hires and asdict(first.hires)}
+    used |= {"image": None, "mask": None, "hires": first.hires and dict(vars(first.hires))}
+    if first.hires:
+        del used["hires"]["upscaler_file"]
     used |= steering_used(first)
     used["slg"] = first.slg and asdict(first.slg)
     used |= {"model": offer.model.name, "count": request.count, "format": file_format}
     used["quality"] = request.quality
-    return Admitted(tasks, {name: value for name, value in used.items() if value is not None})
+    return Admitted(
+        tasks, {name: value for name, value in used.items() if value is not None}, offer.recipe
+    )
 
 
 def admit_upscaling(request: Upscale, offer: Offer, file_format: Format) -> Admitted:
-    names, megapixels = _upscalers(offer), offer.settings.max_megapixels
-    name = choose("upscaler", request.upscaler or names[0], names)
-    model_scale = offer.upscaler.scale if offer.upscaler and name != LANCZOS else None
+    enlarger, megapixels = (
+        find_upscaler("upscaler", request.upscaler, offer),
+        offer.settings.max_megapixels,
+    )
+    name, model_scale = enlarger.name, enlarger.scale
     scale = request.scale or model_scale or _LANCZOS_SCALE
     source = uploads.open_picture(request.image, megapixels)
     width, height = (max(1, round(side * scale**request.repeats)) for side in source.size)
@@ -204,6 +214,7 @@ def admit_upscaling(request: Upscale, offer: Offer, file_format: Format) -> Admi
     task = Upscaling(
         image=np.asarray(source),
         upscaler=name,
+        upscaler_file=enlarger.file,
         repeats=request.repeats,
         width=width,
         height=height,
@@ -212,4 +223,4 @@ def admit_upscaling(request: Upscale, offer: Offer, file_format: Format) -> Admi
     if not parameters_fit(task.output):
         task = replace(task, output=Output(file_format, request.quality))
     used = {"upscaler": name, "repeats": request.repeats, "scale": scale, "format": file_format}
-    return Admitted([task], used | {"quality": request.quality})
+    return Admitted([task], used | {"quality": request.quality}, offer.recipe)

@@ -1,37 +1,51 @@
 """Puts the routes together."""
 
+from pathlib import Path
+
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import RedirectResponse
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from pipelines.catalog import demo
 from server import VERSION
-from server.api import pictures, status
-from server.api.problems import problem_response
+from server.api import jobs, models, pictures, status
+from server.api.problems import error_response
+from server.dialects import openai, sdcpp
+from server.dialects.a1111 import lists, routes
 from server.service import Service
 
+_PAGE = Path(__file__).parent.parent / "page"
+_PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
 
-async def _as_problem(request: Request, error: Exception) -> Response:
-    return problem_response(error)
+
+async def _unrouted(request: Request, error: Exception) -> Response:
+    if request.method == "OPTIONS":  # SillyTavern pings with it
+        return Response(status_code=204)
+    return error_response(request.url.path, error)
 
 
 def create_app(service: Service) -> FastAPI:
     description = "Image generation on a pool of devices."
-    if service.settings.model is None:
+    if service.settings.serves_demo and not service.settings.models_dir:
         description += f" This server runs the demo, {demo.DESCRIPTION}."
     app = FastAPI(
         title="latentd",
         version=VERSION,
         description=description,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        exception_handlers={HTTPException: _as_problem, Exception: _as_problem},
+        exception_handlers={HTTPException: _unrouted, Exception: _unrouted},
     )
     app.state.service = service
-    app.include_router(pictures.router)
-    app.include_router(status.router)
+    for native in (pictures, jobs, models, status):
+        app.include_router(native.router)
+    for dialect in (routes, lists, openai, sdcpp):
+        app.include_router(dialect.router, include_in_schema=False)
+    app.mount("/page", StaticFiles(directory=_PAGE))
 
     @app.get("/", include_in_schema=False)
     async def home() -> Response:
-        return RedirectResponse("docs")
+        headers = {"Content-Security-Policy": _PAGE_POLICY, "Cache-Control": "no-cache"}
+        return FileResponse(_PAGE / "index.html", headers=headers)
 
     return app

@@ -17,7 +17,8 @@ from server.api.schemas import Body
 
 B = TypeVar("B", bound=Body)
 
-_FILES = ("image", "mask", "control_image", "photos")
+_FILES = ("image", "mask", "control_image", "photos", "image[]")
+_REPEATED = ("photos", "image[]")
 _NESTED: dict[str, type[Body]] = {
     "hires": schemas.HiresOptions,
     "slg": schemas.SkipLayerOptions,
@@ -49,7 +50,7 @@ async def _read_form(request: Request, megabytes: int) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     async with request.form(max_files=24, max_fields=64, max_part_size=megabytes * 2**20) as form:
         for name, part in form.multi_items():
-            if name in fields and name != "photos":
+            if name in fields and name not in _REPEATED:
                 raise BadInputError(name, "must be given once")
             value = await part.read() if isinstance(part, UploadFile) else part
             if isinstance(value, bytes) and name not in _FILES:
@@ -62,7 +63,7 @@ async def _read_form(request: Request, megabytes: int) -> dict[str, Any]:
             if name in _NESTED:
                 with suppress(ValueError, RecursionError):  # validation names what it should be
                     value = json.loads(value)
-            fields[name] = [*fields.get(name, []), value] if name == "photos" else value
+            fields[name] = [*fields.get(name, []), value] if name in _REPEATED else value
     return fields
 
 
@@ -76,19 +77,28 @@ def _field_error(error: ErrorDetails, schema: type[Body]) -> FieldError:
     return FieldError(field=".".join(map(str, error["loc"]))[:80] or "body", message=message)
 
 
-def _validate(schema: type[B], fields: dict[str, Any] | bytes) -> B:
+def validate(schema: type[B], fields: Any) -> B:
     try:
-        return schema.model_validate(json.loads(fields) if isinstance(fields, bytes) else fields)
+        return schema.model_validate(fields)
     except ValidationError as invalid:
         first, *more = (_field_error(error, schema) for error in invalid.errors()[:_ERRORS_SHOWN])
         raise BadInputError(first.field, first.message, *more) from None
+
+
+async def read_fields(request: Request) -> dict[str, Any]:
+    megabytes = request.app.state.service.settings.max_body_mb
+    request = _limited(request, megabytes)
+    if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return await _read_form(request, megabytes)
+    try:
+        fields = await asyncio.to_thread(json.loads, await request.body())
     except (ValueError, RecursionError) as error:
         message = f"must be a JSON object or a multipart form ({error})"
         raise BadInputError("body", message, status=400) from None
+    if not isinstance(fields, dict):
+        raise BadInputError("body", "must be a JSON object")
+    return fields
 
 
-async def read_body(request: Request, schema: type[B], megabytes: int) -> B:
-    request = _limited(request, megabytes)
-    multipart = request.headers.get("content-type", "").lower().startswith("multipart/form-data")
-    fields = await _read_form(request, megabytes) if multipart else await request.body()
-    return await asyncio.to_thread(_validate, schema, fields)
+async def read_body(request: Request, schema: type[B]) -> B:
+    return await asyncio.to_thread(validate, schema, await read_fields(request))

@@ -1,52 +1,58 @@
-"""A request's progress, previews and result, as server-sent events."""
+"""A run's progress, previews and result, as server-sent events."""
 
 import asyncio
 import base64
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
+from typing import Any
 
-from fastapi import Response
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
 
-from pipelines.catalog.tasks import Progress
-from server.pool.jobs import Listener
+from server.api.problems import problem_of
+from server.api.replies import EVENT_STREAM, result_of
+from server.runs import Run
 
-MEDIA_TYPE = "text/event-stream"
-
-
-def _event(name: str, data: bytes) -> bytes:
-    return b"event: %s\ndata: %s\n\n" % (name.encode(), data)
-
-
-def _progress(index: int, progress: Progress) -> bytes:
-    fields: dict[str, object] = {"image": index, "step": progress.step, "steps": progress.steps}
-    if picture := progress.preview:
-        data = base64.b64encode(picture.data).decode()
-        fields |= {"data": data, "width": picture.width, "height": picture.height}
-    return _event("preview" if picture else "progress", json.dumps(fields).encode())
+HEARTBEAT = 2  # seconds; proxies close a silent connection
+KEEP_ALIVE = b":\n\n"
 
 
-async def events(answer: Callable[[Listener], Awaitable[Response]]) -> AsyncIterator[bytes]:
-    """A reader that falls behind gets only each picture's latest step and latest preview."""
-    unsent: dict[tuple[int, bool], Progress] = {}
-    changed = asyncio.Event()
+class EventStream(StreamingResponse):
+    """`owned` is a run that nobody else waits for, and so ends with the connection."""
 
-    def hear(index: int, progress: Progress) -> None:
-        key = index, progress.preview is not None
-        unsent.pop(key, None)  # so that they stay in order
-        unsent[key] = progress
-        changed.set()
+    def __init__(self, events: AsyncIterator[bytes], owned: Run | None = None) -> None:
+        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(events, headers=unbuffered, media_type=EVENT_STREAM)
+        self._owned = owned
 
-    answering = asyncio.ensure_future(answer(hear))
-    answering.add_done_callback(lambda _: changed.set())
-    try:
-        while unsent or not answering.done():
-            if unsent:
-                key = next(iter(unsent))
-                yield _progress(key[0], unsent.pop(key))
-            else:
-                await changed.wait()
-                changed.clear()
-        response = answering.result()
-        yield _event("result" if response.status_code == 200 else "error", bytes(response.body))
-    finally:
-        answering.cancel()
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            if self._owned:
+                self._owned.cancel()
+
+
+def event(name: str, data: Any) -> bytes:
+    return f"event: {name}\ndata: {json.dumps(data)}\n\n".encode()
+
+
+async def events(run: Run) -> AsyncIterator[bytes]:
+    if place := run.position:
+        yield event("queued", {"position": place})
+    async for change in run.changes(HEARTBEAT):
+        if change is None:
+            yield event("queued", {"position": place}) if (place := run.position) else KEEP_ALIVE
+            continue
+        index, progress = change
+        fields: dict[str, object] = {"image": index, "step": progress.step, "steps": progress.steps}
+        if picture := progress.preview:
+            data = base64.b64encode(picture.data).decode()
+            fields |= {"data": data, "width": picture.width, "height": picture.height}
+        yield event("preview" if picture else "progress", fields)
+    if run.error:
+        yield event("error", problem_of(run.error)[0].model_dump(exclude_none=True))
+    elif run.state == "cancelled":
+        yield event("cancelled", {})
+    else:
+        yield await asyncio.to_thread(lambda: event("result", result_of(run).model_dump()))

@@ -13,6 +13,7 @@ _UPSCALER_LABELS = {
     "latent_bicubic": "Latent (bicubic)",
     "latent_nearest": "Latent (nearest-exact)",
     "lanczos": "Lanczos",
+    "nearest": "Nearest",
 }
 
 

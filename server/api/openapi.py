@@ -1,16 +1,18 @@
 """OpenAPI descriptions for the routes that read their own bodies."""
 
 import base64
+from collections.abc import Mapping
 from typing import Any
 
 from PIL import Image
 
 from pipelines.catalog.compression import compress
 from pipelines.catalog.tasks import Output
-from server.api import events, problems
-from server.api.replies import media_types
-from server.api.schemas import Body, Img2Img, Img2Vid, Reply, Txt2Img, Upscale
+from server.api import problems
+from server.api.replies import EVENT_STREAM, media_types
+from server.api.schemas import Body, Img2Img, Img2Vid, Parameters, Reply, Txt2Img, Upscale
 
+_FILE = {"type": "string", "format": "binary"}
 _ERRORS = {
     400: "The body is not JSON or multipart",
     413: "The body is too large",
@@ -47,6 +49,7 @@ _EXAMPLES: dict[type[Body], dict[str, dict[str, Any]]] = {
         "Inpaint": {"prompt": "a red circle", "image": _IMAGE, "mask": _MASK, "strength": 1},
     },
     Img2Vid: {"Plain": {"image": _IMAGE}, "Short": {"image": _IMAGE, "frames": 14, "motion": 60}},
+    Parameters: {"Plain": {"image": _IMAGE}},
     Upscale: {"Plain": {"image": _IMAGE}, "Twice": {"image": _IMAGE, "repeats": 2}},
 }
 
@@ -67,29 +70,53 @@ def _self_contained(schema: dict[str, Any]) -> Any:
     return inline(schema)
 
 
-def describe(body: type[Body]) -> dict[str, Any]:
-    """Arguments for a route's decorator."""
+def _content(body: type[Body]) -> dict[str, Any]:
     schema = _self_contained(body.model_json_schema())
     examples = {name: {"value": value} for name, value in _EXAMPLES[body].items()}
-    file = {"type": "string", "format": "binary"}
-    files = {name: file for name in ("image", "mask", "control_image") if name in body.model_fields}
-    content = {
+    files = {
+        name: _FILE for name in ("image", "mask", "control_image") if name in body.model_fields
+    }
+    return {
         "application/json": {"schema": schema, "examples": examples},
         "multipart/form-data": {"schema": schema | {"properties": schema["properties"] | files}},
     }
+
+
+def _described(content: dict[str, Any]) -> dict[str, Any]:
     problem = _self_contained(problems.ProblemDetails.model_json_schema())
-    responses: dict[int, dict[str, Any]] = {
+    responses = {
         status: {"description": description, "content": {problems.MEDIA_TYPE: {"schema": problem}}}
         for status, description in _ERRORS.items()
     }
-    responses[200] = {
-        "description": "JSON, or the bare picture (its seed in X-Seed) if Accept names its type",
-        "content": {
-            media_type: {"schema": file} for media_type in (*media_types(body), events.MEDIA_TYPE)
-        },
-    }
     return {
-        "response_model": Reply,
         "responses": responses,
         "openapi_extra": {"requestBody": {"required": True, "content": content}},
     }
+
+
+def describe_body(body: type[Body]) -> dict[str, Any]:
+    """Arguments for a route's decorator, as the next two give."""
+    return _described(_content(body))
+
+
+def describe(body: type[Body]) -> dict[str, Any]:
+    described = describe_body(body)
+    described["responses"][200] = {
+        "description": "JSON, or the bare picture (its seed in X-Seed) if Accept names its type",
+        "content": {
+            media_type: {"schema": _FILE} for media_type in (*media_types(body), EVENT_STREAM)
+        },
+    }
+    return described | {"response_model": Reply}
+
+
+def describe_any(kinds: Mapping[str, type[Body]]) -> dict[str, Any]:
+    content: dict[str, Any] = {}
+    for kind, body in kinds.items():
+        for media_type, each in _content(body).items():
+            each["schema"]["properties"]["kind"] = {"const": kind}
+            content.setdefault(media_type, {"schema": {"anyOf": []}})["schema"]["anyOf"].append(
+                each["schema"]
+            )
+    content["application/json"]["examples"] = _content(Txt2Img)["application/json"]["examples"]
+    return _described(content)

@@ -4,17 +4,17 @@ import base64
 import json
 from collections.abc import Collection
 from contextlib import suppress
-from typing import Literal
+from typing import Any, Literal
 
 from fastapi import Response
 
-from pipelines.catalog.tasks import Format, Upscaling
-from server.api import events
-from server.api.admission import Admitted
+from pipelines.catalog.tasks import Format, Task, Upscaling
 from server.api.problems import BadInputError
 from server.api.schemas import Body, ImageReply, Img2Vid, MediaRequest, Reply, Txt2Img
 from server.pool.jobs import Result
+from server.runs import Run
 
+EVENT_STREAM = "text/event-stream"
 _PICTURES: dict[str, Format] = {"image/png": "png", "image/jpeg": "jpeg", "image/webp": "webp"}
 _VIDEOS: dict[str, Format] = {"video/mp4": "mp4", "image/webp": "webp"}
 _JSON = ("application/json", "*/*")
@@ -42,10 +42,10 @@ def negotiate(accept: str, request: MediaRequest) -> tuple[Format, Manner]:
     """The file format, and how to send it."""
     files = media_types(type(request))
     ranges = {f"{name.partition('/')[0]}/*": files[name] for name in reversed(files)}
-    accepted = _accepted(accept, (*files, *ranges, *_JSON, events.MEDIA_TYPE)) or ["*/*"]
-    streams = accepted[0] == events.MEDIA_TYPE
+    accepted = _accepted(accept, (*files, *ranges, *_JSON, EVENT_STREAM)) or ["*/*"]
+    streams = accepted[0] == EVENT_STREAM
     if isinstance(request, Txt2Img) and request.previews and not streams:
-        raise BadInputError("previews", f"needs the header Accept: {events.MEDIA_TYPE}")
+        raise BadInputError("previews", f"needs the header Accept: {EVENT_STREAM}")
     if streams or accepted[0] in _JSON:
         return request.format or next(iter(files.values())), "events" if streams else "json"
     if isinstance(request, Txt2Img) and request.count > 1:
@@ -61,20 +61,32 @@ def _media_type(file_format: Format) -> str:
     return f"{'video' if file_format == 'mp4' else 'image'}/{file_format}"
 
 
-def reply(admitted: Admitted, results: list[Result], seconds: float, *, bare: bool) -> Response:
-    seeds = [None if isinstance(task, Upscaling) else task.seed for task in admitted.tasks]
-    if bare:
-        headers = {} if seeds[0] is None else {"X-Seed": str(seeds[0])}
-        media_type = _media_type(admitted.tasks[0].output.format)
-        return Response(results[0].picture.data, headers=headers, media_type=media_type)
-    pictures = [result.picture for result in results]
+def as_json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """In ASCII, because a file's name need not be UTF-8."""
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+def _seed(task: Task) -> int | None:
+    return None if isinstance(task, Upscaling) else task.seed
+
+
+def as_file(task: Task, result: Result) -> Response:
+    headers = {} if _seed(task) is None else {"X-Seed": str(_seed(task))}
+    return Response(
+        result.picture.data, headers=headers, media_type=_media_type(task.output.format)
+    )
+
+
+def result_of(run: Run) -> Reply:
+    pictures = [(task, result.picture) for task, result in run.results]
     images = [
         ImageReply(
-            data=base64.b64encode(p.data).decode(), seed=seed, width=p.width, height=p.height
+            data=base64.b64encode(p.data).decode(), seed=_seed(task), width=p.width, height=p.height
         )
-        for p, seed in zip(pictures, seeds, strict=True)
+        for task, p in pictures
     ]
-    slowest = {stage: max(r.timings[stage] for r in results) for stage in results[0].timings}
-    timings = {stage: round(time, 4) for stage, time in ({"total": seconds} | slowest).items()}
-    body = Reply(images=images, settings=admitted.settings, timings=timings)
-    return Response(json.dumps(body.model_dump()), media_type="application/json")
+    timings = {"total": (run.finished or run.created) - run.created}
+    for _, result in run.results:
+        timings |= {k: max(seconds, timings.get(k, 0)) for k, seconds in result.timings.items()}
+    rounded = {stage: round(seconds, 4) for stage, seconds in timings.items()}
+    return Reply(images=images, settings=run.settings, timings=rounded)

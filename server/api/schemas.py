@@ -68,7 +68,7 @@ class HiresOptions(Body):
     strength: float = Field(0.7, ge=0.01, le=1)
     upscaler: str = Field(
         "latent",
-        description="latent, latent_bicubic, latent_nearest, lanczos, or the upscaler's name.",
+        description="latent, latent_bicubic, latent_nearest, or an upscaler's name.",
     )
 
 
@@ -115,7 +115,7 @@ class PictureRequest(Body):
 class Txt2Img(PictureRequest):
     prompt: Prompt = Field(description="With A1111's weights and BREAK.")
     negative_prompt: Prompt = ""
-    model: str | None = Field(None, description="The loaded model's name, as /devices shows it.")
+    model: str | None = Field(None, description="As GET /models lists it.")
     width: Side | None = Field(None, description="Default: the model's.")
     height: Side | None = None
     steps: int | None = Field(None, ge=1, description="Default: the model's, usually 20.")
@@ -138,7 +138,9 @@ class Txt2Img(PictureRequest):
     photos: list[Upload] = Field([], max_length=16, description="Of one person, for PhotoMaker.")
     photomaker: PhotoMakerOptions | None = None
     decoder: str = Field("vae", description="vae, tiny, or a tiny decoder's name.")
-    previews: int = Field(0, ge=0, description="Steps between previews, in an event stream.")
+    previews: Annotated[int, Field(ge=0)] | Literal["auto"] = Field(
+        0, description="Steps between previews, in an event stream; auto is as often as is cheap."
+    )
 
 
 class Img2Img(Txt2Img):
@@ -150,7 +152,7 @@ class Img2Img(Txt2Img):
 
 class Upscale(PictureRequest):
     image: Upload
-    upscaler: str | None = Field(None, description="lanczos, or the loaded upscaler's name.")
+    upscaler: str | None = Field(None, description="As GET /adapters lists it.")
     repeats: int = Field(1, ge=1, le=8)
     scale: float | None = Field(
         None, gt=0, le=16, description="Of each repeat. Default: the model's, or 4 for Lanczos."
@@ -159,7 +161,7 @@ class Upscale(PictureRequest):
 
 class Img2Vid(Body):
     image: Upload
-    model: str | None = Field(None, description="The loaded model's name, as /devices shows it.")
+    model: str | None = Field(None, description="As GET /models lists it.")
     width: Annotated[Side, Field(ge=64)] | None = Field(
         None, description="Default: 1024, or 576 upright."
     )
@@ -181,7 +183,11 @@ class Img2Vid(Body):
     quality: int = Field(90, ge=1, le=100)
 
 
-MediaRequest = PictureRequest | Img2Vid
+class Parameters(Body):
+    image: Upload
+
+
+MediaRequest = Txt2Img | Upscale | Img2Vid
 
 
 class ImageReply(BaseModel):

@@ -1,15 +1,13 @@
 """The routes that say how the server is: probes, metrics and devices."""
 
-import asyncio
-import json
-
 from fastapi import APIRouter, HTTPException, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field
 
-from server.service import Service
+from server.api.answering import Route, service_of
+from server.api.replies import as_json
 
-router = APIRouter(tags=["status"])
+router = APIRouter(tags=["status"], route_class=Route)
 
 
 class Seat(BaseModel):
@@ -28,7 +26,7 @@ class DeviceStatus(BaseModel):
 class WorkerStatus(BaseModel):
     id: int
     pid: int | None
-    state: str = Field(description="loading, ready, failed, or unfit if the model is too large.")
+    state: str = Field(description="loading, ready, idle (unloaded), failed, or unfit (too small).")
     error: str | None = Field(description="Why it cannot start.")
     device: str
     model: str
@@ -40,6 +38,7 @@ class WorkerStatus(BaseModel):
     kernels: dict[str, dict[str, str]] = Field(description="By device: on, or off and why.")
     stages: dict[str, dict[str, str]] = Field(description="Their dtype, attention and convolution.")
     fallbacks: dict[str, dict[str, int]] = Field(description="What a back end left to the host.")
+    memory: dict[str, int | None] = Field(description="By device: the bytes that it holds.")
     threads: int
     jobs: int
     restarts: int
@@ -50,17 +49,13 @@ class Status(BaseModel):
     unavailable: dict[str, str] = Field(description="Back ends with no device, and why.")
     workers: list[WorkerStatus]
     upscaler: str | None
+    queued: int = Field(description="Pictures that wait for a worker.")
 
 
-def _service(request: Request) -> Service:
-    service: Service = request.app.state.service
-    return service
-
-
-@router.get("/devices")
-async def devices(request: Request) -> Status:
+@router.get("/devices", response_model=Status)
+async def devices(request: Request) -> Response:
     """The machine's devices, best first, and what sits on each."""
-    service = _service(request)
+    service = service_of(request)
     workers = [
         WorkerStatus(
             id=worker.assignment.plan.index,
@@ -93,26 +88,20 @@ async def devices(request: Request) -> Status:
                 Seat(worker=worker.id, component=part)
                 for worker in workers
                 for part, names in worker.placement.items()
-                if device.name in names.split("+")
+                if device.name in names.split("+") and worker.state != "idle"
             ],
         )
         for device in service.inventory.devices
     ]
     upscaler = service.pool.workers[0].assignment.upscaler if workers else None
-    return Status(
+    status = Status(
         devices=found,
         unavailable=service.inventory.unavailable,
         workers=workers,
+        queued=len(service.pool.queue),
         upscaler=upscaler.name if upscaler else None,
     )
-
-
-@router.get("/adapters")
-async def adapters(request: Request) -> Response:
-    """The LoRAs, embeddings, ControlNets, decoders and PhotoMakers that requests may name."""
-    libraries = (await _service(request).offer()).libraries.items()
-    names = await asyncio.to_thread(lambda: {k: [f.name for f in v.files()] for k, v in libraries})
-    return Response(json.dumps(names), media_type="application/json")  # a name need not be UTF-8
+    return as_json(status.model_dump())
 
 
 @router.get("/healthz")
@@ -123,8 +112,8 @@ async def healthz() -> dict[str, str]:
 
 @router.get("/readyz", responses={503: {"description": "No worker is ready"}})
 async def readyz(request: Request) -> dict[str, str]:
-    """Succeeds when at least one worker takes jobs."""
-    if not _service(request).pool.ready_workers:
+    """Succeeds when at least one worker takes jobs, also while it changes its model."""
+    if not service_of(request).pool.takes_jobs:
         raise HTTPException(503, "no worker is ready")
     return {"status": "ready"}
 
@@ -132,5 +121,5 @@ async def readyz(request: Request) -> dict[str, str]:
 @router.get("/metrics", response_class=Response)
 async def metrics(request: Request) -> Response:
     """Prometheus metrics."""
-    registry = _service(request).metrics.registry
+    registry = service_of(request).metrics.registry
     return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from pipelines.catalog.compression import flattened
 from pipelines.catalog.configs import controlnets, extras
 from pipelines.catalog.errors import AdapterError, blaming
 from pipelines.catalog.folders import read_component
-from pipelines.catalog.tasks import Control, Drawing, Identity, Lora, NamedFile, Pixels
+from pipelines.catalog.tasks import WHEN_CHEAP, Control, Drawing, Identity, Lora, NamedFile, Pixels
 from server.api import uploads
 from server.api.problems import BadInputError
 from server.api.schemas import ControlOptions, LoraOptions, PhotoMakerOptions, Txt2Img
@@ -153,7 +153,10 @@ def steer(
     if request.decoder != "vae":
         name = None if request.decoder == "tiny" else request.decoder
         decoder = _tiny_decoder("decoder", name, offer)
-    previewer = (decoder or _tiny_decoder("previews", None, offer)) if request.previews else None
+    previewer = decoder if request.previews else None
+    if request.previews and not decoder and offer.decoders:
+        with suppress(BadInputError):  # previews can do without
+            previewer = _tiny_decoder("previews", None, offer)
     return replace(
         task,
         loras=_loras(named, offer),
@@ -162,7 +165,7 @@ def steer(
         identity=_identity(request, task.prompt, offer),
         decoder=decoder,
         previewer=previewer,
-        previews=request.previews,
+        previews=WHEN_CHEAP if request.previews == "auto" else request.previews,
     )
 
 
@@ -188,5 +191,5 @@ def steering_used(task: Drawing) -> dict[str, Any]:
         "controlnets": controls or None,
         "photomaker": identity,
         "decoder": task.decoder and task.decoder.name,
-        "previews": task.previews or None,
+        "previews": None,  # they are no part of the picture, and need a stream
     }

@@ -11,9 +11,10 @@ from server.api.problems import BadInputError
 
 # Pillow opens more, but some formats run other programs (EPS) or are rarely exercised.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_DARK = 64
 
 
-def _decode(data: bytes, field: str, megapixels: int) -> Image.Image:
+def decode(data: bytes, field: str, megapixels: int) -> Image.Image:
     too_large = BadInputError(field, f"must have at most {megapixels} megapixels")
     try:
         picture = Image.open(io.BytesIO(data), formats=_FORMATS)
@@ -44,7 +45,7 @@ def _plain(picture: Image.Image) -> Image.Image:
 
 def open_picture(data: bytes, megapixels: int, field: str = "image") -> Image.Image:
     """RGB, or RGBA where the file has transparency."""
-    picture = _decode(data, field, megapixels)
+    picture = decode(data, field, megapixels)
     if (profile := picture.info.get("icc_profile")) and picture.mode in ("RGB", "RGBA", "CMYK"):
         with suppress(ImageCms.PyCMSError):  # viewers ignore a broken profile too
             mode = "RGB" if picture.mode == "CMYK" else picture.mode
@@ -58,13 +59,10 @@ def open_picture(data: bytes, megapixels: int, field: str = "image") -> Image.Im
 
 
 def open_mask(data: bytes, megapixels: int) -> Image.Image:
-    """Grey. Transparent parts count as black, so white strokes on a clear layer work."""
-    picture = _plain(_decode(data, "mask", megapixels))
-    mask = flattened(picture, "black").convert("L")
-    if picture.mode == "RGBA" and not mask.getbbox():
+    """Grey. Any bright colour marks as white does, and so do dark strokes on a clear layer."""
+    picture = _plain(decode(data, "mask", megapixels))
+    levels = np.asarray(flattened(picture, "black")).max(axis=2)
+    if picture.mode == "RGBA" and levels.max() < _DARK:
         alpha = np.asarray(picture.getchannel("A"))
-        if alpha.min() != alpha.max():
-            raise BadInputError(
-                "mask", "is drawn in transparency alone; paint white where to repaint"
-            )
-    return mask
+        levels = alpha if alpha.min() != alpha.max() else levels
+    return Image.fromarray(levels)

@@ -10,11 +10,12 @@ from pipelines.catalog.compression import flattened
 from pipelines.catalog.samplers import SAMPLERS
 from pipelines.catalog.tasks import Filming, Format, Output
 from server.api import uploads
-from server.api.admission import Admitted, at_most, choose
+from server.api.admission import at_most
 from server.api.infotext import video_infotext
 from server.api.problems import BadInputError
 from server.api.schemas import Img2Vid
 from server.offers import Offer
+from server.runs import Admitted
 
 _WIDE, _NARROW = 1024, 576
 
@@ -23,8 +24,6 @@ def admit_filming(request: Img2Vid, offer: Offer, file_format: Format) -> Admitt
     model, limits = offer.model, offer.settings
     if not model.family.video:
         raise BadInputError("model", f"must be a video model, and {model.family.label} is not one")
-    if request.model is not None:
-        choose("model", request.model, [model.name])
     source = flattened(uploads.open_picture(request.image, limits.max_megapixels))
     usual = (_WIDE, _NARROW) if source.width >= source.height else (_NARROW, _WIDE)
     width = at_most("width", request.width or usual[0], limits.max_size)
@@ -51,5 +50,7 @@ def admit_filming(request: Img2Vid, offer: Offer, file_format: Format) -> Admitt
     used = {f.name: getattr(task, f.name) for f in fields(task) if f.name in Img2Vid.model_fields}
     del used["image"]
     return Admitted(
-        [task], used | {"model": model.name, "format": file_format, "quality": request.quality}
+        [task],
+        used | {"model": model.name, "format": file_format, "quality": request.quality},
+        offer.recipe,
     )

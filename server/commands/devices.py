@@ -1,8 +1,8 @@
 """`latentd devices`: the devices, and where `latentd serve` would put each component."""
 
 from pipelines.catalog.sizes import gigabytes
+from server.catalogue import Catalogue
 from server.commands.tables import print_table
-from server.offers import find_models
 from server.pool.finding import find_devices
 from server.pool.written import as_toml
 from server.service import plan_for
@@ -10,7 +10,8 @@ from server.settings import Settings
 
 
 async def list_devices(settings: Settings) -> None:
-    offer, inventory = find_models(settings), await find_devices()
+    offer, inventory = Catalogue(settings).default.offer, await find_devices()
+    assert offer is not None
     plans = plan_for(offer, inventory)
     rows = [("NAME", "DESCRIPTION", "MEMORY", "FREE", "WOULD HOLD")]
     for device in inventory.devices:

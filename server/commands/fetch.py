@@ -5,13 +5,13 @@ from huggingface_hub import constants
 from pipelines.catalog import hub
 from pipelines.catalog.errors import ModelError
 from pipelines.catalog.tokenizers import HUB_REPOSITORIES
-from server.offers import find_models
+from server.catalogue import Catalogue
 from server.settings import Settings
 
 
 def fetch(settings: Settings) -> None:
     """What the named model needs, or with none named, every tokenizer."""
-    offer, failures = find_models(settings), []
+    catalogue, failures = Catalogue(settings), []
     if settings.serves_demo:
         for kind in HUB_REPOSITORIES:
             try:
@@ -19,7 +19,7 @@ def fetch(settings: Settings) -> None:
             except ModelError as error:  # the other may still come
                 failures.append(error)
     else:
-        print(f"{offer.model.name} has all that it needs.")
+        print(f"{catalogue.default.name} has all that it needs.")
     if failures:
         raise failures[0]
     print(f"For another machine, copy {constants.HF_HUB_CACHE} to its HF_HUB_CACHE.")

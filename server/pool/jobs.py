@@ -5,14 +5,24 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from pipelines.catalog.parts import Prediction
 from pipelines.catalog.tasks import Picture, Progress, Task
-from server.pool.messages import Cause
+from server.pool.messages import Assignment, Cause
 
 Listener = Callable[[int, Progress], None]  # with the task's place in its request
 
 
 class QueueFullError(Exception):
-    pass
+    def __init__(self, message: str = "the queue is full; try again shortly") -> None:
+        super().__init__(message)
+
+
+@dataclass(eq=False)
+class Recipe:
+    """One model, as each worker would load it. Only jobs with the same one share a worker."""
+
+    assignments: list[Assignment]
+    prediction: Prediction | None = None  # as a worker has found it
 
 
 class JobError(Exception):
@@ -33,16 +43,23 @@ class Job:
 
     id: int
     task: Task
+    recipe: Recipe
     outcome: asyncio.Future[Result]
     watcher: Callable[[Progress], None] | None = None
     queued_at: float = field(default_factory=time.monotonic)
     waited: float = 0.0
     crashes: int = 0
+    worker: int | None = None
+    any_model: bool = False
 
     @property
     def alone(self) -> bool:
         """After a crash nobody knows which job caused it, so each is retried by itself."""
         return self.crashes > 0
+
+    @property
+    def succeeded(self) -> bool:
+        return self.outcome.done() and not self.outcome.cancelled() and not self.outcome.exception()
 
     def fail(self, cause: Cause, message: str, field: str = "") -> None:
         if not self.outcome.done():

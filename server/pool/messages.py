@@ -52,6 +52,7 @@ class Tuning:
     precision: dict[str, dict[str, str]] = field(default_factory=dict)  # likewise
     stages: dict[str, dict[str, str]] = field(default_factory=dict)
     fallbacks: dict[str, dict[str, int]] = field(default_factory=dict)  # by back end
+    memory: dict[str, int | None] = field(default_factory=dict)  # by device
 
     def __or__(self, other: "Tuning") -> "Tuning":
         return Tuning(**{name: own | vars(other)[name] for name, own in vars(self).items()})

@@ -164,8 +164,10 @@ class _Planner:
         named = {device for devices in placed.values() for device in devices}
         groups: list[list[Device]] = []
         waiting: list[Device] = []
+        # Workers that change their model must be the same ones for every model.
+        alone = self.model.family.unet or self.settings.models_dir or self.settings.models
         for card in [gpu for gpu in gpus if gpu not in named] or gpus[:1] or [self.cpu]:
-            if self.model.family.unet or card.backend == "vulkan" or self.holds_denoiser([card]):
+            if alone or card.backend == "vulkan" or self.holds_denoiser([card]):
                 groups.append([card])
             elif self.holds_denoiser(waiting := [*waiting, card]):
                 groups.append(waiting)
@@ -191,7 +193,8 @@ def plan_workers(
     named = [WorkerSettings(device=name) for name in settings.device] or settings.workers
     plans = planner.plan(named or planner.default_workers(), threads)
     if all(plan.problem for plan in plans) and not named and plans[0].device != planner.cpu:
-        plans = planner.plan([_worker([planner.cpu])], threads)
+        several = settings.models_dir or settings.models
+        plans = planner.plan([_worker([planner.cpu])], threads) + (plans[1:] if several else [])
     if all(plan.problem for plan in plans):
         raise StartupError(plans[0].problem)
     return plans

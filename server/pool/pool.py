@@ -3,29 +3,36 @@
 import asyncio
 import itertools
 import time
-from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
-from pipelines.catalog.tasks import Task
+from pipelines.catalog.tasks import Task, Upscaling
 from server.metrics import Metrics
-from server.pool.jobs import Job, JobError, Listener, QueueFullError, Result
-from server.pool.messages import Assignment
-from server.pool.scheduling import pick_worker
+from server.pool.jobs import Job, JobError, Listener, QueueFullError, Recipe, Result
+from server.pool.scheduling import Waiting, decide
 from server.pool.supervisor import Worker
 from server.settings import StartupError
 
 _MOST_CRASHES = 4  # the first may be a batch-mate's fault, and the next few bad luck
 
 
+@dataclass(frozen=True)
+class Rules:
+    max_batch: int
+    max_queue: int
+    model_turn: float = 0.0
+    idle_unload: float | None = None
+
+
 class Pool:
-    def __init__(self, max_batch: int, max_queue: int, metrics: Metrics) -> None:
+    def __init__(self, rules: Rules, metrics: Metrics) -> None:
         self.workers: list[Worker] = []
-        self.queue: deque[Job] = deque()
-        self._max_batch, self._max_queue, self._metrics = max_batch, max_queue, metrics
+        self.queue: list[Job] = []
+        self._rules, self._metrics = rules, metrics
         self._ids = itertools.count(1)
-        self._supervisors: list[asyncio.Task[None]] = []
         self._settled = asyncio.Event()  # a worker has been ready, or none can start
+        self._unloading: asyncio.TimerHandle | None = None
         metrics.queued.set_function(lambda: len(self.queue))
         metrics.running.set_function(lambda: sum(len(worker.jobs) for worker in self.workers))
         metrics.ready_workers.set_function(lambda: len(self.ready_workers))
@@ -35,61 +42,94 @@ class Pool:
         return [worker for worker in self.workers if worker.state == "ready"]
 
     @property
-    def _why_none_starts(self) -> str | None:
-        errors = [worker.error for worker in self.workers if worker.state != "unfit"]
-        return errors[0] if errors and all(errors) else None
+    def takes_jobs(self) -> bool:
+        return any(each.state in ("ready", "idle") or each.swapping for each in self.workers)
 
-    async def start(self, assignments: Sequence[Assignment]) -> None:
+    def _why_none_takes(self, recipe: Recipe) -> str | None:
+        fitting = (w for w in self.workers if not recipe.assignments[w.index].plan.problem)
+        reasons = [worker.obstacle(recipe) for worker in fitting]
+        return reasons[0] if reasons and all(reasons) else None
+
+    async def start(self, recipe: Recipe) -> None:
         """Returns once one worker is ready."""
-        self.workers = [Worker(assignment, self._metrics) for assignment in assignments]
-        self._supervisors = [asyncio.create_task(w.supervise(self._changed)) for w in self.workers]
+        count = len(recipe.assignments)
+        self.workers = [Worker(i, recipe, self._metrics, self._changed) for i in range(count)]
         await self._settled.wait()
-        if reason := self._why_none_starts:
+        if reason := self._why_none_takes(recipe):
             raise StartupError(reason)
 
     async def stop(self) -> None:
-        for supervisor in self._supervisors:
-            supervisor.cancel()
-        await asyncio.gather(*self._supervisors, return_exceptions=True)
+        if self._unloading:
+            self._unloading.cancel()
+        workers, self.workers = self.workers, []
+        await asyncio.gather(*(worker.stop() for worker in workers))
 
     def require_room(self) -> None:
-        if reason := self._why_none_starts:
-            raise JobError("unavailable", f"no worker can start: {reason}")
-        if len(self.queue) >= self._max_queue:
+        if len(self.queue) >= self._rules.max_queue:
             raise QueueFullError
 
     def submit(
-        self, tasks: Sequence[Task], listener: Listener | None = None
-    ) -> list[asyncio.Future[Result]]:
-        """All of a request's pictures are admitted, or none."""
+        self,
+        recipe: Recipe,
+        tasks: Sequence[Task],
+        listener: Listener | None = None,
+        any_model: bool = True,
+    ) -> list[Job]:
+        """All of a request's pictures are admitted, or none. Upscaling runs beside `any_model`."""
+        if reason := self._why_none_takes(recipe):
+            raise JobError("unavailable", f"no worker can start: {reason}")
         self.require_room()
-        loop = asyncio.get_running_loop()
-        jobs = [
-            Job(next(self._ids), task, loop.create_future(), listener and partial(listener, index))
-            for index, task in enumerate(tasks)
-        ]
-        for job in jobs:
-            job.outcome.add_done_callback(partial(self._ended, job))
+        jobs = []
+        for index, task in enumerate(tasks):
+            outcome = asyncio.get_running_loop().create_future()
+            jobs.append(
+                Job(next(self._ids), task, recipe, outcome, listener and partial(listener, index))
+            )
+            jobs[-1].any_model = any_model and isinstance(task, Upscaling)
+            outcome.add_done_callback(partial(self._ended, jobs[-1]))
         self.queue += jobs
         self._dispatch()
-        return [job.outcome for job in jobs]
+        return jobs
 
     def _dispatch(self) -> None:
-        while self.queue:
-            job = self.queue[0]
-            if not job.outcome.done():
-                loads = [worker.load for worker in self.workers]
-                index = pick_worker(loads, self._max_batch, alone=job.alone)
-                if index is None:
-                    return
-                job.waited = time.monotonic() - job.queued_at
-                self._metrics.wait_seconds.observe(job.waited)
-                self.workers[index].start(job)
-            self.queue.popleft()
+        queue, now = [job for job in self.queue if not job.outcome.done()], time.monotonic()
+        able = {
+            recipe: [worker.index for worker in self.workers if not worker.obstacle(recipe)]
+            for recipe in {job.recipe for job in queue}
+        }
+        decision = decide(
+            [Waiting(j.recipe, able[j.recipe], j.queued_at, j.alone, j.any_model) for j in queue],
+            [worker.load for worker in self.workers],
+            self._rules.max_batch,
+            now,
+            self._rules.model_turn,
+        )
+        self.queue = [job for place, job in enumerate(queue) if place not in decision.starts]
+        for place, index in decision.starts.items():
+            job = queue[place]
+            job.waited, job.worker = now - job.queued_at, index
+            self._metrics.wait_seconds.observe(job.waited)
+            self.workers[index].start(job)
+        for place, index in decision.swaps.items():
+            self._metrics.swaps.inc()
+            self.workers[index].swap(queue[place].recipe)
+        for worker in self.workers:  # a later request may try again
+            worker.refused = {k: v for k, v in worker.refused.items() if k in able}
+        self._unload_the_idle()
+
+    def _unload_the_idle(self) -> None:
+        if self._unloading:
+            self._unloading.cancel()
+        if (patience := self._rules.idle_unload) is None or self.queue:
+            return
+        waits = []
+        for worker in self.ready_workers:
+            left = patience if worker.jobs else worker.used_at + patience - time.monotonic()
+            waits.append(left) if left > 0 else worker.swap(None)
+        if waits:
+            self._unloading = asyncio.get_running_loop().call_later(min(waits), self._dispatch)
 
     def _ended(self, job: Job, outcome: asyncio.Future[Result]) -> None:
-        if job in self.queue:
-            self.queue.remove(job)
         for worker in self.workers:
             worker.release(job)
         error = None if outcome.cancelled() else outcome.exception()
@@ -99,15 +139,15 @@ class Pool:
 
     def _changed(self, orphans: list[Job]) -> None:
         for job in orphans:
-            job.crashes += 1
+            job.crashes, job.worker = job.crashes + 1, None
             if job.crashes >= _MOST_CRASHES:
                 job.fail(
                     "crashed", f"the worker died {job.crashes} times while making this picture"
                 )
-        self.queue.extendleft(reversed(orphans))
-        if reason := self._why_none_starts:
-            for job in self.queue:
+        self.queue[:0] = orphans
+        for job in self.queue:
+            if reason := self._why_none_takes(job.recipe):
                 job.fail("unavailable", f"no worker can start: {reason}")
-        if reason or self.ready_workers:
+        if self.ready_workers or all(worker.error for worker in self.workers):
             self._settled.set()
         self._dispatch()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from typing import Literal
 
@@ -9,7 +10,7 @@ from pipelines.catalog.parts import Prediction
 from server import children
 from server.metrics import Metrics
 from server.pool import messages
-from server.pool.jobs import Job, Result
+from server.pool.jobs import Job, Recipe, Result
 from server.pool.process import Child
 from server.pool.scheduling import Load
 
@@ -18,24 +19,45 @@ log = logging.getLogger(__name__)
 _DEATHS_WHILE_LOADING = 5  # in a row, before it counts as unable to start
 _LONGEST_BACKOFF = 30
 
+State = Literal["loading", "ready", "idle", "failed", "unfit"]
+
 
 class Worker:
-    def __init__(self, assignment: messages.Assignment, metrics: Metrics) -> None:
-        self.assignment, self._metrics = assignment, metrics
-        problem = assignment.plan.problem
-        self.state: Literal["loading", "ready", "failed", "unfit"] = (
-            "unfit" if problem else "loading"
-        )
+    """Each model gets a fresh process, which is the one sure way to get all its memory back."""
+
+    def __init__(
+        self, index: int, recipe: Recipe, metrics: Metrics, changed: Callable[[list[Job]], None]
+    ) -> None:
+        """`changed` hears of each new state, with the jobs left orphaned."""
+        self.index, self.recipe, self._metrics, self._changed = index, recipe, metrics, changed
+        self.error = self.assignment.plan.problem  # kept through retries until it does start
+        self.state: State = "unfit" if self.error else "loading"
+        self.swapping = False  # it is on its first try at a model that a job asked for
+        self.refused: dict[Recipe, str] = {}  # the models for which that try failed, and why
         self.jobs: dict[int, Job] = {}
         self.child: Child | None = None
         self.restarts = 0
-        self.error = problem  # why it cannot start; kept through retries until it does
         self.tuning = messages.Tuning()
         self.prediction: Prediction | None = None
+        self.ready_at = self.used_at = 0.0
+        self._life = asyncio.create_task(self._live(None))
+
+    @property
+    def assignment(self) -> messages.Assignment:
+        return self.recipe.assignments[self.index]
 
     @property
     def load(self) -> Load:
-        return Load(self.state == "ready", len(self.jobs), any(j.alone for j in self.jobs.values()))
+        ready = self.state == "ready"
+        loading = self.state in ("loading", "failed") and not self.error
+        reserved = any(job.alone for job in self.jobs.values())
+        model = self.recipe if ready or loading else None
+        return Load(ready, len(self.jobs), reserved, model, loading, self.ready_at)
+
+    def obstacle(self, recipe: Recipe) -> str | None:
+        """Why it cannot take that model's jobs."""
+        own = self.error if recipe is self.recipe else None
+        return recipe.assignments[self.index].plan.problem or self.refused.get(recipe) or own
 
     def start(self, job: Job) -> None:
         assert self.child is not None
@@ -43,48 +65,75 @@ class Worker:
         self.child.send(messages.Start(job.id, job.task, job.watcher is not None))
 
     def release(self, job: Job) -> None:
+        if job.worker == self.index:
+            self.used_at = time.monotonic()
         if self.jobs.pop(job.id, None) and self.child is not None:
             self.child.send(messages.Cancel(job.id))
 
-    async def supervise(self, changed: Callable[[list[Job]], None]) -> None:
-        """Runs until cancelled. `changed` hears of each new state, with the jobs left orphaned."""
+    def swap(self, recipe: Recipe | None) -> None:
+        """None unloads it."""
+        assert not self.jobs
+        self._life.cancel()
+        self.recipe, self.error, self.swapping = recipe or self.recipe, None, recipe is not None
+        self.state, self.prediction = "loading" if recipe else "idle", None
+        self.tuning, self.child = messages.Tuning(), None
+        self._life = asyncio.create_task(self._live(self._life))
+
+    async def stop(self) -> None:
+        self._life.cancel()
+        await asyncio.wait([self._life])
+
+    async def _live(self, earlier: asyncio.Task[None] | None) -> None:
+        if earlier:
+            await asyncio.wait([earlier])  # its process must have gone, with its memory
         failed_starts = 0
-        while self.state != "unfit":
-            self.state, reason = "loading", None
-            try:
-                self.child = child = Child(children.work, self.assignment)
-            except (OSError, RuntimeError) as error:  # out of files, memory or threads
-                ending = f"could not be spawned ({error})"
-                failed_starts += 1
-            else:
-                try:
-                    reason = await self._listen(child, changed)
-                    failed_starts = failed_starts + 1 if self.state == "loading" else 0
-                finally:
-                    self.state = "failed"
-                    code = await child.end() or 0
-                ending = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
-            self.state = "failed"
-            if failed_starts >= _DEATHS_WHILE_LOADING:
+        while self.state not in ("idle", "unfit"):
+            self.state = "loading"
+            reason, ending, served = await self._run_process()
+            failed_starts = 0 if served else failed_starts + 1
+            if self.swapping or failed_starts >= _DEATHS_WHILE_LOADING:
                 reason = reason or f"the worker {ending} while loading; is there enough memory?"
-            self.error = reason or self.error
             orphans, self.jobs, self.child = list(self.jobs.values()), {}, None
-            changed(orphans)
+            if self.swapping and reason:
+                log.error("Worker %d cannot load a model: %s", self.index, reason)
+                self.state, self.swapping, self.refused[self.recipe] = "idle", False, reason
+                self._changed([])
+                return
+            self.state, self.error = "failed", reason or self.error
+            self._changed(orphans)
             await asyncio.sleep(min(2 ** min(failed_starts, 10) / 4, _LONGEST_BACKOFF))
-            log.warning(
-                "Restarting worker %d: %s", self.assignment.plan.index, reason or f"it {ending}"
-            )
+            log.warning("Restarting worker %d: %s", self.index, reason or f"it {ending}")
             self.restarts += 1
             self._metrics.restarts.inc()
 
-    async def _listen(self, child: Child, changed: Callable[[list[Job]], None]) -> str | None:
+    async def _run_process(self) -> tuple[str | None, str, bool]:
+        """Why it could not load, how it ended, and whether it had been ready."""
+        try:
+            self.child = child = Child(children.work, self.assignment)
+        except (OSError, RuntimeError) as error:  # out of files, memory or threads
+            return None, f"could not be spawned ({error})", False
+        try:
+            reason = await self._listen(child)
+            served, self.state = self.state == "ready", "failed"
+        finally:
+            code = await child.end() or 0
+        return (
+            reason,
+            f"was killed by signal {-code}" if code < 0 else f"exited with {code}",
+            served,
+        )
+
+    async def _listen(self, child: Child) -> str | None:
         while (report := await child.receive()) is not None:
             match report:
                 case messages.CannotLoad(reason):
                     return reason
                 case messages.Ready(prediction):
-                    self.state, self.error, self.prediction = "ready", None, prediction
-                    changed([])
+                    self.state, self.error, self.swapping = "ready", None, False
+                    self.recipe.prediction = self.prediction = prediction
+                    self.ready_at = self.used_at = time.monotonic()
+                    self._changed([])
+                    await asyncio.sleep(0)  # that may have swapped it, which cancels this
                 case messages.Tuning():
                     self.tuning = report
                 case messages.Passed(stage, rows, seconds):

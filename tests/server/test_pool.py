@@ -1,6 +1,8 @@
 """The pool's decisions, with the worker processes played by the test."""
 
 import asyncio
+import random
+from dataclasses import replace
 from functools import wraps
 from types import SimpleNamespace
 
@@ -8,9 +10,9 @@ import pytest
 
 from server.metrics import Metrics
 from server.pool import messages, supervisor
-from server.pool.jobs import JobError
-from server.pool.pool import Pool
-from server.pool.scheduling import Load, pick_worker
+from server.pool.jobs import JobError, Recipe
+from server.pool.pool import Pool, Rules
+from server.pool.scheduling import Load, Waiting, decide, pick_worker
 from server.settings import StartupError
 
 
@@ -20,7 +22,7 @@ class Puppet:
     greeting = messages.Ready("epsilon")
 
     def __init__(self, target, assignment):
-        self.reports, self.tasks = asyncio.Queue(), []
+        self.reports, self.tasks, self.model = asyncio.Queue(), [], assignment.name
         self.receive = self.reports.get
         self.reports.put_nowait(self.greeting)
 
@@ -30,7 +32,9 @@ class Puppet:
             if "poison" in self.tasks:
                 self.reports.put_nowait(None)
             elif order.task != "slow":
-                self.reports.put_nowait(messages.Finished(order.job, list(self.tasks), {}))
+                self.reports.put_nowait(
+                    messages.Finished(order.job, list(self.tasks), {self.model: 1})
+                )
 
     async def end(self):
         return -9
@@ -46,10 +50,21 @@ def on_a_pool(test):
     return run
 
 
-async def started():
-    pool = Pool(4, 8, Metrics())
-    await pool.start([SimpleNamespace(plan=SimpleNamespace(index=0, problem=None))])
+def recipe(name):
+    return Recipe([SimpleNamespace(name=name, plan=SimpleNamespace(problem=None))])
+
+
+FIRST, SECOND = recipe("first"), recipe("second")
+
+
+async def started(**rules):
+    pool = Pool(Rules(4, 8, **rules), Metrics())
+    await pool.start(FIRST)
     return pool
+
+
+def submit(pool, tasks, model=FIRST):
+    return [job.outcome for job in pool.submit(model, tasks)]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +86,7 @@ def test_pick_worker(loads, alone, expected):
 @on_a_pool
 async def test_a_job_that_kills_its_worker_fails_and_its_batch_mates_finish(monkeypatch):
     pool = await started()
-    poison, mate = pool.submit(["poison", "fine"])
+    poison, mate = submit(pool, ["poison", "fine"])
     with pytest.raises(JobError, match="died 4 times"):
         await poison
     assert (await mate).picture == ["fine"]
@@ -80,11 +95,11 @@ async def test_a_job_that_kills_its_worker_fails_and_its_batch_mates_finish(monk
 @on_a_pool
 async def test_a_job_cancelled_while_its_worker_dies_is_not_run_again(monkeypatch):
     pool = await started()
-    [slow] = pool.submit(["slow"])
+    [slow] = submit(pool, ["slow"])
     pool.workers[0].child.reports.put_nowait(None)
     slow.cancel()
     await asyncio.sleep(0.01)
-    assert (await pool.submit(["fine"])[0]).picture == ["fine"]
+    assert (await submit(pool, ["fine"])[0]).picture == ["fine"]
 
 
 @on_a_pool
@@ -110,14 +125,94 @@ async def test_a_worker_that_always_dies_while_loading_stops_start_up(monkeypatc
 @on_a_pool
 async def test_jobs_fail_while_no_worker_can_restart_and_run_once_one_can(monkeypatch):
     pool = await started()
-    [slow] = pool.submit(["slow"])
+    [slow] = submit(pool, ["slow"])
     with monkeypatch.context() as patch:
         patch.setattr(Puppet, "greeting", messages.CannotLoad("the file has gone"))
         pool.workers[0].child.reports.put_nowait(None)
         with pytest.raises(JobError, match="the file has gone"):
             await slow
         with pytest.raises(JobError, match="the file has gone"):
-            pool.submit(["fine"])
+            submit(pool, ["fine"])
     while not pool.ready_workers:
         await asyncio.sleep(0)
-    assert (await pool.submit(["fine"])[0]).picture == ["fine"]
+    assert (await submit(pool, ["fine"])[0]).picture == ["fine"]
+
+
+@on_a_pool
+async def test_mixed_jobs_are_grouped_and_each_gets_its_own_model(monkeypatch):
+    pool, models = await started(model_turn=60), [SECOND, FIRST] * 4
+    outcomes = [submit(pool, ["fine"], model)[0] for model in models]
+    for model, result in zip(models, await asyncio.gather(*outcomes), strict=True):
+        assert model.assignments[0].name in result.timings
+    assert len(result.picture) == 4 and pool.takes_jobs
+
+
+@on_a_pool
+async def test_a_model_that_cannot_load_fails_only_its_own_jobs_and_may_be_tried_again(monkeypatch):
+    pool = await started()
+    with monkeypatch.context() as patch:
+        patch.setattr(Puppet, "greeting", messages.CannotLoad("it is damaged"))
+        with pytest.raises(JobError, match="it is damaged"):
+            await submit(pool, ["fine"], SECOND)[0]
+    assert pool.takes_jobs
+    for model in (FIRST, SECOND):
+        assert (await submit(pool, ["fine"], model)[0]).picture == ["fine"]
+
+
+@on_a_pool
+async def test_an_idle_worker_unloads_but_a_busy_one_does_not(monkeypatch):
+    pool = await started(idle_unload=0.01)
+    [slow] = submit(pool, ["slow"])
+    await asyncio.sleep(0.05)
+    assert pool.ready_workers
+    slow.cancel()
+    while pool.ready_workers:
+        await asyncio.sleep(0.005)
+    assert pool.takes_jobs and (await submit(pool, ["fine"])[0]).picture == ["fine"]
+
+
+def holding(model, jobs=0):
+    return Load(True, jobs, model=model)
+
+
+@pytest.mark.parametrize(
+    ("models", "loads", "now", "starts", "swaps"),
+    [
+        ("b", [holding("a"), holding("b", 1)], 0, {0: 1}, {}),
+        ("c", [holding("a", 1), holding("b")], 0, {}, {0: 1}),
+        ("c", [holding("a"), Load(False, 0)], 0, {}, {0: 1}),
+        ("ca", [holding("a"), holding("b")], 99, {1: 0}, {0: 1}),
+        ("ba", [holding("a", 1)], 0, {1: 0}, {}),
+        ("ba", [holding("a", 1)], 99, {}, {}),
+        ("aaa", [holding("a"), holding("b")], 0, {0: 0, 1: 0}, {2: 1}),
+        ("aaab", [holding("a"), holding("b")], 0, {0: 0, 1: 0, 3: 1}, {}),
+        ("bb", [Load(False, 0, model="b", loading=True), holding("a")], 0, {}, {}),
+    ],
+)
+def test_decisions(models, loads, now, starts, swaps):
+    decision = decide([Waiting(m, range(len(loads))) for m in models], loads, 2, now, turn=30)
+    assert (decision.starts, decision.swaps) == (starts, swaps)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_job_starves_under_a_steady_stream_of_others(seed):
+    rng, workers = random.Random(seed), 1 + seed % 3
+    loads, queue, started_by = [holding("a")] * workers, [], {}
+    for now in range(300):
+        queue += [Waiting("a", range(workers), now)] * (len(queue) < 6) * 3
+        if now in (5, 9):
+            queue.append(Waiting(f"rare{now}", [rng.randrange(workers)], now, rng.random() < 0.5))
+        decision = decide(queue, loads, 4, now, turn=10)
+        for place, index in decision.starts.items():
+            assert loads[index].model == queue[place].model and loads[index].ready
+            loads[index] = replace(loads[index], jobs=loads[index].jobs + 1)
+            started_by[queue[place].model] = now
+        for place, index in decision.swaps.items():
+            assert not loads[index].jobs
+            loads[index] = Load(False, 0, model=queue[place].model, loading=True)
+        queue = [job for place, job in enumerate(queue) if place not in decision.starts]
+        for index, load in enumerate(loads):
+            if rng.random() < 0.6:
+                since = now if load.loading else load.since
+                loads[index] = Load(True, max(0, load.jobs - 1), model=load.model, since=since)
+    assert max(started_by["rare5"], started_by["rare9"]) < 100 < started_by["a"]

@@ -50,6 +50,9 @@ def test_a_transparent_colour_becomes_alpha(mode):
         ("RGB", "black", "white"),
         ("RGBA", "black", "white"),
         ("RGBA", "#ffffff00", "white"),
+        ("RGB", "black", "red"),
+        ("RGBA", "#00000000", "black"),
+        ("LA", (0, 0), (20, 255)),
         ("I;16", 0, 65535),
     ],
 )
@@ -57,13 +60,6 @@ def test_masks(mode, keep, repaint):
     mask = Image.new(mode, (2, 1), keep)
     mask.paste(Image.new(mode, (1, 1), repaint), (1, 0))
     assert np.asarray(open_mask(saved(mask), 1)).tolist() == [[0, 255]]
-
-
-def test_a_mask_with_no_white_but_a_shape_in_its_alpha_is_refused():
-    mask = Image.new("RGBA", (2, 1))
-    mask.putpixel((0, 0), (0, 0, 0, 255))
-    with pytest.raises(BadInputError, match="paint white"):
-        open_mask(saved(mask), 1)
 
 
 @pytest.mark.parametrize("side", [1001, 20_000])

@@ -1,0 +1,1 @@
+"""Other programs' APIs. Each only translates to and from the native requests."""

@@ -1,0 +1,143 @@
+"""The job routes of stable-diffusion.cpp's server."""
+
+import asyncio
+from dataclasses import replace
+from pathlib import PurePath
+
+from fastapi import APIRouter, HTTPException, Request, Response
+
+from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS
+from server.api.admission import usual_fields
+from server.api.answering import Route, caller_of, service_of, while_connected
+from server.api.bodies import read_body
+from server.api.enlarging import LATENT_LABELS, upscaler_names
+from server.api.jobs import kept_run
+from server.api.problems import problem_of
+from server.api.replies import as_json
+from server.dialects.common import Fields, admit_leniently, in_base64, renaming
+from server.dialects.sdcpp_fields import NAMES, Generation, native_fields
+from server.offers import Offer
+from server.runs import Admitted, Run
+
+router = APIRouter(prefix="/sdcpp/v1", route_class=Route)
+
+_STATES = {"running": "generating", "done": "completed"}
+_FORMATS = ["png", "jpeg", "webp"]
+
+
+def _admit(body: Generation, offer: Offer) -> Admitted:
+    with renaming(NAMES):
+        admitted = admit_leniently(native_fields(body), offer)
+    if body.embed_image_metadata:
+        return admitted
+    bare = [replace(task, output=replace(task.output, parameters="")) for task in admitted.tasks]
+    return replace(admitted, tasks=bare)
+
+
+def _status(run: Run) -> Fields:
+    times = {"created": run.created, "started": run.started, "completed": run.finished}
+    status = {"id": run.id, "kind": "img_gen", "status": _STATES.get(run.state, run.state)}
+    error = None
+    if run.error:
+        error = {"code": "generation_failed", "message": problem_of(run.error)[0].detail}
+    elif run.state == "cancelled":
+        error = {"code": "cancelled", "message": "the job was cancelled"}
+    return {
+        **status,
+        **{name: moment and int(moment) for name, moment in times.items()},
+        "queue_position": run.position or 0,
+        "result": None,
+        "error": error,
+    }
+
+
+def _with_result(status: Fields, run: Run) -> Response:
+    if status["status"] == "completed":
+        files = (in_base64(result.picture.data) for _, result in run.results)
+        images = [{"index": index, "b64_json": data} for index, data in enumerate(files)]
+        status["result"] = {"output_format": run.settings["format"], "images": images}
+    return as_json(status)
+
+
+@router.post("/img_gen")
+async def submit(request: Request) -> Response:
+    service, body = service_of(request), await read_body(request, Generation)
+    service.pool.require_room()
+    offer = await while_connected(request, service.offer(body.model))
+    admitted = await asyncio.to_thread(_admit, body, offer)
+    run = service.runs.start(admitted, caller_of(request), watched=True, keep=True)
+    accepted = {"id": run.id, "kind": "img_gen", "status": "queued", "created": int(run.created)}
+    return as_json(accepted | {"poll_url": f"/sdcpp/v1/jobs/{run.id}"}, 202)
+
+
+@router.post("/vid_gen")
+async def refuse_video() -> Response:
+    raise HTTPException(400, "vid_gen is not supported; Stable Video Diffusion is at /img2vid")
+
+
+@router.get("/jobs/{job_id}")
+async def status(request: Request, job_id: str) -> Response:
+    run = kept_run(request, job_id)
+    return await asyncio.to_thread(_with_result, _status(run), run)
+
+
+@router.post("/jobs/{job_id}/cancel")
+async def cancel(request: Request, job_id: str) -> Response:
+    (run := kept_run(request, job_id)).cancel()
+    await run.ended.wait()
+    return await status(request, job_id)
+
+
+def _capabilities(offer: Offer) -> Response:
+    usual, limits, name = usual_fields(offer), offer.settings, offer.model.name
+    guidance = {"txt_cfg": usual["cfg_scale"], "distilled_guidance": usual.get("guidance", 3.5)}
+    defaults = {
+        "prompt": "",
+        "negative_prompt": usual.get("negative_prompt", ""),
+        "clip_skip": -1,
+        "width": usual["width"],
+        "height": usual["height"],
+        "strength": 0.75,
+        "seed": -1,
+        "batch_count": 1,
+        "output_format": "png",
+        "sample_params": {
+            "sample_method": usual["sampler"],
+            "scheduler": usual.get("scheduler", "default"),
+            "sample_steps": usual["steps"],
+            "guidance": guidance,
+        },
+    }
+    features = dict.fromkeys(("init_image", "mask_image", "lora", "vae_tiling", "hires"), True)
+    features |= {
+        "control_image": bool(offer.controlnets.files()),
+        "ref_images": False,
+        "cache": False,
+    }
+    features |= {"cancel_queued": True, "cancel_generating": True}
+    loras = [{"name": PurePath(f.name).name, "path": f.name} for f in offer.loras.files()]
+    for_pictures = {"defaults": defaults, "features": features, "output_formats": _FORMATS}
+    return as_json(
+        {
+            "model": {"name": name, "stem": name, "path": name},
+            "current_mode": "img_gen",
+            "supported_modes": ["img_gen"],
+            **for_pictures,
+            **{f"{key}_by_mode": {"img_gen": value} for key, value in for_pictures.items()},
+            "samplers": list(SAMPLERS),
+            "schedulers": list(SCHEDULERS),
+            "loras": loras,
+            "upscalers": [{"name": each} for each in (*LATENT_LABELS, *upscaler_names(offer))],
+            "limits": {
+                **{f"min_{side}": offer.model.family.size_multiple for side in ("width", "height")},
+                **{f"max_{side}": limits.max_size for side in ("width", "height")},
+                "max_batch_count": limits.max_count,
+                "max_queue_size": limits.max_queue,
+            },
+        }
+    )
+
+
+@router.get("/capabilities")
+async def capabilities(request: Request) -> Response:
+    return await asyncio.to_thread(_capabilities, await service_of(request).offer())
