@@ -47,7 +47,7 @@ Draw = Callable[[Order], tuple[Image.Image, float]]  # the picture, and its seco
 
 
 @contextmanager
-def latentd(threads: int, *flags: str) -> Iterator[Draw]:
+def latentd_url(threads: int, *flags: str) -> Iterator[str]:
     command = [sys.executable, "-m", "server", "serve", "--port=0", "--log-level=warning"]
     command += [f"--threads={threads}", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
@@ -56,18 +56,24 @@ def latentd(threads: int, *flags: str) -> Iterator[Draw]:
             url = re.search(r"http://\S+", server.stdout.readline())
             if url is None:
                 raise RuntimeError("latentd did not start")
-            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-            def draw(order: Order) -> tuple[Image.Image, float]:
-                body, started = json.dumps(asdict(order)).encode(), time.perf_counter()
-                request = urllib.request.Request(f"{url[0]}/txt2img", body, {"Accept": "image/png"})
-                with opener.open(request) as reply:
-                    data = reply.read()
-                return Image.open(io.BytesIO(data)), time.perf_counter() - started
-
-            yield draw
+            yield url[0]
         finally:
             server.terminate()
+
+
+@contextmanager
+def latentd(threads: int, *flags: str) -> Iterator[Draw]:
+    with latentd_url(threads, *flags) as url:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+        def draw(order: Order) -> tuple[Image.Image, float]:
+            body, started = json.dumps(asdict(order)).encode(), time.perf_counter()
+            request = urllib.request.Request(f"{url}/txt2img", body, {"Accept": "image/png"})
+            with opener.open(request) as reply:
+                data = reply.read()
+            return Image.open(io.BytesIO(data)), time.perf_counter() - started
+
+        yield draw
 
 
 @cache

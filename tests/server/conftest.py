@@ -22,7 +22,10 @@ def front(tmp_path_factory, zoo):
     folder.mkdir()
     (config := folder.parent / "latentd.toml").write_text(SETTINGS)
     with serving("--device=cpu", f"--models-dir={folder}", f"--config={config}") as server:
-        for name, path in (("Stable-diffusion/small", zoo.file("sd1")), ("ESRGAN/Double", zoo.upscaler())):
+        for name, path in (
+            ("Stable-diffusion/small", zoo.file("sd1")),
+            ("ESRGAN/Double", zoo.upscaler()),
+        ):
             (link := folder / f"{name}.safetensors").parent.mkdir()
             link.symlink_to(path)
         server.folder, server.url = folder, f"http://127.0.0.1:{server.port}"
