@@ -1,0 +1,15 @@
+{{- if not (or .Values.redis.secret .Values.jobs.existingClaim) -}}
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: {{ include "latentd.name" . }}-jobs
+  labels: {{- include "latentd.labels" . | nindent 4 }}
+spec:
+  accessModes: [ReadWriteOnce]
+  {{- with .Values.jobs.storageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests:
+      storage: {{ .Values.jobs.size | quote }}
+{{- end }}
