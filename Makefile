@@ -6,7 +6,7 @@ TORCH_INDEX ?=
 TORCH ?= torch==2.13.0
 # torchvulkan has no wheels for Linux on Arm, or for Intel Macs.
 VULKAN := $(if $(filter Linux-x86_64 Darwin-arm64,$(shell uname -s)-$(shell uname -m)),vulkan)
-EXTRAS ?= opencl$(VULKAN:%=,%)
+EXTRAS ?= opencl,ray$(VULKAN:%=,%)
 
 .PHONY: serve test lint benchmark
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, nn
 
@@ -82,14 +82,17 @@ class Adapter:
         self._kernels, self._mode, self._spare = kernels, mode, spare
         self._uploaded = WeakKeyDictionary[Patch, dict[nn.Module, Change]]()
         self._merged: tuple[Patches, dict[nn.Module, Callable[..., Tensor]]] = (), {}
+        self._merging: Patches = ()
+        self._in_use = WeakSet[Patch]()
         self._streak: tuple[Patches, int] = (), 0
 
     def drop(self) -> bool:
-        """Free what can be made again, and say whether that included a merged copy."""
-        had_merged, self._merged = bool(self._merged[0]), ((), {})
+        """Free what can be made again, and say whether the same pass would now need less."""
+        merged, self._merged = self._merged[0] or self._merging, ((), {})
+        idle = len(self._uploaded) > len(self._in_use) or merged not in ((), self._streak[0])
         self._uploaded.clear()
-        self._spare = 0 if had_merged else self._spare
-        return had_merged and self._mode == "auto"
+        self._spare, self._merging = 0 if merged else self._spare, ()
+        return idle or (bool(merged) and self._mode == "auto")
 
     def _on_device(self, patches: Patches) -> dict[nn.Module, _Weighted]:
         found: dict[nn.Module, _Weighted] = {}
@@ -111,11 +114,13 @@ class Adapter:
 
     @contextmanager
     def applying(self, rows: Sequence[Patches]) -> Iterator[None]:
+        self._in_use = WeakSet(patch for row in rows for patch, _ in row)
         common = rows[0] if len(set(rows)) == 1 else ()
         self._streak = common, (self._streak[1] + 1 if common == self._streak[0] else 1)
         if common and common != self._merged[0] and self._merging_pays(common):
-            self._merged = (), {}  # so that two copies are never alive
+            self._merged, self._merging = ((), {}), common  # so that two copies are never alive
             self._merged = common, {m: _merged(m, c) for m, c in self._on_device(common).items()}
+            self._merging = ()
         with ExitStack() as undo:
             if common and common == self._merged[0]:
                 for module, forward in self._merged[1].items():

@@ -90,7 +90,15 @@ class Cpu(Backend):
 
     def devices(self) -> list[Device]:
         description = f"{host.processor_name()}, {host.thread_quota()} threads"
-        return [Device("cpu", description, host.memory_limit(), host.free_memory())]
+        return [
+            Device(
+                "cpu",
+                description,
+                host.memory_limit(),
+                host.free_memory(),
+                threads=host.thread_quota(),
+            )
+        ]
 
     def upload(self, tensor: Tensor, device: Device, dtype: torch.dtype) -> Tensor:
         return tensor.to(dtype)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 PrecisionName = Literal["auto", "fp32", "fp16", "bf16"]
@@ -40,14 +40,23 @@ class Device:
     bf16: bool = field(default=True, compare=False)
     vendor: str | None = field(default=None, compare=False)
     software: bool = field(default=False, compare=False)  # a driver that computes on the processor
+    threads: int | None = field(default=None, compare=False)  # a processor's
 
     @property
     def backend(self) -> str:
-        return self.name.partition(":")[0]
+        return self.name.rpartition("/")[2].partition(":")[0]
+
+    @property
+    def node(self) -> str:
+        """Empty on this machine."""
+        return self.name.rpartition("/")[0]
+
+    def seen_from(self, node: str) -> "Device":
+        return replace(self, name=self.name.removeprefix(f"{node}/"))
 
     @property
     def index(self) -> int:
-        return int(self.name.partition(":")[2] or 0)
+        return int(self.name.rpartition("/")[2].partition(":")[2] or 0)
 
 
 @dataclass(frozen=True)
@@ -83,9 +92,22 @@ class Inventory:
         names = ", ".join(device.name for device in self.devices)
         raise UnknownDeviceError(f"no device {spelling!r}{reason}; this machine has: {names}")
 
+    def seen_from(self, node: str) -> "Inventory":
+        """This machine's own devices have no name there."""
+        if not node:
+            return self
+        reasons = {
+            name.removeprefix(f"{node}/"): why
+            for name, why in self.unavailable.items()
+            if "/" in name
+        }
+        return Inventory([each.seen_from(node) for each in self.devices if each.node], reasons)
+
     def cards(self) -> list[Device]:
         """Those that may be used unasked. A vendor's all come from the first back end with any."""
-        real = [each for each in self.devices if each.name != "cpu" and not each.software]
+        real = [
+            each for each in self.devices if each.name != "cpu" and not (each.software or each.node)
+        ]
         reaching = {each.vendor: each.backend for each in reversed(real)}
         return [d for d in real if d.backend not in PORTABLE or reaching[d.vendor] == d.backend]
 
@@ -97,7 +119,8 @@ def vendor_named(company: str) -> str:
 
 def needs_own_process(device: Device, others: Iterable[Device]) -> bool:
     """torchvulkan makes itself torch's accelerator, and takes the slot that torch_musa needs."""
-    return device.backend == "vulkan" and any(d.backend not in ("cpu", *PORTABLE) for d in others)
+    rivals = (d for d in others if not d.node and d.backend not in ("cpu", *PORTABLE))
+    return bool(device.node) or (device.backend == "vulkan" and any(rivals))
 
 
 def streamed_block_limit(module_bytes: int) -> int:
@@ -106,7 +129,10 @@ def streamed_block_limit(module_bytes: int) -> int:
 
 
 def canonical_name(spelling: str) -> str:
-    """`CUDA0`, `cuda` and `cuda:0` all name `cuda:0`."""
+    """`CUDA0`, `cuda` and `cuda:0` all name `cuda:0`. Another machine's come after `NODE/`."""
+    if "/" in spelling:
+        node, _, local = spelling.strip().rpartition("/")
+        return f"{node}/{canonical_name(local)}"
     parts = re.fullmatch(r"([a-z]+)(?::?([0-9]{1,4}))?", spelling.strip().lower())
     if not parts:
         return spelling

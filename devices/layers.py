@@ -180,10 +180,12 @@ class Conv(Layer):
         return self._direct_weight()
 
     def project(self, x: Tensor, matrix: Tensor) -> Tensor:
-        return functional.conv2d(x, matrix.reshape(-1, *self.shape[1:]), None, *self.geometry)
+        convolve: Any = unfolding.convolve if self.kernels.unfolds else functional.conv2d
+        projected: Tensor = convolve(x, matrix.reshape(-1, *self.shape[1:]), None, *self.geometry)
+        return projected
 
     def add_expanded(self, output: Tensor, narrow: Tensor, up: Tensor) -> None:
-        output.add_(functional.conv2d(narrow, up[..., None, None]))
+        output.add_((narrow.movedim(1, -1) @ up.T).movedim(-1, 1))
 
     def with_weight(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         twin = copy.copy(self)

@@ -27,6 +27,7 @@ class Site:
     kept: int = 0  # bytes that stay on the device although their home is elsewhere
     share: float = 1.0  # of the weights
     switches: Switches = Switches()
+    room: int | None = None  # bytes for activations, where running out cannot be caught
 
 
 @dataclass(frozen=True)

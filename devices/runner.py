@@ -71,7 +71,8 @@ class Runner:
         narrow = any(runtime.backend.mended for runtime in runtimes)
         as_it_is = self.attention == "fused" and not narrow
         mending = nullcontext() if as_it_is else Mending(self._attend, narrow)
-        with self.runtime.backend.current(self.runtime.device), torch.inference_mode(), mending:
+        current = self.runtime.backend.current(self.runtime.device)
+        with self.runtime.turn, current, torch.inference_mode(), mending:
             while True:
                 try:
                     with self.adapter.applying(patches):

@@ -1,6 +1,8 @@
 """An opened device: its precision, and the kernels that have proved right on it."""
 
 import logging
+import threading
+from contextlib import nullcontext
 from functools import partial
 from typing import Protocol
 from weakref import WeakSet
@@ -48,6 +50,7 @@ class Runtime:
         self.lora_mode = lora_mode
         reserved = self.allowance.remaining if self.uses("winograd") else 0
         self.spare = most if spare is None else spare - reserved
+        self.turn = nullcontext() if backend.threads_may_overlap else threading.RLock()
         self.droppable = WeakSet[Droppable]()
         self._checked: set[torch.dtype] = set()
         with backend.current(device):

@@ -30,8 +30,8 @@ class Port:
     download: Callable[[Tensor], Tensor]
 
 
-def _whereabouts(tensor: Tensor) -> tuple[type, torch.device]:
-    return type(tensor), tensor.device
+def _whereabouts(tensor: Tensor) -> tuple[object, ...]:
+    return type(tensor), tensor.device, getattr(tensor, "session", None)  # as OpenCL's have
 
 
 def _called_children(module: nn.Module) -> Iterator[nn.Module]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from devices.adapting import Patches
+from devices.device import OutOfMemoryError
 
 Outputs = tuple[Tensor, ...]
 T = TypeVar("T")
@@ -31,6 +32,7 @@ class Stage:
     device: str
     run: Callable[..., Outputs]
     masks_text: bool = True  # it takes a `context_mask`
+    most_values: int | None = None  # in a pass's latents or tile, where memory cannot be tried
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,14 @@ class Call:
     inputs: dict[str, Any]
     share: float = 1.0
     patches: Patches = ()
+
+    @property
+    def size(self) -> int:
+        """Of the input that its time and memory grow with."""
+        tensors = [self.inputs[name] for name in ("latent", "tile") if name in self.inputs]
+        return sum(
+            each.numel() for each in tensors or self.inputs.values() if isinstance(each, Tensor)
+        )
 
     @cached_property
     def key(self) -> Hashable:
@@ -58,7 +68,9 @@ Work = Generator[list[Call], list[Outputs], T]
 
 
 def run_together(calls: Sequence[Call]) -> list[Outputs]:
-    inputs: dict[str, Any] = {}
+    stage, inputs = calls[0].stage, dict[str, Any]()
+    if stage.most_values is not None and sum(call.size for call in calls) > stage.most_values:
+        raise OutOfMemoryError(f"{stage.name} would not fit in the memory of {stage.device}")
     if any(call.patches for call in calls):
         inputs["patches"] = [call.patches for call in calls]
     for name, first in calls[0].inputs.items():
@@ -69,7 +81,7 @@ def run_together(calls: Sequence[Call]) -> list[Outputs]:
             inputs["context_mask"] = pad_sequence(present, batch_first=True)
         else:
             inputs[name] = torch.cat(values) if isinstance(first, Tensor) else first
-    outputs = calls[0].stage.run(**inputs)
+    outputs = stage.run(**inputs)
     return list(zip(*(output.split(1) for output in outputs), strict=True))
 
 

@@ -56,7 +56,7 @@ def _predict(
     pipeline: Pipeline, guide: Guide, latent: Tensor, timestep: float, step: int, steps: int
 ) -> Work[Tensor]:
     model, prompts = pipeline.model, list(guide.rows)
-    if guide.later and step > int(guide.later[0] * steps):
+    if guide.later and (not guide.later[0] or step > int(guide.later[0] * steps)):
         prompts[0] = prompts[0] | guide.later[1]
     shared = {"latent": latent, "timestep": torch.tensor([timestep])}
     share = max(latent.shape[2] * latent.shape[3] / CELLS_PER_PASS, 1 / _MOST_ROWS)

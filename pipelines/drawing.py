@@ -74,9 +74,11 @@ class _Painter:
             # A flow's first step leaves nothing of the picture, so there the count is not raised.
             wanted = task.strength * task.steps
             last = min(max(1, math.ceil(wanted - 1e-9)) if flows else int(wanted) + 1, task.steps)
+        self.watcher.later = task.hires.steps if task.hires else 0
         self.conditions = yield from self.reader.read()
         latent = yield from self.sample(_Pass(size, task.steps, last), start, original)
         if hires := task.hires:
+            self.watcher.earlier, self.watcher.later = last, 0
             size = native_size(task.final_size, limit, self.family.size_multiple)
             start = yield from self.enlarge_latent(latent, size, hires)
             steps = int(hires.steps / min(hires.strength, 0.999))

@@ -1,5 +1,6 @@
 """Continuous batching. Each device has a thread that runs the calls waiting for it."""
 
+import math
 import threading
 import time
 from collections.abc import Hashable
@@ -11,6 +12,8 @@ import torch
 
 from devices.device import OutOfMemoryError
 from pipelines.calls import Call, Outputs, Work, run_together
+from pipelines.catalog.errors import ModelError
+from pipelines.deadlines import Deadlines
 
 _HOST_THREADS = 4
 
@@ -45,8 +48,8 @@ class _Row:
 
 
 class Engine:
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
+    def __init__(self, listener: Listener, patience: float = math.inf) -> None:
+        self._listener, self._deadlines = listener, Deadlines(patience)
         self._changed = threading.Condition()
         self._jobs: dict[int, _Job] = {}
         self._waiting: dict[str, list[_Row]] = {}  # by device, oldest first
@@ -55,7 +58,7 @@ class Engine:
         self._closed = False
 
     def submit(self, job_id: int, work: Work[Any]) -> None:
-        job = _Job(job_id, work)
+        job, self._deadlines.moved = _Job(job_id, work), time.monotonic()
         with self._changed:
             self._jobs[job_id] = job
         self._host.submit(self._advance, job, None)
@@ -67,6 +70,9 @@ class Engine:
             if job is not None:
                 self._withdraw(job)
         return job is not None
+
+    def overdue(self) -> str | None:
+        return self._deadlines.overdue(bool(self._jobs))
 
     def close(self) -> None:
         with self._changed:
@@ -128,6 +134,8 @@ class Engine:
                 return []
             oldest = rows[0].call
             room = self._row_limits.get(oldest.key) or max(1, int(1 / oldest.share))
+            if (most := oldest.stage.most_values) is not None:
+                room = min(room, max(1, most // oldest.size))
             batch = [row for row in rows if row.call.key == oldest.key][:room]
             rows[:] = [row for row in rows if row not in batch]
             return batch
@@ -135,8 +143,9 @@ class Engine:
     def _run(self, device: str, batch: list[_Row]) -> None:
         started = time.perf_counter()
         try:
-            outputs = run_together([row.call for row in batch])
-        except OutOfMemoryError as error:
+            with self._deadlines.timing(calls := [row.call for row in batch]):
+                outputs = run_together(calls)
+        except (OutOfMemoryError, ModelError) as error:  # another process opens a row's adapters
             self._shrink(device, batch, error)
             return
         seconds, stage = time.perf_counter() - started, batch[0].call.stage.name
@@ -148,7 +157,7 @@ class Engine:
             if len(job.outputs) == job.awaited and job.id in self._jobs:
                 self._advance(job, [job.outputs[index] for index in range(job.awaited)])
 
-    def _shrink(self, device: str, batch: list[_Row], error: OutOfMemoryError) -> None:
+    def _shrink(self, device: str, batch: list[_Row], error: Exception) -> None:
         """Retry with half the rows. A lone row's job gets the error, and may turn to tiles."""
         with self._changed:
             if len(batch) > 1:
@@ -156,4 +165,6 @@ class Engine:
                 self._waiting[device][:0] = [row for row in batch if row.job.id in self._jobs]
                 return
             self._withdraw(batch[0].job)
+            if isinstance(error, ModelError):
+                self._row_limits.pop(batch[0].call.key, None)
         self._advance(batch[0].job, error)

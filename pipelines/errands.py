@@ -1,5 +1,8 @@
 """The far end of `Elsewhere`."""
 
+from typing import Any
+
+from pipelines.adapters.loading import Loaded
 from pipelines.calls import Outputs, Stage
 from pipelines.catalog.tasks import NamedFile
 from pipelines.elsewhere import Errand
@@ -17,12 +20,20 @@ def _stage(pipeline: Pipeline, name: str, file: NamedFile | None) -> Stage:
     return (extras.controlnets if name == "controlnet" else extras.photomakers).get(file).stage
 
 
-def run_errand(pipeline: Pipeline, errand: Errand) -> Outputs:
-    stage, adapter = _stage(pipeline, errand.stage, errand.file), pipeline.extras.adapter
-    if errand.inputs is None:
-        return ()
-    patches = [
-        tuple((adapter(source).patches[errand.stage], strength) for source, strength in row)
-        for row in errand.adapters
-    ]
-    return stage.run(patches, **errand.inputs)
+class Errands:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._in_use: dict[str, dict[Any, Loaded]] = {}  # by stage: its last pass's, cached or not
+
+    def run(self, errand: Errand) -> Outputs:
+        stage = _stage(self._pipeline, errand.stage, errand.file)
+        if errand.inputs is None:
+            return ()
+        earlier, load = self._in_use.get(errand.stage, {}), self._pipeline.extras.adapter
+        sources = {source for row in errand.adapters for source, _ in row}
+        loaded = self._in_use[errand.stage] = {s: earlier.get(s) or load(s) for s in sources}
+        patches = [
+            tuple((loaded[source].patches[errand.stage], strength) for source, strength in row)
+            for row in errand.adapters
+        ]
+        return stage.run(patches, **errand.inputs)

@@ -69,11 +69,12 @@ class Extras:
         self.controlnets = FileCache(self._controlnet, caches.controlnets)
         self.decoders = FileCache(self._decoder, _DECODERS_KEPT)
         self.photomakers = FileCache(self._photomaker, 1)
+        self._photomaker_loras = FileCache(self._photomaker_lora, 1)
         self.upscalers = FileCache(self._upscaler, _DECODERS_KEPT)
 
     def adapter(self, source: tuple[str, NamedFile]) -> Loaded:
         kind, file = source
-        return self.loras.get(file) if kind == "lora" else self.photomakers.get(file).lora
+        return self.loras.get(file) if kind == "lora" else self._photomaker_loras.get(file)
 
     @contextmanager
     def _room_on(self, site: Site) -> Iterator[None]:
@@ -100,7 +101,7 @@ class Extras:
         site = sites[0] if name == component else replace(sites[0], home="device")
         module = wrap(fill(build_empty(build), part, Files().read))
         compact = part.header.compact or self._model.compact
-        with self._room_on(site):
+        with self._room_on(site), site.runtime.turn:
             runner = place(module, [site], compact=compact, passing=True, **needs)
         return Stage(name, site.runtime.device.name, runner, masks_text=False)
 
@@ -133,10 +134,15 @@ class Extras:
 
             return self._stage("tiny_decode", "vae", file, part, build, TinyDecoder)
 
+    def _photomaker_lora(self, file: NamedFile) -> Loaded:
+        with blaming("photomaker", file):
+            found = extras.photomaker(read_header(file.path), self._model)
+            return self._adapter(found.lora, source=("photomaker", file))
+
     def _photomaker(self, file: NamedFile) -> PhotoMaker:
         with blaming("photomaker", file):
             found = extras.photomaker(read_header(file.path), self._model)
-            part, lora = found.encoder, self._adapter(found.lora, source=("photomaker", file))
+            part, lora = found.encoder, self._photomaker_loras.get(file)
             build = partial(IdentityEncoder, **part.config)
             stage = self._stage("clip_vision", "clip_vision", file, part, build, lambda same: same)
             return PhotoMaker(stage, part.config["image_size"], lora)

@@ -16,6 +16,7 @@ from pipelines import esrgan, families
 from pipelines.adapters.targets import Targets
 from pipelines.calls import Stage
 from pipelines.catalog.parts import Model, Prediction, Upscaler, components, text_encoder_names
+from pipelines.catalog.sizes import activations_per_value
 from pipelines.catalog.tasks import Caches
 from pipelines.catalog.tokenizers import tokenizer_of
 from pipelines.elsewhere import Elsewhere, Sites
@@ -112,7 +113,9 @@ def load_pipeline(
         compact = parts[component].header.compact or model.compact
         needs["wide_range"] = model.overflows(component)
         runner = place(module, site, compact=compact, progress=bar.update, **needs)
-        return Stage(name or component, runner.runtime.device.name, runner, family.masks_text)
+        room, growth = site[0].room, activations_per_value(name or component, model)
+        most = int(room / growth / runner.dtype.itemsize) if room is not None and growth else None
+        return Stage(name or component, runner.runtime.device.name, runner, family.masks_text, most)
 
     with bar:
         encoders = []

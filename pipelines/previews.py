@@ -49,6 +49,8 @@ class Watcher:
     report: Report | None = None
     glimpse: Glimpse | None = None
     every: int = 0  # steps between glimpses
+    earlier: int = 0  # steps of the passes before this one,
+    later: int = 0  # and after it
     _told: tuple[int, int] = (0, 0)
     _started: float = field(default_factory=time.perf_counter)
     _costs: list[float] = field(default_factory=list)
@@ -61,6 +63,7 @@ class Watcher:
 
     def stepped(self, step: int, steps: int, denoised: Tensor) -> Work[None]:
         """Samplers that ask twice in a step are told of once."""
+        step, steps = self.earlier + step, self.earlier + steps + self.later
         if self.report is None or (step, steps) == self._told:
             return
         self._told, preview = (step, steps), None

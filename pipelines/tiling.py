@@ -75,4 +75,4 @@ def apply(stage: Stage, x: Tensor, tiling: Tiling, *, tiled: bool) -> Work[Tenso
             if tile <= tiling.smallest_tile:
                 raise
             tile = tiling.tile if tile > tiling.tile else max(tile // 2, tiling.smallest_tile)
-            log.warning("%s ran out of memory on %s; using smaller tiles", stage.name, stage.device)
+            log.warning("%s lacks memory on %s; using smaller tiles", stage.name, stage.device)

@@ -11,7 +11,7 @@ from pipelines.catalog import shelves
 from pipelines.catalog.configs import denoisers, encoders, vaes
 from pipelines.catalog.errors import AdapterError, ModelError, one_line
 from pipelines.catalog.identify import Source
-from pipelines.catalog.library import Library, pick
+from pipelines.catalog.library import Library, changed, pick
 from pipelines.catalog.matching import missing_parts
 from pipelines.catalog.tasks import NamedFile
 from server.model_settings import ModelSettings
@@ -33,14 +33,15 @@ class Listed:
 def _opened(file: NamedFile) -> Source | ModelError:
     try:
         return Source.open(file.path)
-    except (ModelError, OSError) as error:
+    except Exception as error:  # one odd file must not hide the others
         return ModelError(str(error))
 
 
-def _is_part(source: Source | ModelError) -> bool:
-    if isinstance(source, ModelError) or (header := source.header) is None:
+@lru_cache(2**16)
+def _is_part(file: NamedFile) -> bool:
+    if isinstance(source := _opened(file), ModelError) or (header := source.header) is None:
         return False
-    with suppress(ModelError):
+    with suppress(Exception):
         if not (source.denoiser() or denoisers.companion_kind(header)):
             return bool(encoders.encoder_kind(header) or vaes.vae(header))
     return False
@@ -57,18 +58,32 @@ class Catalogue:
         self._parts = Library("--models-dir", shelves=shelves.shelves_for("parts", self._root))
         self._known: dict[str, tuple[object, Listed]] = {}  # with the files that it came from
         self._reading = threading.RLock()
-        self.default = self._choose_default()
+        self._default = self._choose_default()
         names = {file.name for file in self._models.files()} | {self.default.name}
         for name, table in settings.models.items():
             if name not in names and not (table.model or table.diffusion_model):
                 raise StartupError(f"setting models.{name}: no such model, and it names no file")
 
-    def _choose_default(self) -> Listed:
+    @property
+    def default(self) -> Listed:
+        with self._reading:
+            if (offer := self._default.offer) and changed(offer.stamps):
+                with suppress(
+                    ModelError, StartupError, OSError
+                ):  # a worker may still hold the old one
+                    self._default = self._choose_default(self._default.name)
+            return self._default
+
+    def _choose_default(self, same: str | None = None) -> Listed:
         settings = self._settings
         own = settings.model_dump(include=set(_OWN_SETTINGS), exclude_none=True)
         files = self._files()
         if settings.serves_demo:
-            first = next((f for f in files if self._entry(f, {}).offer), None)
+            first = next(
+                (f for f in files if same in (None, f.name) and self._entry(f, []).offer), None
+            )
+            if same and not first:
+                raise ModelError(f"{same} cannot be used")
         elif settings.model and not Path(settings.model).expanduser().exists():
             first = next((f for f in files if settings.model in (f.name, _title(f))), None)
         else:
@@ -84,7 +99,9 @@ class Catalogue:
 
     def _files(self) -> list[NamedFile]:
         """A model that only the settings describe has an empty path."""
-        found = {file.name: file for file in self._models.files() if not _is_part(_opened(file))}
+        found = {
+            file.name: file for file in self._models.files(broken_links=True) if not _is_part(file)
+        }
         for name, table in self._settings.models.items():
             if table.model or table.diffusion_model:
                 found[name] = NamedFile(name, Path())
@@ -92,7 +109,7 @@ class Catalogue:
 
     def _loose_parts(self) -> list[NamedFile]:
         files = (*self._parts.files(), *self._models.files())
-        return [file for file in files if _is_part(_opened(file))]
+        return [file for file in files if _is_part(file)]
 
     def _located(self, given: str) -> str:
         """A name or a path in the models folder, else what `--model` would take."""
@@ -123,41 +140,40 @@ class Catalogue:
         offer = find_models(self._completed(self._settings.model_copy(update=own)), lazy)
         return replace(offer, model=replace(offer.model, name=file.name), table=table)
 
-    def _entry(self, file: NamedFile, origin: object) -> Listed:
-        with self._reading:
-            if self._known.get(file.name, (None,))[0] != (origin := (file, origin)):
-                try:
-                    listed = Listed(file.name, _title(file), self._offer(file, {}, lazy=True))
-                except (ModelError, StartupError, OSError) as error:
-                    reason = one_line(error).removeprefix(f"{file.path}: ")
-                    reason = reason.replace(f"{self._root}/", "") if self._root else reason
-                    listed = Listed(file.name, _title(file), error=reason)
-                self._known[file.name] = origin, listed
-            return self._known[file.name][1]
+    def _read(self, file: NamedFile) -> Listed:
+        try:
+            return Listed(file.name, _title(file), self._offer(file, {}, lazy=True))
+        except Exception as error:  # one odd file must not hide the others
+            reason = one_line(error).removeprefix(f"{file.path}: ")
+            return Listed(file.name, _title(file), error=reason.replace(f"{self._root}/", ""))
 
-    def _current(self, file: NamedFile, loose: list[NamedFile]) -> Listed:
-        if file.name == self.default.name:
-            return self.default
-        earlier = self._known.get(file.name)
-        listed = self._entry(file, loose)
-        # Another file in the folder is no reason to load a model again.
-        if earlier and earlier[1].offer and listed.offer:
-            same = earlier[1].offer.identity == listed.offer.identity
-            self._known[file.name] = (file, loose), (listed := earlier[1] if same else listed)
-        return listed
+    def _entry(self, file: NamedFile, loose: list[NamedFile]) -> Listed:
+        with self._reading:
+            origin, known = self._known.get(file.name, (None, None))
+            # The files of one that only the settings describe may turn up at any time.
+            current = known and (not changed(known.offer.stamps) if known.offer else file.path.name)
+            if known and current and origin == (file, loose):
+                return known
+            listed = self._read(file)
+            # Another file in the folder is no reason to load a model again.
+            if known and known.offer and listed.offer and known.offer.stamps == listed.offer.stamps:
+                listed = known
+            self._known[file.name] = (file, loose), listed
+            return listed
 
     def listing(self) -> Iterator[Listed]:
         """The default comes first."""
-        yield self.default
+        yield (default := self.default)
         loose = self._loose_parts()
-        yield from (self._current(f, loose) for f in self._files() if f.name != self.default.name)
+        yield from (self._entry(file, loose) for file in self._files() if file.name != default.name)
 
     def find(self, given: str | None) -> Listed:
-        if given in (None, self.default.name, self.default.title):
-            return self.default
+        if given in (None, (default := self.default).name, default.title):
+            return default
         files = {file.name: file for file in self._files()}
-        files.setdefault(self.default.name, NamedFile(self.default.name, Path()))
-        listed = self._current(pick(list(files.values()), given), self._loose_parts())
+        files.setdefault(default.name, NamedFile(default.name, Path()))
+        file = pick(list(files.values()), given)
+        listed = default if file.name == default.name else self._entry(file, self._loose_parts())
         if listed.error:
             raise AdapterError(f"{listed.name!r} cannot be used: {listed.error}")
         return listed

@@ -1,5 +1,6 @@
 """Entry points of child processes. They import torch as they run, so the front never does."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -15,12 +16,12 @@ from devices.device import Device, PrecisionName
 from server.logs import configure_logging
 from server.pool.messages import Assignment
 
-SPAWN = multiprocessing.get_context("spawn")
-
 
 def _prepare(backends: Iterable[str]) -> None:
-    """Ctrl-C reaches the whole process group, but ending a child is the front's job."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    """A signal may reach the whole process group, but ending a child is the front's job."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    gc.set_threshold(20_000)  # the imports make a million objects, and no garbage
 
     def watch() -> None:
         if parent := multiprocessing.parent_process():
@@ -55,20 +56,22 @@ def examine(pipe: Connection, device: Device, precision: PrecisionName) -> None:
 def work(pipe: Connection, assignment: Assignment) -> None:
     plan = assignment.plan
     _prepare([device.backend for device in plan.devices if device not in plan.apart])
-    configure_logging(assignment.log_level, f"worker {plan.index}: ")
+    configure_logging(assignment.logs, f"worker {plan.index}: ")
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(plan.threads)
     if plan.uses_cpu:
+        os.nice(5)  # so that the front answers probes while every core computes
         machine.keep_freed_memory()
     from server.worker import serve
 
     serve(pipe, assignment)
 
 
-def host(pipe: Connection) -> None:
-    with suppress(EOFError, OSError):  # its worker has gone
-        assignment, device = pipe.recv()
-        _prepare([device.backend])
-        configure_logging(assignment.log_level, f"worker {assignment.plan.index}, {device.name}: ")
-        from server.guests import serve
+def host(pipe: Connection, assignment: Assignment, device: Device) -> None:
+    _prepare([device.backend])
+    configure_logging(assignment.logs, f"worker {assignment.plan.index}, {device.name}: ")
+    if device.node and device.threads:
+        os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(device.threads)
+    from server.guests import serve
 
+    with suppress(EOFError, OSError):  # its worker has gone
         serve(pipe, assignment, device)

@@ -27,7 +27,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         options: dict[str, Any] = {"help": field.description + shown, "default": argparse.SUPPRESS}
         if bool in kinds:
             options["action"] = argparse.BooleanOptionalAction
-        elif name in ("device", *_TABLES):
+        elif name in ("device", "api_keys", "cors_origins", *_TABLES):
             options["action"] = "append"
         elif choices := [
             c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)
@@ -78,7 +78,7 @@ def _settings(flags: dict[str, Any]) -> Settings:
     sdcpp_flags.apply_backend(flags)
     tables = {name: ",".join(flags[name]) for name in _TABLES if name in flags}
     settings = load_settings(flags | tables, config)
-    configure_logging(settings.log_level)
+    configure_logging(settings.logs)
     return settings
 
 

@@ -1,6 +1,5 @@
 """A process that holds a worker's components on a device that the worker cannot open itself."""
 
-import multiprocessing
 import pickle
 import threading
 from dataclasses import replace
@@ -13,9 +12,10 @@ from devices.device import Device, OutOfMemoryError
 from pipelines.calls import Outputs
 from pipelines.catalog.errors import AdapterError, ModelError, one_line
 from pipelines.elsewhere import Elsewhere, Errand
-from pipelines.errands import run_errand
+from pipelines.errands import Errands
 from server import children
 from server.opening import open_pipeline
+from server.pool.links import open_link
 from server.pool.messages import Assignment, Tuning
 
 
@@ -30,19 +30,17 @@ class Guest:
     def __init__(self, assignment: Assignment, device: Device) -> None:
         self.device, self.tuning = device, Tuning()
         self._talking = threading.Lock()
-        self._pipe, far_end = children.SPAWN.Pipe()
-        multiprocessing.current_process().daemon = False  # or it may have no children
-        children.SPAWN.Process(target=children.host, args=[far_end], daemon=True).start()
-        far_end.close()
+        self._link = open_link(children.host, device.node, assignment.ray_address)
         self.send((assignment, device))
 
     def send(self, message: Any) -> Outputs:
         try:
             with self._talking:
-                _send(self._pipe, message)
-                outcome, self.tuning = self._pipe.recv()
+                self._link.send(pickle.dumps(message))
+                outcome, self.tuning = pickle.loads(self._link.receive())
         except (EOFError, OSError) as error:
-            raise RuntimeError(f"the process for {self.device.name} has ended") from error
+            why = self._link.failure or "its process has ended"
+            raise RuntimeError(f"{self.device.name} is lost: {why}") from error
         if isinstance(outcome, Exception):
             raise outcome
         outputs: Outputs = outcome
@@ -66,12 +64,13 @@ def serve(pipe: Connection, assignment: Assignment, device: Device) -> None:
         opened = open_pipeline(replace(assignment, model=model), others)
     except Exception as error:
         return _send(pipe, (_portable(error), Tuning()))
+    errands = Errands(opened.pipeline)
     outcome: Outputs | Exception = ()
     while True:
         _send(pipe, (outcome, opened.tuning()))
         errand = pipe.recv()
         try:
             with torch.inference_mode():
-                outcome = run_errand(opened.pipeline, errand)
+                outcome = errands.run(errand)
         except Exception as error:
             outcome = _portable(error)

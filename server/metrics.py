@@ -1,13 +1,25 @@
 """Prometheus metrics. No label takes a value that a client chose."""
 
+from collections.abc import Callable, Iterator
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
 
 _SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
 
 
-class Metrics:
+class Metrics(Collector):
     def __init__(self) -> None:
+        self.held: Callable[[], dict[tuple[str, str], int]] = dict  # by worker and device
         self.registry = registry = CollectorRegistry()
+        registry.register(self)
+        self.device_memory = Gauge(
+            "latentd_device_memory_bytes", "A device's memory", ["device"], registry=registry
+        )
+        self.takeovers = Counter(
+            "latentd_jobs_taken_over", "Jobs that another run of a server left", registry=registry
+        )
         self.requests = Counter(
             "latentd_requests", "Requests for pictures", ["route", "status"], registry=registry
         )
@@ -34,3 +46,13 @@ class Metrics:
             buckets=(1, 2, 4, 8, 16, 32, 64),
             registry=registry,
         )
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        held = GaugeMetricFamily(
+            "latentd_worker_memory_bytes",
+            "What a worker holds of a device",
+            labels=["worker", "device"],
+        )
+        for labels, size in self.held().items():
+            held.add_metric(labels, size)
+        yield held

@@ -10,7 +10,7 @@ from pipelines.catalog.families import Family, Flow
 from pipelines.catalog.folders import NETWORK_FOLDERS, read_component
 from pipelines.catalog.identify import identify
 from pipelines.catalog.kinds import flag
-from pipelines.catalog.library import Library, stamp
+from pipelines.catalog.library import Library, Stamps, stamp
 from pipelines.catalog.parts import Model, Upscaler, components
 from pipelines.catalog.shelves import shelves_for
 from pipelines.catalog.sizes import Needs, weights_needs
@@ -47,7 +47,7 @@ class Offer:
     decoders: Library
     photomakers: Library
     upscalers: Library  # beside `upscaler`, which is always loaded
-    identity: object  # it changes when one of the model's files does
+    stamps: Stamps  # of the model's files, when their headers were read
     table: ModelSettings = field(default_factory=ModelSettings)
     recipe: Recipe = field(default_factory=lambda: Recipe([]))  # empty until it is planned
 
@@ -167,6 +167,6 @@ def find_models(settings: Settings, lazy: bool = False) -> Offer:
         decoders=_library(settings, "decoders", "taesd"),
         photomakers=_library(settings, "photomakers", "photomaker"),
         upscalers=_library(settings, "upscalers"),
-        identity=[(path, stamp(path)) for path in paths],
+        stamps={path: stamp(path) for path in paths},
     )
     return offer if lazy else with_tokenizer(offer)

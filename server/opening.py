@@ -33,7 +33,7 @@ def open_pipeline(assignment: Assignment, elsewhere: Mapping[Device, Elsewhere])
     plan = assignment.plan
     runtimes = {
         device.name: Runtime(
-            device,
+            device.seen_from(device.node),
             assignment.precision,
             plan.memory_shares[device.name],
             assignment.tuned,
@@ -43,10 +43,16 @@ def open_pipeline(assignment: Assignment, elsewhere: Mapping[Device, Elsewhere])
         for device in plan.devices
         if device not in elsewhere
     }
+
+    def room(device: Device) -> int | None:
+        """A card raises an error when it is full. The kernel kills a process instead."""
+        for_weights = plan.spare[device.name] - runtimes[device.name].spare
+        return plan.working[device.name] - for_weights if device.backend == "cpu" else None
+
     sites = {
         component: elsewhere.get(seat.devices[0])
         or [
-            Site(runtimes[device.name], seat.home, kept, share, seat.switches)
+            Site(runtimes[device.name], seat.home, kept, share, seat.switches, room(device))
             for device, kept, share in zip(seat.devices, seat.kept, seat.shares, strict=True)
         ]
         for component, seat in plan.seats.items()

@@ -22,13 +22,16 @@ T = TypeVar("T")
 
 def _table(flag: str, example: str, bare: Iterable[str] = ()) -> dict[str, str]:
     """A value without a key is for all of `bare`."""
-    table: dict[str, str] = {}
+    table, general = dict[str, str](), dict[str, str]()
     for item in filter(str.strip, flag.split(",")):
         key, equals, value = (piece.strip() for piece in item.rpartition("="))
         if not value or not (equals or bare):
             raise ValueError(f"write it as {example}")
-        table = table | {key.lower(): value} if equals else dict.fromkeys(bare, value) | table
-    return table
+        if equals:
+            table[key.lower()] = value
+        else:
+            general = dict.fromkeys(bare, value)
+    return general | table
 
 
 class ByComponent(BaseModel, Generic[T]):

@@ -47,13 +47,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def apply_backend(flags: dict[str, Any]) -> None:
     """Turns `--backend` into `--device` and `--place`."""
+    open_modules = []
     for entry in filter(str.strip, flags.pop("backend").split(",")):
         module, _, device = (piece.strip().lower() for piece in entry.rpartition("="))
         if module not in _EVERY and (module := re.sub("[-_]", "", module)) not in _OURS:
             raise StartupError(f"--backend: no module {module!r}; there are {', '.join(_MODULES)}")
         if device in _AUTOMATIC:
-            continue
-        if module in _EVERY:
+            open_modules += [module] * (module not in _EVERY)
+        elif module in _EVERY:
             flags["device"] = [device]
         else:
             flags.setdefault("place", []).append(f"{_OURS[module]}={device.replace('&', '+')}")
+    if open_modules and "device" in flags:
+        raise StartupError(f"--backend: beside another device, name the one for {open_modules[0]}")

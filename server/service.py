@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -17,6 +18,8 @@ from pipelines.catalog import demo
 from pipelines.catalog.errors import ModelError
 from pipelines.catalog.tasks import LANCZOS, Caches, Upscaling
 from server.catalogue import Catalogue, Listed
+from server.jobs.keeper import Keeper
+from server.jobs.opening import open_store
 from server.metrics import Metrics
 from server.offers import Offer, with_tokenizer
 from server.pool.finding import find_devices
@@ -25,7 +28,6 @@ from server.pool.messages import Assignment
 from server.pool.plans import WorkerPlan, plan_workers
 from server.pool.pool import Pool, Rules
 from server.pool.written import as_toml
-from server.runs import Runs
 from server.settings import Settings, StartupError
 
 log = logging.getLogger(__name__)
@@ -53,6 +55,7 @@ def _with_recipe(offer: Offer, inventory: Inventory) -> Offer:
     assign = partial(
         Assignment,
         model=model,
+        stamps=offer.stamps,
         upscaler=offer.upscaler,
         precision=settings.precision,
         tuned=settings.tuned,
@@ -60,7 +63,9 @@ def _with_recipe(offer: Offer, inventory: Inventory) -> Offer:
         caches=Caches(settings.lora_cache_mb * 2**20, settings.max_controlnets),
         max_native_size=settings.max_native_size
         or (demo.NATIVE_SIZE * settings.serves_demo or None),
-        log_level=settings.log_level,
+        logs=settings.logs,
+        hang_seconds=settings.hang_seconds,
+        ray_address=settings.ray_address,
     )
     return replace(offer, recipe=Recipe([assign(plan) for plan in plans]))
 
@@ -87,7 +92,7 @@ class Service:
             settings.max_batch, settings.max_queue, settings.model_turn, settings.idle_unload
         )
         self.pool = Pool(rules, self.metrics)
-        self.runs = Runs(self.pool, settings)
+        self.keeper = Keeper(open_store(settings), self.pool, settings, self.metrics)
         self.inventory = Inventory([])
         self._catalogue: Catalogue | None = None
         self._planned: dict[str, tuple[Listed, Offer]] = {}  # by name
@@ -98,11 +103,28 @@ class Service:
     async def start(self) -> Offer:
         """Returns the default model's offer, once a worker has loaded it."""
         self._catalogue = await _in_background(lambda: Catalogue(self.settings))
-        self.inventory = await find_devices()
+        self.inventory = await find_devices(self.settings)
+        for device in self.inventory.devices:
+            self.metrics.device_memory.labels(device.name).set(device.memory)
         offer = self._plan(self._catalogue.default)
         await self.pool.start(offer.recipe)
         self._started.set()
         return offer
+
+    async def drain(self, hurry: asyncio.Event) -> None:
+        """Take nothing new, and finish what was accepted for as long as the settings allow."""
+        self.pool.closed, deadline = True, time.monotonic() + self.settings.drain_seconds
+        while (
+            (self.pool.jobs or self.keeper.held)
+            and time.monotonic() < deadline
+            and not hurry.is_set()
+        ):
+            await asyncio.sleep(0.05)
+        left = self.pool.jobs
+        await self.keeper.hand_over()
+        for job in left:
+            job.fail("unavailable", "the server is stopping")
+        self._started.set()
 
     async def catalogue(self) -> Catalogue:
         """Requests that arrive before the first model has loaded wait here, within a bound."""
@@ -114,7 +136,8 @@ class Service:
                 await self._started.wait()
             finally:
                 self._early_requests -= 1
-        assert self._catalogue is not None
+        if self._catalogue is None or not self._planned:
+            raise JobError("unavailable", "the server is stopping")
         return self._catalogue
 
     async def listing(self) -> list[Listed]:
@@ -130,9 +153,7 @@ class Service:
     async def find(self, name: str | None) -> Listed:
         catalogue = await self.catalogue()
         try:
-            return (
-                catalogue.default if name is None else await asyncio.to_thread(catalogue.find, name)
-            )
+            return await asyncio.to_thread(catalogue.find, name)
         except ModelError as error:
             raise JobError("bad_input", str(error), "model") from error
 

@@ -1,17 +1,26 @@
 """Runs the server: the port opens first, and the model loads behind it."""
 
 import asyncio
+import logging
 import signal
 import socket
+from contextlib import nullcontext
+from functools import partial
+from ipaddress import ip_address
+from typing import Any
 
 import uvicorn
 
 from pipelines.catalog import demo
 from server.api.app import create_app
+from server.api.jobs import readmit
 from server.service import Service
 from server.settings import Settings, StartupError
 
-_GRACE_SECONDS = 25  # for requests under way; Kubernetes allows 30 by default
+log = logging.getLogger(__name__)
+
+_LAST_REPLIES_SECONDS = 2
+_KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -42,28 +51,49 @@ def _greeting(settings: Settings, port: int) -> str:
     return "\n".join(lines)
 
 
+class _Http(uvicorn.Server):
+    def capture_signals(self) -> Any:
+        return nullcontext()  # it would close the port at once
+
+
+async def _come_up(service: Service, port: int) -> None:
+    greeting = _greeting((await service.start()).settings, port)
+    log.info(greeting.partition(" (")[0]) if service.settings.logs.as_json else print(
+        greeting, flush=True
+    )
+    await service.keeper.sweep_for_ever(partial(readmit, service))
+
+
 async def serve(settings: Settings) -> None:
     listener = _listen(settings.host, settings.port)
     service = Service(settings)
+    if not settings.api_keys and not ip_address(listener.getsockname()[0]).is_loopback:
+        log.warning("Anyone who can reach %s may use this server; see --api-keys", settings.host)
     config = uvicorn.Config(
         create_app(service),
         log_config=None,
         access_log=False,
         lifespan="off",
-        timeout_graceful_shutdown=_GRACE_SECONDS,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_LAST_REPLIES_SECONDS,
     )
-    http = uvicorn.Server(config)
-    # uvicorn sends the signal again when it is done, which must not cut our own clean-up short.
+    http, stop, hurry = _Http(config), asyncio.Event(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, http.handle_exit)
+        asyncio.get_running_loop().add_signal_handler(
+            number, lambda: (hurry if stop.is_set() else stop).set()
+        )
     answering = asyncio.create_task(http.serve([listener]))
-    starting = asyncio.create_task(service.start())
+    running, stopping = (
+        asyncio.create_task(each)
+        for each in (_come_up(service, listener.getsockname()[1]), stop.wait())
+    )
     try:
-        await asyncio.wait([answering, starting], return_when=asyncio.FIRST_COMPLETED)
-        if starting.done():
-            print(_greeting(starting.result().settings, listener.getsockname()[1]), flush=True)
-        await asyncio.shield(answering)
+        await asyncio.wait([answering, running, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if running.done():
+            running.result()
+        running.cancel()
+        await service.drain(hurry)
     finally:
-        starting.cancel()
+        running.cancel()
         http.should_exit = True
-        await asyncio.gather(service.pool.stop(), starting, answering, return_exceptions=True)
+        await asyncio.gather(service.pool.stop(), running, answering, return_exceptions=True)

@@ -15,6 +15,7 @@ from pydantic_settings import (
 
 from devices.device import LoraMode, PrecisionName, Switch
 from pipelines.catalog.shelves import models_root
+from server.logs import Logs
 from server.model_settings import ModelSettings
 from server.placement import ByComponent, MemoryLimits, Placement, Weights, WorkerSettings
 
@@ -63,6 +64,20 @@ class Settings(BaseSettings):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         "info", description="the least serious messages to show"
     )
+    log_format: Literal["text", "json"] = Field("text", description="json is an object to a line")
+    log_prompts: bool = Field(False, description="put prompts in the log")
+    api_keys: Annotated[list[str], NoDecode] = Field(
+        [], repr=False, description="require one of these; use commas"
+    )
+    cors_origins: Annotated[list[str], NoDecode] = Field(
+        [], description="the web origins that may call it; use commas"
+    )
+    drain_seconds: float = Field(25, ge=0, description="for accepted work to finish, after SIGTERM")
+    hang_seconds: float = Field(120, gt=0, description="the least that a worker gets for one pass")
+    state_dir: Path | None = Field(None, description="where the SQLite file of jobs goes")
+    redis_url: str | None = Field(None, repr=False, description="keep jobs there, for all replicas")
+    lease_seconds: float = Field(15, gt=0, description="until a dead replica's jobs are taken over")
+    ray_address: str | None = Field(None, description="the Ray cluster, for devices as NODE/cuda:0")
 
     device: Annotated[list[str], NoDecode] = Field(
         [], description="run a worker on this device; repeat it for more workers"
@@ -109,16 +124,29 @@ class Settings(BaseSettings):
         return not (self.model or self.diffusion_model)
 
     @property
+    def logs(self) -> Logs:
+        return Logs(self.log_level, self.log_format == "json")
+
+    @property
+    def nodes(self) -> list[str]:
+        """The other machines that devices are named on."""
+        names = self.device + [each.device for each in self.workers]
+        for placement in (self.place, *(each.placement for each in self.workers)):
+            for given in placement.model_dump(exclude_none=True).values():
+                names += [given] if isinstance(given, str) else given
+        return sorted({name.strip().rpartition("/")[0] for name in names} - {""})
+
+    @property
     def models_root(self) -> Path | None:
         return self.models_dir and models_root(self.models_dir.expanduser())
 
-    @field_validator("device", mode="before")
+    @field_validator("device", "api_keys", "cors_origins", mode="before")
     @classmethod
     def _split(cls, given: Any) -> Any:
         listed = [given] if isinstance(given, str) else given
         if not isinstance(listed, list):
             return given
-        return [name.strip() for each in listed for name in str(each).split(",")]
+        return [name.strip() for each in listed for name in str(each).split(",") if name.strip()]
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

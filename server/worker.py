@@ -14,6 +14,7 @@ from queue import SimpleQueue
 from devices.device import OutOfMemoryError
 from pipelines.calls import NotFiniteError, run_alone
 from pipelines.catalog.errors import AdapterError, ModelError, one_line
+from pipelines.catalog.library import changed
 from pipelines.catalog.tasks import Drawing, Picture, Progress
 from pipelines.elsewhere import Elsewhere
 from pipelines.engine import Engine
@@ -102,6 +103,8 @@ def _warm_up(pipeline: Pipeline) -> None:
 
 def _load(assignment: Assignment) -> tuple[Pipeline, Callable[[], messages.Tuning]]:
     plan = assignment.plan
+    if not plan.node and (path := changed(assignment.stamps)):  # its tensors may have moved
+        raise ModelError(f"{path.name} has changed or gone since its header was read")
     guests = [Guest(assignment, device) for device in plan.apart]
     opened = open_pipeline(assignment, {g.device: Elsewhere(g.device.name, g.send) for g in guests})
     drawing = (device for name in ("diffusion", "vae") for device in plan.seats[name].devices)
@@ -109,6 +112,15 @@ def _load(assignment: Assignment) -> tuple[Pipeline, Callable[[], messages.Tunin
     if on_cards and not assignment.model.family.video:
         _warm_up(opened.pipeline)
     return opened.pipeline, lambda: reduce(or_, (g.tuning for g in guests), opened.tuning())
+
+
+def _watch(engine: Engine, reporter: _Reporter, assignment: Assignment) -> None:
+    """If this thread cannot run either, the front notices the silence."""
+    while not (reason := engine.overdue()):
+        reporter.outbox.put(messages.Alive())
+        time.sleep(min(5, assignment.hang_seconds / 4))
+    log.error("This worker ends, because %s", reason)
+    os._exit(1)
 
 
 def serve(pipe: Connection, assignment: Assignment) -> None:
@@ -120,7 +132,8 @@ def serve(pipe: Connection, assignment: Assignment) -> None:
         pipe.send(messages.CannotLoad(context + one_line(error)))
         return
     reporter = _Reporter(pipe, find_tuning)
-    engine = Engine(reporter)
+    engine = Engine(reporter, assignment.hang_seconds)
+    threading.Thread(target=_watch, args=[engine, reporter, assignment], daemon=True).start()
     reporter.report_tuning()
     reporter.outbox.put(messages.Ready(pipeline.model.prediction))
     with suppress(EOFError, OSError):

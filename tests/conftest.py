@@ -5,6 +5,7 @@ import tempfile
 from ctypes.util import find_library
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp()
 os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())  # or Mesa complains
 
 import pytest
@@ -18,6 +19,7 @@ torch.set_num_threads(1)  # test files run side by side
 
 
 def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="run the slow tests too, as CI does")
     parser.addoption(
         "--require-programs", action="store_true", help="fail, not skip, without a system package"
     )
@@ -30,6 +32,9 @@ def is_installed(name):
 
 
 def pytest_runtest_setup(item):
+    asked = item.config.getoption("--all") or item.config.getoption("markexpr")
+    if item.get_closest_marker("slow") and not asked:
+        pytest.skip("slow; `make test ARGS=--all` runs it")
     for mark in item.iter_markers("needs"):
         if not is_installed(mark.args[0]):
             stop = pytest.fail if item.config.getoption("--require-programs") else pytest.skip

@@ -39,7 +39,11 @@ class OpenCl(Backend):
     name = "opencl"
     kernels = ("clblast", "stored_product")
     mended = True
-    out_of_memory_phrases = ("mem_object_allocation_failure", "out_of_host_memory")
+    out_of_memory_phrases = (
+        "mem_object_allocation_failure",
+        "out_of_host_memory",
+        "invalid_buffer_size",
+    )
 
     def devices(self) -> list[Device]:
         if not _cards():
@@ -92,5 +96,6 @@ class OpenCl(Backend):
 
     def release_memory(self, device: Device) -> None:
         session = session_for(device.index)
+        session.tables.clear()
         session.queue.finish()
         session.pool.free_held()

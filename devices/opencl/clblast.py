@@ -11,6 +11,7 @@ from devices.opencl.session import Session
 from devices.opencl.tensor import ClTensor
 
 _ROW_MAJOR, _AS_IT_IS, _TRANSPOSED = 101, 111, 112
+_NO_MEMORY = (-4, -6)  # on the device, and on the host
 
 
 def _place(x: ClTensor, leading: int) -> tuple[c_void_p, c_size_t, c_size_t]:
@@ -42,6 +43,8 @@ class ClBlast:
             *(c_float(alpha), *_place(a, k), *_place(b, n if upright else k)),
             *(c_float(1), *_place(out, n), byref(self._queue), None),
         )
+        if status in _NO_MEMORY:
+            raise torch.OutOfMemoryError("CLBlast is out of memory")
         if status:
             raise RuntimeError(f"CLBlast failed with status {status}")
         return True

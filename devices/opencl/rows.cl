@@ -1,10 +1,10 @@
 // Operations along the rows of a contiguous matrix. A work group takes one row.
 
-inline float combine(float a, float b, bool largest) {
+static inline float combine(float a, float b, bool largest) {
     return largest ? (a < b || isnan(b) ? b : a) : a + b;
 }
 
-inline float across_group(float8 lanes, bool largest, __local float *shared) {
+static inline float across_group(float8 lanes, bool largest, __local float *shared) {
     union { float8 all; float each[8]; } given = {lanes};
     float own = given.each[0];
     for (int i = 1; i < 8; i++) own = combine(own, given.each[i], largest);

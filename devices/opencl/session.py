@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from importlib.resources import files
 from typing import Any
 
@@ -19,7 +18,7 @@ KINDS: dict[torch.dtype | str, int] = {
 }
 _KIND_MACROS = {str(kind).removeprefix("torch.").upper(): code for kind, code in KINDS.items()}
 _MOST_VALUES = 2**31 - 1  # the kernels' offsets within a tensor have 32 bits
-_TABLES_KEPT = 2048
+_TABLE_BYTES_KEPT = 2**26
 
 Axis = tuple[tuple[int, int], ...]  # the sizes and strides that one index runs through
 
@@ -58,7 +57,7 @@ class Session:
         self.pool = MemoryPool(ImmediateAllocator(self.queue))
         self.peak_bytes = 0
         self.blas: Any = None
-        self.table = lru_cache(_TABLES_KEPT)(self._table)
+        self.tables: dict[tuple[Axis, ...], Any] = {}
         self._kernels: dict[tuple[str, int], Any] = {}
         self._launching = threading.Lock()  # a kernel object holds its arguments
 
@@ -75,8 +74,12 @@ class Session:
         self.peak_bytes = max(self.peak_bytes, pool.active_bytes)
         return buffer
 
-    def _table(self, *axes: Axis) -> Any:
+    def table(self, *axes: Axis) -> Any:
         """Each axis's offsets, with the last repeated up to a multiple of 16."""
+        if (known := self.tables.get(axes)) is not None:
+            return known
+        if sum(each.size for each in list(self.tables.values())) > _TABLE_BYTES_KEPT:
+            self.tables.clear()
         runs = []
         for axis in axes:
             offsets = np.zeros(1, np.int32)
@@ -84,7 +87,10 @@ class Session:
                 offsets = np.add.outer(offsets, np.arange(size, dtype=np.int32) * stride).ravel()
             runs.append(np.pad(offsets, (0, -len(offsets) % 16), "edge"))
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-        return cl.Buffer(self.queue.context, flags, hostbuf=np.concatenate(runs))
+        self.tables[axes] = made = cl.Buffer(
+            self.queue.context, flags, hostbuf=np.concatenate(runs)
+        )
+        return made
 
     def _build(self, name: str, macros: Mapping[str, object]) -> Any:
         defined = {**_KIND_MACROS, **vars(self.tiles), **macros}

@@ -15,7 +15,7 @@ typedef float8 Values;
 #define INLINE static inline __attribute__((always_inline))
 #define LANES (int8)(0, 1, 2, 3, 4, 5, 6, 7)
 
-inline long load_whole(Data data, int kind, long at) {
+static inline long load_whole(Data data, int kind, long at) {
     switch (kind) {
     case INT64: return AS(long)[at];
     case INT32: return AS(int)[at];
@@ -25,7 +25,7 @@ inline long load_whole(Data data, int kind, long at) {
     }
 }
 
-inline Value load1(Data data, int kind, long at) {
+static inline Value load1(Data data, int kind, long at) {
     switch (kind) {
     case FLOAT32: return AS(float)[at];
     case FLOAT16: return vload_half(at, AS(half));
@@ -34,12 +34,12 @@ inline Value load1(Data data, int kind, long at) {
     }
 }
 
-inline ushort to_bfloat16(float value) {
+static inline ushort to_bfloat16(float value) {
     uint bits = as_uint(value);
     return isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-inline void store1(Data data, int kind, long at, Value value) {
+static inline void store1(Data data, int kind, long at, Value value) {
     switch (kind) {
     case FLOAT32: AS(float)[at] = value; break;
     case FLOAT16: vstore_half((float)value, at, AS(half)); break;

@@ -1,7 +1,9 @@
 """The files that requests may name. They are looked for anew each time, so new ones just appear."""
 
+import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +13,8 @@ from pipelines.catalog.errors import AdapterError
 from pipelines.catalog.folders import weight_files
 from pipelines.catalog.hub import SUFFIXES
 from pipelines.catalog.tasks import NamedFile
+
+Stamps = dict[Path, tuple[int, int]]
 
 _NAMES_SHOWN = 20
 _UNLISTED = re.compile(r"\.|.*-(?!00001)[0-9]{5}-of-[0-9]{5}\.")  # hidden files, and later shards
@@ -40,8 +44,17 @@ def _walk(root: Path, skipped: Collection[str] = ()) -> Iterator[tuple[str, Path
 
 
 def stamp(path: Path) -> tuple[int, int]:
-    stats = [each.stat() for each in (path.iterdir() if path.is_dir() else [path])]
-    return max(stat.st_mtime_ns for stat in stats), sum(stat.st_size for stat in stats)
+    """Of a folder's files, or a file's shards. What cannot be reached counts as nothing."""
+    paths = [path]
+    if path.is_dir():
+        paths = [Path(top, name) for top, _, names in os.walk(path) for name in names]
+    elif "-00001-of-" in path.name:
+        paths = list(path.parent.glob(glob.escape(path.name).replace("-00001-of-", "-*-of-")))
+    stats = []
+    for each in paths:
+        with suppress(OSError):
+            stats.append(each.stat())
+    return max((stat.st_mtime_ns for stat in stats), default=0), sum(stat.st_size for stat in stats)
 
 
 @dataclass(frozen=True)
@@ -55,25 +68,31 @@ class Library:
     def __bool__(self) -> bool:
         return bool(self.folders or self.singles or self.shelves)
 
-    def _listed(self) -> Iterator[tuple[str, Path]]:
-        yield from self.singles
+    def _listed(self) -> Iterator[tuple[str, Path, str]]:
+        """With the name of its shelf, or nothing for a loose one."""
+        yield from ((name, path, "") for name, path in self.singles)
         for parent, names in self.shelves:
             with suppress(OSError):
                 for shelf in sorted(
                     each for each in parent.iterdir() if each.name.lower() in names
                 ):
-                    yield from _walk(shelf)
+                    yield from ((name, path, shelf.name) for name, path in _walk(shelf))
         for folder in self.folders:
-            yield from _walk(folder, self.skipped)
+            yield from ((name, path, "") for name, path in _walk(folder, self.skipped))
 
-    def files(self) -> list[NamedFile]:
-        """A name is the file's path in its folder. It keeps its extension only if it must."""
+    def files(self, broken_links: bool = False) -> list[NamedFile]:
+        """A name is the file's path in its folder, with its shelf or extension only if need be."""
+        listed = [each for each in self._listed() if broken_links or each[1].exists()]
+        shelves = Counter(name for name, _ in {(name, shelf) for name, _, shelf in listed})
         found: dict[str, NamedFile] = {}
-        for name, path in sorted(self._listed(), key=lambda each: each[1].suffix != ".safetensors"):
-            with suppress(OSError):  # a broken link, or a file that has just gone
-                for spelt in (name, name + path.suffix, f"{path.parent.name}/{path.name}"):
-                    if found.setdefault(spelt, NamedFile(spelt, path, stamp(path))).path == path:
-                        break
+        for name, path, shelf in sorted(listed, key=lambda each: each[1].suffix != ".safetensors"):
+            name = f"{shelf}/{name}" if shelf and shelves[name] > 1 else name
+            for spelt in (name, name + path.suffix):
+                if (
+                    found.setdefault(spelt, NamedFile(spelt, path, stamp(path))).path.suffix
+                    == path.suffix
+                ):
+                    break
         return sorted(found.values(), key=lambda file: file.name)
 
     def find(self, given: str | None) -> NamedFile:
@@ -98,3 +117,7 @@ def pick(files: list[NamedFile], given: str | None) -> NamedFile:
     more = f" and {len(files) - _NAMES_SHOWN} more" if len(files) > _NAMES_SHOWN else ""
     names = ", ".join(ascii(file.name) for file in files[:_NAMES_SHOWN])
     raise AdapterError(f"must be one of: {names}{more}")
+
+
+def changed(stamps: Stamps) -> Path | None:
+    return next((path for path, then in stamps.items() if stamp(path) != then), None)

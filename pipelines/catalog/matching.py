@@ -19,8 +19,11 @@ _SHARED_VAES |= dict.fromkeys(("flux_schnell", "chroma", "z_image"), "flux")
 
 
 def _vae_owner(source: Source) -> str | None:
-    name = source.path.name.lower()
-    return next((family for family, mark in _VAE_NAMES.items() if re.search(mark, name)), None)
+    """By its name, or else its folder's."""
+    names = (each.name.lower() for each in (source.path, source.path.parent))
+    return next(
+        (k for name in names for k, mark in _VAE_NAMES.items() if re.search(mark, name)), None
+    )
 
 
 def _holds(source: Source, facts: Encoder | None) -> bool:

@@ -24,7 +24,8 @@ _OF_NO_USE = ("vae-approx", "hypernetworks", "codeformer", "gfpgan", "deepbooru"
 def models_root(folder: Path) -> Path:
     """People also name the program's own folder."""
     inner = folder / "models"
-    return inner if inner.is_dir() and (folder / "requirements.txt").exists() else folder
+    held = {each.name.lower() for each in inner.iterdir()} if inner.is_dir() else set()
+    return inner if held & set(SHELVES["models"]) else folder
 
 
 def models_in(root: Path) -> Library:

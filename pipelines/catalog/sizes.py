@@ -75,6 +75,19 @@ def _activations(name: str, part: Part, model: Model) -> int:
     return 12 * _TILE * int(config["width"]) if name == "upscaler" else 64 * 512 * text_width(part)
 
 
+def activations_per_value(stage: str, model: Model) -> float | None:
+    """For each value of a pass's latents or tile."""
+    family, cells = model.family, (model.default_size // 8) ** 2
+    if family.video or stage not in ("diffusion", "vae_decode", "vae_encode"):
+        return None
+    if stage == "diffusion":
+        rows = 1 if family.defaults.cfg_scale == 1 else 2
+        channels = 9 if model.inpaints else family.latent_channels
+        return _activations(stage, model.diffusion, model) / (rows * cells * channels)
+    per_pixel = _activations("vae", model.vae, model) / _TILE
+    return per_pixel / 3 if stage == "vae_encode" else per_pixel * 64 / family.latent_channels
+
+
 def model_needs(model: Model, upscaler: Upscaler | None) -> dict[str, Needs]:
     found = {}
     for name, part in components(model, upscaler).items():

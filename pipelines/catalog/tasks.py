@@ -187,6 +187,6 @@ class Picture:
 
 @dataclass(frozen=True)
 class Progress:
-    step: int  # from 1, within a pass: the hires fix starts again
+    step: int  # from 1, and on through the hires fix
     steps: int
     preview: Picture | None = None

@@ -190,7 +190,10 @@ def admit_drawing(request: Txt2Img, offer: Offer, file_format: Format) -> Admitt
     used |= {"model": offer.model.name, "count": request.count, "format": file_format}
     used["quality"] = request.quality
     return Admitted(
-        tasks, {name: value for name, value in used.items() if value is not None}, offer.recipe
+        tasks,
+        {name: value for name, value in used.items() if value is not None},
+        offer.recipe,
+        request,
     )
 
 
@@ -223,4 +226,4 @@ def admit_upscaling(request: Upscale, offer: Offer, file_format: Format) -> Admi
     if not parameters_fit(task.output):
         task = replace(task, output=Output(file_format, request.quality))
     used = {"upscaler": name, "repeats": request.repeats, "scale": scale, "format": file_format}
-    return Admitted([task], used | {"quality": request.quality}, offer.recipe)
+    return Admitted([task], used | {"quality": request.quality}, offer.recipe, request)

@@ -1,7 +1,6 @@
 """What every dialect's routes share: who asks, waiting for a run, and errors as replies."""
 
 import asyncio
-import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
@@ -15,7 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from server.api.problems import BadInputError, error_response
 from server.pool.jobs import JobError, QueueFullError
-from server.runs import Caller, Run
+from server.runs import Admitted, Caller, Run
 from server.service import Service
 
 log = logging.getLogger(__name__)
@@ -31,11 +30,23 @@ def service_of(request: Request) -> Service:
 
 
 def caller_of(request: Request) -> Caller:
-    """Front ends send an empty credential when they have none. "Og==" is an empty basic one."""
-    key = request.headers.get("authorization", "").partition(" ")[2].strip()
-    if key not in ("", "Og=="):
-        return Caller(hashlib.sha256(key.encode()).hexdigest(), has_key=True)
-    return Caller(request.client.host if request.client else "", has_key=False)
+    caller: Caller = request.scope["caller"]
+    return caller
+
+
+def require_room(request: Request) -> None:
+    """Before any time or memory goes into the body."""
+    service_of(request).pool.require_room(caller_of(request).name)
+
+
+def start_run(request: Request, admitted: Admitted, *, watched: bool) -> Run:
+    note_prompt(request, admitted)
+    return Run(admitted, caller_of(request), service_of(request).pool, watched)
+
+
+def note_prompt(request: Request, admitted: Admitted) -> None:
+    if service_of(request).settings.log_prompts and (prompt := admitted.settings.get("prompt")):
+        log.info("Prompt: %a", prompt)
 
 
 async def while_connected(request: Request, answering: Awaitable[T]) -> T:
@@ -81,7 +92,12 @@ class Route(APIRoute):
             if request.method == "POST":
                 service_of(request).metrics.requests.labels(self.path, response.status_code).inc()
                 seconds = time.monotonic() - started
-                log.info("%s %d in %.2f s", self.path, response.status_code, seconds)
+                fields = {
+                    "route": self.path,
+                    "status": response.status_code,
+                    "seconds": round(seconds, 3),
+                }
+                log.info("%s %d in %.2f s", *fields.values(), extra={"fields": fields})
             return response
 
         return answer

@@ -1,8 +1,10 @@
 """Puts the routes together."""
 
 from pathlib import Path
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
@@ -10,6 +12,7 @@ from starlette.exceptions import HTTPException
 from pipelines.catalog import demo
 from server import VERSION
 from server.api import jobs, models, pictures, status
+from server.api.guards import Guards
 from server.api.problems import error_response
 from server.dialects import openai, sdcpp
 from server.dialects.a1111 import lists, routes
@@ -17,6 +20,15 @@ from server.service import Service
 
 _PAGE = Path(__file__).parent.parent / "page"
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
+
+
+class _Page(StaticFiles):
+    def file_response(self, *arguments: Any, **options: Any) -> Response:
+        response = super().file_response(*arguments, **options)
+        response.headers["Cache-Control"] = (
+            "no-cache"  # or an upgrade would mix old and new modules
+        )
+        return response
 
 
 async def _unrouted(request: Request, error: Exception) -> Response:
@@ -37,11 +49,21 @@ def create_app(service: Service) -> FastAPI:
         exception_handlers={HTTPException: _unrouted, Exception: _unrouted},
     )
     app.state.service = service
+    app.add_middleware(Guards, settings=service.settings)
+    if origins := service.settings.cors_origins:
+        shown = ["Location", "Retry-After", "X-Request-Id", "X-Seed"]
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=shown,
+        )
     for native in (pictures, jobs, models, status):
         app.include_router(native.router)
     for dialect in (routes, lists, openai, sdcpp):
         app.include_router(dialect.router, include_in_schema=False)
-    app.mount("/page", StaticFiles(directory=_PAGE))
+    app.mount("/page", _Page(directory=_PAGE))
 
     @app.get("/", include_in_schema=False)
     async def home() -> Response:

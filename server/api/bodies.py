@@ -27,6 +27,7 @@ _NESTED: dict[str, type[Body]] = {
     "photomaker": schemas.PhotoMakerOptions,
 }
 _ERRORS_SHOWN = 10
+_MOST_VALUES = 120_000  # two prompts may be all commas
 
 
 def _limited(request: Request, megabytes: int) -> Request:
@@ -60,7 +61,7 @@ async def _read_form(request: Request, megabytes: int) -> dict[str, Any]:
                     raise BadInputError(
                         name, "must be UTF-8 text; files are " + ", ".join(_FILES)
                     ) from None
-            if name in _NESTED:
+            if name in _NESTED and sum(map(value.count, ",[{")) <= _MOST_VALUES:  # type: ignore[arg-type]
                 with suppress(ValueError, RecursionError):  # validation names what it should be
                     value = json.loads(value)
             fields[name] = [*fields.get(name, []), value] if name in _REPEATED else value
@@ -90,8 +91,11 @@ async def read_fields(request: Request) -> dict[str, Any]:
     request = _limited(request, megabytes)
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         return await _read_form(request, megabytes)
+    body = await request.body()
+    if sum(map(body.count, b",[{")) > _MOST_VALUES:  # parsing holds the interpreter's lock
+        raise BadInputError("body", f"must hold at most {_MOST_VALUES} values", status=413)
     try:
-        fields = await asyncio.to_thread(json.loads, await request.body())
+        fields = await asyncio.to_thread(json.loads, body)
     except (ValueError, RecursionError) as error:
         message = f"must be a JSON object or a multipart form ({error})"
         raise BadInputError("body", message, status=400) from None

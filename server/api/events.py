@@ -9,6 +9,7 @@ from typing import Any
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from pipelines.catalog.tasks import Progress
 from server.api.problems import problem_of
 from server.api.replies import EVENT_STREAM, result_of
 from server.runs import Run
@@ -37,22 +38,27 @@ def event(name: str, data: Any) -> bytes:
     return f"event: {name}\ndata: {json.dumps(data)}\n\n".encode()
 
 
+def waiting_event(position: int | None) -> bytes:
+    return event("queued", {"position": position}) if position else KEEP_ALIVE
+
+
+def progress_event(index: int, progress: Progress) -> bytes:
+    fields: dict[str, object] = {"image": index, "step": progress.step, "steps": progress.steps}
+    if picture := progress.preview:
+        data = base64.b64encode(picture.data).decode()
+        fields |= {"data": data, "width": picture.width, "height": picture.height}
+    return event("preview" if picture else "progress", fields)
+
+
+def error_event(error: BaseException) -> bytes:
+    return event("error", problem_of(error)[0].model_dump(exclude_none=True))
+
+
 async def events(run: Run) -> AsyncIterator[bytes]:
-    if place := run.position:
-        yield event("queued", {"position": place})
+    yield waiting_event(run.position)
     async for change in run.changes(HEARTBEAT):
-        if change is None:
-            yield event("queued", {"position": place}) if (place := run.position) else KEEP_ALIVE
-            continue
-        index, progress = change
-        fields: dict[str, object] = {"image": index, "step": progress.step, "steps": progress.steps}
-        if picture := progress.preview:
-            data = base64.b64encode(picture.data).decode()
-            fields |= {"data": data, "width": picture.width, "height": picture.height}
-        yield event("preview" if picture else "progress", fields)
+        yield progress_event(*change) if change else waiting_event(run.position)
     if run.error:
-        yield event("error", problem_of(run.error)[0].model_dump(exclude_none=True))
-    elif run.state == "cancelled":
-        yield event("cancelled", {})
+        yield error_event(run.error)
     else:
-        yield await asyncio.to_thread(lambda: event("result", result_of(run).model_dump()))
+        yield await asyncio.to_thread(lambda: event("result", result_of(run)))

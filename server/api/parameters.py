@@ -20,7 +20,9 @@ _LEAST_PAIRS = 3  # in a last line that counts as settings
 def stored_text(picture: Image.Image) -> str:
     if "parameters" in picture.info:
         return str(picture.info["parameters"])
-    comment = picture.getexif().get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.UserComment, b"")
+    comment = None
+    with suppress(Exception):  # Pillow raises many kinds on damaged EXIF
+        comment = picture.getexif().get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.UserComment]
     if isinstance(comment, str):
         return comment
     if not isinstance(comment, bytes):

@@ -7,7 +7,14 @@ from fastapi import APIRouter, Request, Response
 from pipelines.catalog.tasks import Format
 from server.api import openapi
 from server.api.admission import admit_drawing, admit_upscaling
-from server.api.answering import Route, caller_of, service_of, to_its_end, while_connected
+from server.api.answering import (
+    Route,
+    require_room,
+    service_of,
+    start_run,
+    to_its_end,
+    while_connected,
+)
 from server.api.bodies import read_body
 from server.api.events import EventStream, events
 from server.api.replies import as_file, as_json, negotiate, result_of
@@ -20,7 +27,6 @@ router = APIRouter(tags=["pictures"], route_class=Route)
 
 
 async def admit(service: Service, body: MediaRequest, file_format: Format) -> Admitted:
-    service.pool.require_room()  # before any time goes into decoding uploads
     offer = await service.offer(getattr(body, "model", None))
     if isinstance(body, Upscale):
         return await asyncio.to_thread(admit_upscaling, body, offer, file_format)
@@ -31,18 +37,20 @@ async def admit(service: Service, body: MediaRequest, file_format: Format) -> Ad
 
 async def _answer(request: Request, schema: type[MediaRequest]) -> Response:
     service = service_of(request)
+    require_room(request)
     body = await read_body(request, schema)
     file_format, manner = negotiate(request.headers.get("accept", ""), body)
 
     async def make() -> Response:
         admitted = await admit(service, body, file_format)
-        run = service.runs.start(admitted, caller_of(request), watched=manner == "events")
+        run = start_run(request, admitted, watched=manner == "events")
         if manner == "events":
             return EventStream(events(run), owned=run)
         await to_its_end(run)
         if manner == "bare":
-            return as_file(*run.results[0])
-        return await asyncio.to_thread(lambda: as_json(result_of(run).model_dump()))
+            [(task, result)] = run.results
+            return as_file(result.picture.data, file_format, getattr(task, "seed", None))
+        return await asyncio.to_thread(lambda: as_json(result_of(run)))
 
     return await while_connected(request, make())
 

@@ -2,16 +2,17 @@
 
 import base64
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any, Literal
 
 from fastapi import Response
 
-from pipelines.catalog.tasks import Format, Task, Upscaling
+from pipelines.catalog.tasks import Format
 from server.api.problems import BadInputError
 from server.api.schemas import Body, ImageReply, Img2Vid, MediaRequest, Reply, Txt2Img
-from server.pool.jobs import Result
+from server.jobs import snapshots
+from server.jobs.records import ImageFacts
 from server.runs import Run
 
 EVENT_STREAM = "text/event-stream"
@@ -66,27 +67,24 @@ def as_json(body: Any, status: int = 200, headers: dict[str, str] | None = None)
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-def _seed(task: Task) -> int | None:
-    return None if isinstance(task, Upscaling) else task.seed
+def as_file(data: bytes, file_format: Format, seed: int | None) -> Response:
+    headers = {} if seed is None else {"X-Seed": str(seed)}
+    return Response(data, headers=headers, media_type=_media_type(file_format))
 
 
-def as_file(task: Task, result: Result) -> Response:
-    headers = {} if _seed(task) is None else {"X-Seed": str(_seed(task))}
-    return Response(
-        result.picture.data, headers=headers, media_type=_media_type(task.output.format)
-    )
-
-
-def result_of(run: Run) -> Reply:
-    pictures = [(task, result.picture) for task, result in run.results]
-    images = [
-        ImageReply(
-            data=base64.b64encode(p.data).decode(), seed=_seed(task), width=p.width, height=p.height
-        )
-        for task, p in pictures
+def reply_of(
+    images: list[ImageFacts],
+    files: Iterable[bytes],
+    settings: dict[str, Any],
+    timings: dict[str, float],
+) -> dict[str, Any]:
+    listed = [
+        ImageReply(data=base64.b64encode(data).decode(), **facts.model_dump(exclude={"format"}))
+        for facts, data in zip(images, files, strict=True)
     ]
-    timings = {"total": (run.finished or run.created) - run.created}
-    for _, result in run.results:
-        timings |= {k: max(seconds, timings.get(k, 0)) for k, seconds in result.timings.items()}
-    rounded = {stage: round(seconds, 4) for stage, seconds in timings.items()}
-    return Reply(images=images, settings=run.settings, timings=rounded)
+    return Reply(images=listed, settings=settings, timings=timings).model_dump()
+
+
+def result_of(run: Run) -> dict[str, Any]:
+    fields, files = snapshots.ended(run)
+    return reply_of(fields["images"], files.values(), run.settings, run.timings)

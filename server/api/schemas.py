@@ -4,7 +4,15 @@ import base64
 import re
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSchema, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    WithJsonSchema,
+    model_validator,
+)
 
 from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS, sampler_name, scheduler_name
 from pipelines.catalog.tasks import Rng
@@ -36,6 +44,7 @@ else:
 Upload = Annotated[
     bytes,
     BeforeValidator(_from_base64),
+    PlainSerializer(lambda data: base64.b64encode(data).decode()),
     WithJsonSchema({"type": "string", "contentEncoding": "base64"}),
 ]
 Side = Annotated[int, Field(ge=8, multiple_of=8)]

@@ -62,16 +62,18 @@ async def devices(request: Request) -> Response:
             pid=worker.child.pid if worker.child else None,
             state=worker.state,
             error=worker.error,
-            device=worker.assignment.plan.device.name,
+            device=worker.assignment.plan.full_name(worker.assignment.plan.device.name),
             model=worker.assignment.model.name,
             family=worker.assignment.model.family.name,
             prediction=worker.prediction,
             placement={
-                part: "+".join(device.name for device in seat.devices)
+                part: "+".join(
+                    worker.assignment.plan.full_name(device.name) for device in seat.devices
+                )
                 for part, seat in worker.assignment.plan.seats.items()
             },
             weights={part: seat.home for part, seat in worker.assignment.plan.seats.items()},
-            **vars(worker.tuning),
+            **vars(worker.tuning) | {"memory": worker.memory},
             threads=worker.assignment.plan.threads,
             jobs=len(worker.jobs),
             restarts=worker.restarts,
@@ -113,7 +115,9 @@ async def healthz() -> dict[str, str]:
 @router.get("/readyz", responses={503: {"description": "No worker is ready"}})
 async def readyz(request: Request) -> dict[str, str]:
     """Succeeds when at least one worker takes jobs, also while it changes its model."""
-    if not service_of(request).pool.takes_jobs:
+    if (pool := service_of(request).pool).closed:
+        raise HTTPException(503, "the server is stopping")
+    if not pool.takes_jobs:
         raise HTTPException(503, "no worker is ready")
     return {"status": "ready"}
 

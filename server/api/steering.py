@@ -24,6 +24,7 @@ _MOST_WEIGHT = 100
 _PHOTO_SIDE = 1024  # more than the encoder takes, and little enough to send to a worker
 # Tiny decoders of one shape can only be told apart by what their makers call them.
 _TINY_NAMES = {"sd1": "taesd", "sd2": "taesd", "pixart_alpha": "taesd", "sd3": "taesd3"}
+_TINY_NAME = re.compile(r"(?:^|/)(taesdxl|taesd3|taesd|taef1)(_decoder)?$")
 
 
 @contextmanager
@@ -105,14 +106,13 @@ def _control(field: str, options: ControlOptions, usual: bytes | None, offer: Of
 
 def _tiny_decoder(field: str, name: str | None, offer: Offer) -> NamedFile:
     family, library = offer.model.family, offer.decoders
-    if name is None:
-        usual = _TINY_NAMES.get(family.name, "taesdxl" if family.latent_channels == 4 else "taef1")
-        named = (
-            f.name for f in library.files() if re.fullmatch(rf"(.*/)?{usual}(_decoder)?", f.name)
-        )
-        name = next(named, None)
+    usual = _TINY_NAMES.get(family.name, "taesdxl" if family.latent_channels == 4 else "taef1")
+    owners = {f.name: _TINY_NAME.search(f.name.lower()) for f in library.files()}
+    own = (each for each, found in owners.items() if found and found[1] == usual)
     with _field(field):
-        file = library.find(name)
+        file = library.find(name or next(own, None))
+        if not name and (found := owners.get(file.name)) and found[1] != usual:
+            raise AdapterError(f"{file.name!r} is for another family; this one needs {usual}")
         with blaming(field, file):
             extras.tiny_decoder(read_component(file.path)[0], offer.model)
     return file

@@ -1,10 +1,11 @@
 """Decodes uploaded pictures to upright 8-bit sRGB."""
 
 import io
+import math
 from contextlib import suppress
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from pipelines.catalog.compression import flattened
 from server.api.problems import BadInputError
@@ -12,6 +13,38 @@ from server.api.problems import BadInputError
 # Pillow opens more, but some formats run other programs (EPS) or are rarely exercised.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 _DARK = 64
+_TURNS = {  # by EXIF's orientation
+    orientation: Image.Transpose[name]
+    for orientation, name in enumerate(
+        (
+            "FLIP_LEFT_RIGHT",
+            "ROTATE_180",
+            "FLIP_TOP_BOTTOM",
+            "TRANSPOSE",
+            "ROTATE_270",
+            "TRANSVERSE",
+            "ROTATE_90",
+        ),
+        2,
+    )
+}
+
+
+def _upright(picture: Image.Image) -> Image.Image:
+    """Pillow's own rewrites every tag, and so fails on any that a camera has got wrong."""
+    with suppress(Exception):
+        return picture.transpose(_TURNS[picture.getexif()[ExifTags.Base.Orientation]])
+    return picture
+
+
+def require_total(files: list[bytes], megapixels: int, field: str) -> None:
+    """By their headers. Damaged ones are refused later, each with its cause."""
+    pixels = 0
+    for data in files:
+        with suppress(Exception):
+            pixels += math.prod(Image.open(io.BytesIO(data), formats=_FORMATS).size)
+    if pixels > megapixels * 10**6:
+        raise BadInputError(field, f"must have at most {megapixels} megapixels in all")
 
 
 def decode(data: bytes, field: str, megapixels: int) -> Image.Image:
@@ -20,7 +53,7 @@ def decode(data: bytes, field: str, megapixels: int) -> Image.Image:
         picture = Image.open(io.BytesIO(data), formats=_FORMATS)
         if picture.width * picture.height <= megapixels * 10**6:
             picture.load()
-            return ImageOps.exif_transpose(picture)
+            return _upright(picture)
     except Image.DecompressionBombError:
         pass
     except Exception as error:  # decoders raise many types on damaged files

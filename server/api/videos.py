@@ -53,4 +53,5 @@ def admit_filming(request: Img2Vid, offer: Offer, file_format: Format) -> Admitt
         [task],
         used | {"model": model.name, "format": file_format, "quality": request.quality},
         offer.recipe,
+        request,
     )

@@ -10,7 +10,7 @@ from server.settings import Settings
 
 
 async def list_devices(settings: Settings) -> None:
-    offer, inventory = Catalogue(settings).default.offer, await find_devices()
+    offer, inventory = Catalogue(settings).default.offer, await find_devices(settings)
     assert offer is not None
     plans = plan_for(offer, inventory)
     rows = [("NAME", "DESCRIPTION", "MEMORY", "FREE", "WOULD HOLD")]

@@ -4,17 +4,25 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 from PIL import Image, ImageOps
 from pydantic import Field, model_validator
 
 from pipelines.catalog.tasks import Drawing, Task
 from server.api import uploads
 from server.api.admission import usual_fields
-from server.api.answering import Route, caller_of, service_of, to_its_end, while_connected
+from server.api.answering import (
+    Route,
+    caller_of,
+    require_room,
+    service_of,
+    start_run,
+    to_its_end,
+    while_connected,
+)
 from server.api.bodies import read_body
 from server.api.events import HEARTBEAT, KEEP_ALIVE, EventStream, event
 from server.api.problems import BadInputError, openai_error, problem_of
@@ -22,7 +30,8 @@ from server.api.replies import as_json
 from server.api.schemas import Img2Img, Upload
 from server.dialects import common
 from server.dialects.common import Fields, Lenient, as_upload, in_base64
-from server.dialects.sdcpp_fields import prompt_fields
+from server.dialects.sdcpp_fields import Lora, loras, prompt_fields
+from server.jobs import reading
 from server.offers import Offer
 from server.runs import Admitted, Caller, Run
 
@@ -45,6 +54,7 @@ class Generation(Lenient):
     output_format: str = "png"
     output_compression: int | None = Field(None, ge=0, le=100)
     quality: Any = None  # theirs is a word, and so is no native field
+    lora: list[Lora] | None = None
     stream: bool = False
     partial_images: int = Field(0, ge=0, le=3)
 
@@ -87,7 +97,11 @@ def _pictures(body: Edit, size: tuple[int, int] | None, offer: Offer) -> Fields:
         room = _LARGEST_AREA * usual["width"] * usual["height"] / math.prod(source.size)
         shrink = min(1, math.sqrt(room), offer.settings.max_size / max(source.size))
         size = round(source.width * shrink), round(source.height * shrink)
-    width, height = (common.rounded(side, offer) for side in size)
+    pinned = offer.table.pinned
+    width, height = (
+        common.rounded(a or b, offer)
+        for a, b in zip((pinned.width, pinned.height), size, strict=True)
+    )
     if max(width, height) > offer.settings.max_size:
         raise BadInputError("size", f"must have no side above {offer.settings.max_size}")
     fields: Fields = {"image": as_upload(ImageOps.fit(source, (width, height)))}
@@ -105,6 +119,10 @@ def _admit(body: Generation, offer: Offer) -> Admitted:
     if isinstance(body, Edit):
         fields = _pictures(body, size, offer)
     extra = {k: v for k, v in (body.model_extra or {}).items() if k in Img2Img.model_fields}
+    for name in body.model_extra or {}:
+        if "[" in name and name.partition("[")[0] in {*Img2Img.model_fields, "lora"} - {"image"}:
+            raise BadInputError(name.partition("[")[0], "must be sent as JSON text in a form")
+    extra.setdefault("loras", loras(body.lora))
     quality = None if body.output_compression is None else max(1, body.output_compression)
     own = {"count": body.n, "format": body.output_format, "quality": quality, "previews": None}
     with common.renaming(_NAMES):
@@ -152,36 +170,44 @@ async def _events(run: Run, kind: str, most: int) -> AsyncIterator[bytes]:
         yield tell("completed", task, result.picture.data, usage=_NO_TOKENS)
 
 
-def _reply(run: Run, links: str | None) -> Response:
-    data = [
-        ({"url": f"{links}/{i}"} if links else {"b64_json": in_base64(result.picture.data)})
-        | {"seed": run.settings["seed"] + i}
-        for i, (_, result) in enumerate(run.results)
-    ]
-    body = {"created": int(run.created), "data": data} | _facts(run.jobs[0].task)
-    return as_json(body, headers={"X-Request-Id": run.id})
+def _reply(admitted: Admitted, pictures: Iterable[Fields]) -> Response:
+    data = [each | {"seed": admitted.settings["seed"] + i} for i, each in enumerate(pictures)]
+    return as_json({"created": int(time.time()), "data": data} | _facts(admitted.tasks[0]))
+
+
+async def _as_links(request: Request, admitted: Admitted) -> Response:
+    service, caller = service_of(request), caller_of(request)
+    # Where no key is needed, a link must not need the one that the client happened to send.
+    record = await service.keeper.submit(
+        admitted, Caller(caller.name, bool(service.settings.api_keys))
+    )
+    if (record := await reading.ended(service.keeper, record)).state != "done":
+        problem = record.error or {"status": 409, "detail": "the job was cancelled"}
+        raise HTTPException(problem["status"], problem["detail"])
+    links = (f"{request.base_url}jobs/{record.id}/images/{i}" for i in range(record.count))
+    return _reply(admitted, ({"url": link} for link in links))
 
 
 async def _answer(request: Request, schema: type[Generation], kind: str) -> Response:
+    require_room(request)
     service, body = service_of(request), await read_body(request, schema)
-    linked = body.response_format == "url" and not body.stream
 
     async def make() -> Response:
-        service.pool.require_room()
-        listed = (
-            {each.name for each in await service.listing()}
-            if body.model.startswith(_STAND_INS)
-            else {body.model}
-        )
-        offer = await service.offer(body.model if body.model and body.model in listed else None)
-        admitted, caller = await asyncio.to_thread(_admit, body, offer), caller_of(request)
-        # A link is opened without the key.
-        caller = Caller(caller.name, has_key=False) if linked else caller
-        run = service.runs.start(admitted, caller, watched=body.stream, keep=linked)
+        name = body.model or None
+        if body.model.startswith(_STAND_INS) and name not in [
+            m.name for m in await service.listing()
+        ]:
+            name = None
+        admitted = await asyncio.to_thread(_admit, body, await service.offer(name))
+        if body.response_format == "url" and not body.stream:
+            return await _as_links(request, admitted)
+        run = start_run(request, admitted, watched=body.stream)
         if body.stream:
             return EventStream(_events(run, kind, body.partial_images), owned=run)
-        links = f"{request.base_url}jobs/{run.id}/images" if linked else None
-        return await asyncio.to_thread(_reply, await to_its_end(run), links)
+        files = (
+            {"b64_json": in_base64(r.picture.data)} for _, r in (await to_its_end(run)).results
+        )
+        return await asyncio.to_thread(_reply, admitted, files)
 
     return await while_connected(request, make())
 

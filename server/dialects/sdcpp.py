@@ -1,23 +1,22 @@
 """The job routes of stable-diffusion.cpp's server."""
 
 import asyncio
-from dataclasses import replace
 from pathlib import PurePath
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS
 from server.api.admission import usual_fields
-from server.api.answering import Route, caller_of, service_of, while_connected
-from server.api.bodies import read_body
+from server.api.answering import Route, service_of
+from server.api.bodies import validate
 from server.api.enlarging import LATENT_LABELS, upscaler_names
-from server.api.jobs import kept_run
-from server.api.problems import problem_of
+from server.api.jobs import image_files, keep, kept
 from server.api.replies import as_json
 from server.dialects.common import Fields, admit_leniently, in_base64, renaming
 from server.dialects.sdcpp_fields import NAMES, Generation, native_fields
+from server.jobs.records import Record
 from server.offers import Offer
-from server.runs import Admitted, Run
+from server.runs import Admitted
 
 router = APIRouter(prefix="/sdcpp/v1", route_class=Route)
 
@@ -28,46 +27,39 @@ _FORMATS = ["png", "jpeg", "webp"]
 def _admit(body: Generation, offer: Offer) -> Admitted:
     with renaming(NAMES):
         admitted = admit_leniently(native_fields(body), offer)
-    if body.embed_image_metadata:
-        return admitted
-    bare = [replace(task, output=replace(task.output, parameters="")) for task in admitted.tasks]
-    return replace(admitted, tasks=bare)
+    return admitted if body.embed_image_metadata else admitted.unlabelled()
 
 
-def _status(run: Run) -> Fields:
-    times = {"created": run.created, "started": run.started, "completed": run.finished}
-    status = {"id": run.id, "kind": "img_gen", "status": _STATES.get(run.state, run.state)}
-    error = None
-    if run.error:
-        error = {"code": "generation_failed", "message": problem_of(run.error)[0].detail}
-    elif run.state == "cancelled":
+def _status(record: Record, files: list[bytes]) -> Response:
+    times = {"created": record.created, "started": record.started, "completed": record.finished}
+    error = record.error and {"code": "generation_failed", "message": record.error["detail"]}
+    if record.state == "cancelled":
         error = {"code": "cancelled", "message": "the job was cancelled"}
-    return {
-        **status,
-        **{name: moment and int(moment) for name, moment in times.items()},
-        "queue_position": run.position or 0,
-        "result": None,
-        "error": error,
-    }
-
-
-def _with_result(status: Fields, run: Run) -> Response:
-    if status["status"] == "completed":
-        files = (in_base64(result.picture.data) for _, result in run.results)
-        images = [{"index": index, "b64_json": data} for index, data in enumerate(files)]
-        status["result"] = {"output_format": run.settings["format"], "images": images}
-    return as_json(status)
+    images = [{"index": index, "b64_json": in_base64(data)} for index, data in enumerate(files)]
+    return as_json(
+        {
+            "id": record.id,
+            "kind": "img_gen",
+            "status": _STATES.get(record.state, record.state),
+            **{name: moment and int(moment) for name, moment in times.items()},
+            "queue_position": record.position or 0,
+            "result": {"output_format": record.settings["format"], "images": images}
+            if images
+            else None,
+            "error": error,
+        }
+    )
 
 
 @router.post("/img_gen")
 async def submit(request: Request) -> Response:
-    service, body = service_of(request), await read_body(request, Generation)
-    service.pool.require_room()
-    offer = await while_connected(request, service.offer(body.model))
-    admitted = await asyncio.to_thread(_admit, body, offer)
-    run = service.runs.start(admitted, caller_of(request), watched=True, keep=True)
-    accepted = {"id": run.id, "kind": "img_gen", "status": "queued", "created": int(run.created)}
-    return as_json(accepted | {"poll_url": f"/sdcpp/v1/jobs/{run.id}"}, 202)
+    async def admit(fields: Fields) -> Admitted:
+        body = await asyncio.to_thread(validate, Generation, fields)
+        return await asyncio.to_thread(_admit, body, await service_of(request).offer(body.model))
+
+    job = await keep(request, admit)
+    accepted = {"id": job.id, "kind": "img_gen", "status": "queued", "created": int(job.created)}
+    return as_json(accepted | {"poll_url": f"/sdcpp/v1/jobs/{job.id}"}, 202)
 
 
 @router.post("/vid_gen")
@@ -77,14 +69,14 @@ async def refuse_video() -> Response:
 
 @router.get("/jobs/{job_id}")
 async def status(request: Request, job_id: str) -> Response:
-    run = kept_run(request, job_id)
-    return await asyncio.to_thread(_with_result, _status(run), run)
+    keeper, record = await kept(request, job_id)
+    return await asyncio.to_thread(_status, record, await image_files(keeper, record))
 
 
 @router.post("/jobs/{job_id}/cancel")
 async def cancel(request: Request, job_id: str) -> Response:
-    (run := kept_run(request, job_id)).cancel()
-    await run.ended.wait()
+    keeper, _ = await kept(request, job_id)
+    await keeper.cancel(job_id)
     return await status(request, job_id)
 
 

@@ -1,7 +1,6 @@
 """stable-diffusion.cpp's request, as native fields."""
 
 import json
-import re
 from typing import Any
 
 from pydantic import Field
@@ -11,7 +10,7 @@ from server.api.enlarging import native_upscaler
 from server.api.problems import BadInputError
 from server.dialects.common import Fields, Lenient
 
-_EXTRA_ARGUMENTS = re.compile(r"<sd_cpp_extra_args>(.*?)</sd_cpp_extra_args>", re.DOTALL)
+_MOST_EXTRA_CHARACTERS = 50_000
 _UNSET = ("", "default")
 NAMES = {
     "image": "init_image",
@@ -145,6 +144,8 @@ def native_fields(body: Generation) -> Fields:
         "hires": _hires(body.hires) if body.hires.enabled else None,
         "vae_tiling": body.vae_tiling_params.enabled,
     }
+    if body.mask_image and not body.init_image:
+        raise BadInputError("mask_image", "needs an init_image")
     if body.init_image:
         fields |= {
             "image": body.init_image,
@@ -161,10 +162,16 @@ def native_fields(body: Generation) -> Fields:
 
 def prompt_fields(prompt: str) -> Fields:
     """The prompt, and the settings that its compatibility APIs take inside one."""
-    if not (found := _EXTRA_ARGUMENTS.search(prompt)):
+    before, _, rest = prompt.partition("<sd_cpp_extra_args>")
+    inside, closed, after = rest.partition("</sd_cpp_extra_args>")
+    if not closed:
         return {"prompt": prompt}
     try:
-        given: Any = json.loads(found[1])
+        given: Any = json.loads(inside if len(inside) <= _MOST_EXTRA_CHARACTERS else "")
     except (ValueError, RecursionError) as error:
-        raise BadInputError("prompt", "its sd_cpp_extra_args must be JSON") from error
-    return native_fields(validate(Generation, given)) | {"prompt": prompt.replace(found[0], "")}
+        raise BadInputError(
+            "prompt", "its sd_cpp_extra_args must be a short JSON object"
+        ) from error
+    if (body := validate(Generation, given)).model:
+        raise BadInputError("prompt", "its sd_cpp_extra_args must not name a model")
+    return native_fields(body) | {"prompt": before + after}

@@ -1,18 +1,23 @@
 """Lists the devices from a child process, where a broken driver can crash without harm."""
 
-from importlib.util import find_spec
+import asyncio
+from dataclasses import replace
+from functools import partial
 
 from devices.device import Device, Inventory
 from server import children
 from server.pool.process import Child
-from server.settings import StartupError
+from server.settings import Settings, StartupError
 
 Answers = dict[str, list[Device] | str]
 
 
-async def _ask(names: list[str]) -> Answers:
+async def _ask(names: list[str], node: str, ray_address: str | None) -> Answers:
     """No names means all."""
-    child, answers = Child(children.report_devices, names), Answers()
+    child, answers = (
+        Child(children.report_devices, names, node=node, ray_address=ray_address),
+        Answers(),
+    )
     try:
         names = await child.receive() or []
         for name in names:
@@ -22,15 +27,34 @@ async def _ask(names: list[str]) -> Answers:
     finally:
         code = await child.end()
     if not names:
-        raise StartupError(f"torch crashed while listing the devices (exit code {code})")
+        raise StartupError(
+            child.failure or f"torch crashed while listing the devices (exit code {code})"
+        )
     if left := names[len(answers) :]:
         answers[left[0]] = f"its driver crashed (exit code {code})"
-        answers |= await _ask(left[1:]) if left[1:] else {}
+        answers |= await _ask(left[1:], node, ray_address) if left[1:] else {}
     return answers
 
 
-async def find_devices() -> Inventory:
-    answers = await _ask([])
-    if find_spec("torch_musa") and find_spec("torchvulkan"):
-        answers |= await _ask(["vulkan"])
-    return Inventory.of(answers)
+async def _on_one_machine(node: str, ray_address: str | None) -> Answers:
+    ask = partial(_ask, node=node, ray_address=ray_address)
+    answers = await ask([])
+    if isinstance(answers["vulkan"], str) and not isinstance(answers["musa"], str):
+        answers |= await ask(["vulkan"])  # torch_musa had its slot
+    if not node:
+        return answers
+    return {
+        f"{node}/{name}": found
+        if isinstance(found, str)
+        else [replace(d, name=f"{node}/{d.name}") for d in found]
+        for name, found in answers.items()
+    }
+
+
+async def find_devices(settings: Settings | None = None) -> Inventory:
+    """Here, and on each node that the settings name."""
+    nodes, address = (settings.nodes, settings.ray_address) if settings else ([], None)
+    if nodes and not address:
+        raise StartupError(f"a device on the node {nodes[0]!r} needs the setting ray_address")
+    found = await asyncio.gather(*(_on_one_machine(node, address) for node in ("", *nodes)))
+    return Inventory.of({name: answer for answers in found for name, answer in answers.items()})

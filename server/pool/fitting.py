@@ -45,12 +45,13 @@ class Seat:
 class Fit:
     seats: dict[str, Seat]
     spare: dict[Device, int]
+    working: dict[Device, int]  # for activations, the spare bytes included
 
 
 def _in_fp32(wish: Wish, precision: PrecisionName) -> bool:
     if wish.switches.dtype != "auto":
         return wish.switches.dtype == "fp32"
-    if precision == "auto" and any(device.name == "cpu" for device in wish.devices):
+    if precision == "auto" and any(device.backend == "cpu" for device in wish.devices):
         return True
     overflows = wish.needs.wide_range and not all(device.bf16 for device in wish.devices)
     return precision == "fp32" or (overflows and precision != "bf16")
@@ -64,7 +65,11 @@ def cost(wish: Wish, home: Home, precision: PrecisionName) -> tuple[int, int, in
         return needs.fixed, needs.staging, activations
     if home == "ram":
         return needs.stored, 0, activations
-    return needs.resident(on_host=wish.on_host, fp32=fp32), 0, activations
+    return (
+        needs.resident(on_host=[d.backend for d in wish.devices] == ["cpu"], fp32=fp32),
+        0,
+        activations,
+    )
 
 
 @dataclass(frozen=True)
@@ -178,6 +183,10 @@ def fit(
     denoiser, home = wishes["diffusion"], homes["diffusion"]
     kept = tuple(spare[device] if denoiser.streams(home) else 0 for device in denoiser.devices)
     seats["diffusion"] = replace(seats["diffusion"], shares=problem.shares(homes), kept=kept)
+    working = problem.spare(homes, activity=0)
+    working |= {
+        device: working[device] - size for device, size in zip(denoiser.devices, kept, strict=True)
+    }
     if denoiser.streams(home):
         spare |= dict.fromkeys(denoiser.devices, 0)
-    return Fit(seats, spare)
+    return Fit(seats, spare, working)

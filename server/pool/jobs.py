@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from pipelines.catalog.parts import Prediction
@@ -51,6 +51,7 @@ class Job:
     crashes: int = 0
     worker: int | None = None
     any_model: bool = False
+    caller: Hashable = None
 
     @property
     def alone(self) -> bool:

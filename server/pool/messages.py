@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from devices.device import LoraMode, PrecisionName
+from pipelines.catalog.library import Stamps
 from pipelines.catalog.parts import Model, Prediction, Upscaler
 from pipelines.catalog.tasks import Caches, Picture, Progress, Task
+from server.logs import Logs
 from server.pool.plans import WorkerPlan
 
 Cause = Literal["bad_input", "not_finite", "out_of_memory", "internal", "crashed", "unavailable"]
@@ -15,13 +17,16 @@ Cause = Literal["bad_input", "not_finite", "out_of_memory", "internal", "crashed
 class Assignment:
     plan: WorkerPlan
     model: Model
+    stamps: Stamps
     upscaler: Upscaler | None
     precision: PrecisionName
     tuned: bool
     lora_mode: LoraMode
     caches: Caches
     max_native_size: int | None
-    log_level: str
+    logs: Logs
+    hang_seconds: float
+    ray_address: str | None
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,11 @@ class Cancel:
 @dataclass(frozen=True)
 class Ready:
     prediction: Prediction | None
+
+
+@dataclass(frozen=True)
+class Alive:
+    pass
 
 
 @dataclass(frozen=True)
@@ -87,4 +97,4 @@ class Failed:
 
 
 Order = Start | Cancel
-Report = Ready | CannotLoad | Tuning | Passed | Progressed | Finished | Failed
+Report = Ready | Alive | CannotLoad | Tuning | Passed | Progressed | Finished | Failed

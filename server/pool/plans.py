@@ -1,7 +1,7 @@
 """Decides, from the settings and the devices found, which workers run and what sits where."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from devices.device import Device, Inventory, Switches, needs_own_process
@@ -26,6 +26,12 @@ class WorkerPlan:
     memory_shares: dict[str, float] = field(default_factory=dict)  # by device name
     spare: dict[str, int] = field(default_factory=dict)  # likewise, in bytes
     problem: str | None = None  # why the model does not fit; such a worker never starts
+    working: dict[str, int] = field(default_factory=dict)  # by device name: bytes for activations
+    node: str = ""  # on which it runs, and whose devices have bare names here
+
+    def full_name(self, name: str) -> str:
+        """A device's, as the settings spell it."""
+        return f"{self.node}/{name}" if self.node and "/" not in name else name
 
     @property
     def uses_cpu(self) -> bool:
@@ -41,7 +47,11 @@ class WorkerPlan:
         return [device for device in self.devices if needs_own_process(device, self.devices)]
 
     def components_on(self, device: Device) -> list[str]:
-        return [name for name, seat in self.seats.items() if device in seat.devices]
+        return [
+            k
+            for k, seat in self.seats.items()
+            if device.name in (self.full_name(d.name) for d in seat.devices)
+        ]
 
 
 def _fraction(budget: int, own: int, everyones: list[int]) -> float:
@@ -52,14 +62,23 @@ def _fraction(budget: int, own: int, everyones: list[int]) -> float:
 
 class _Planner:
     def __init__(
-        self, settings: Settings, inventory: Inventory, model: Model, needs: dict[str, Needs]
+        self,
+        settings: Settings,
+        inventory: Inventory,
+        model: Model,
+        needs: dict[str, Needs],
+        node: str = "",
     ) -> None:
-        self.settings, self.inventory, self.model = settings, inventory, model
-        self.needs, self.cpu = needs, inventory.find("cpu")
+        self.settings, self.inventory, self.model = settings, inventory.seen_from(node), model
+        self.needs, self.node, self.cpu = needs, node, self.inventory.find("cpu")
         named = dict(settings.max_memory.root)
         general = named.pop(EVERY_DEVICE, None)
-        self.limits = {device: int(general) for device in inventory.devices if general}
-        self.limits |= {inventory.find(name): int(size) for name, size in named.items()}
+        self.limits = {device: int(general) for device in self.inventory.devices if general}
+        limits = ((inventory.find(name), int(size)) for name, size in named.items())
+        self.limits |= {d.seen_from(node): size for d, size in limits if d.node or not node}
+
+    def find(self, name: str) -> Device:
+        return self.inventory.find(name.strip().removeprefix(f"{self.node}/"))
 
     def by_component(self, table: ByComponent[Any]) -> dict[str, Any]:
         values, encoders = table.model_dump(exclude_none=True), text_encoder_names(self.model)
@@ -77,7 +96,7 @@ class _Planner:
         found = {}
         for component, names in self.by_component(placement).items():
             listed = [names] if isinstance(names, str) else names
-            found[component] = tuple(map(self.inventory.find, listed))
+            found[component] = tuple(map(self.find, listed))
             if not listed or len(set(found[component])) < len(listed):
                 raise StartupError(f"the placement of {component} must list each device once")
         return found
@@ -85,7 +104,7 @@ class _Planner:
     def wishes(self, worker: WorkerSettings) -> Wishes:
         devices = self.placed(worker.placement) | self.placed(self.settings.place)
         homes = self.by_component(worker.weights) | self.by_component(self.settings.weights)
-        own = (self.inventory.find(worker.device),)
+        own = (self.find(worker.device),)
         switches = {key: self.by_component(getattr(self.settings, key)) for key in vars(Switches())}
         wishes = {}
         for name, needs in self.needs.items():
@@ -133,14 +152,17 @@ class _Planner:
                     1, self.limits.get(device, 2**63) / device.memory
                 )
             own_threads = max(1, threads // (on_cpu if self.cpu in load else len(workers)))
-            basics = index, self.inventory.find(worker.device), own_threads
+            basics = index, self.find(worker.device), own_threads
             try:
                 fitted = fit(wishes, budgets, ram + load[self.cpu], self.settings.precision)
             except DoesNotFitError as error:
-                plans.append(WorkerPlan(*basics, problem=str(error)))
+                plans.append(WorkerPlan(*basics, problem=str(error), node=self.node))
             else:
                 spare = {device.name: size for device, size in fitted.spare.items()}
-                plans.append(WorkerPlan(*basics, fitted.seats, shares, spare))
+                working = {device.name: size for device, size in fitted.working.items()}
+                plans.append(
+                    WorkerPlan(*basics, fitted.seats, shares, spare, None, working, self.node)
+                )
         return plans
 
     def holds_denoiser(self, cards: list[Device]) -> bool:
@@ -158,7 +180,7 @@ class _Planner:
         Cards that cannot hold a transformer alone join until they can. Those left over stream it.
         """
         placed = self.placed(self.settings.place)
-        if "diffusion" in placed:
+        if "diffusion" in placed and not placed["diffusion"][0].node:
             return [_worker([placed["diffusion"][0]])]
         gpus = self.inventory.cards()
         named = {device for devices in placed.values() for device in devices}
@@ -191,7 +213,14 @@ def plan_workers(
     """A pure function. At least one of the workers fits. `later` is what requests will load."""
     planner = _Planner(settings, inventory, model, model_needs(model, upscaler) | (later or {}))
     named = [WorkerSettings(device=name) for name in settings.device] or settings.workers
-    plans = planner.plan(named or planner.default_workers(), threads)
+    by_node: dict[str, list[WorkerSettings]] = {}
+    for worker in named or planner.default_workers():
+        by_node.setdefault(worker.device.strip().rpartition("/")[0], []).append(worker)
+    plans: list[WorkerPlan] = []
+    for node, workers in by_node.items():
+        there = _Planner(settings, inventory, model, planner.needs, node)
+        own = there.plan(workers, settings.threads or (there.cpu.threads if node else 0) or threads)
+        plans += [replace(plan, index=len(plans) + plan.index) for plan in own]
     if all(plan.problem for plan in plans) and not named and plans[0].device != planner.cpu:
         several = settings.models_dir or settings.models
         plans = planner.plan([_worker([planner.cpu])], threads) + (plans[1:] if several else [])

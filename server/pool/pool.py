@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -29,12 +30,16 @@ class Pool:
     def __init__(self, rules: Rules, metrics: Metrics) -> None:
         self.workers: list[Worker] = []
         self.queue: list[Job] = []
+        self.closed = False  # to new work
         self._rules, self._metrics = rules, metrics
         self._ids = itertools.count(1)
         self._settled = asyncio.Event()  # a worker has been ready, or none can start
         self._unloading: asyncio.TimerHandle | None = None
         metrics.queued.set_function(lambda: len(self.queue))
         metrics.running.set_function(lambda: sum(len(worker.jobs) for worker in self.workers))
+        metrics.held = lambda: {
+            (str(w.index), k): v for w in self.workers for k, v in w.memory.items()
+        }
         metrics.ready_workers.set_function(lambda: len(self.ready_workers))
 
     @property
@@ -64,9 +69,29 @@ class Pool:
         workers, self.workers = self.workers, []
         await asyncio.gather(*(worker.stop() for worker in workers))
 
-    def require_room(self) -> None:
-        if len(self.queue) >= self._rules.max_queue:
-            raise QueueFullError
+    @property
+    def jobs(self) -> list[Job]:
+        return self.queue + [job for worker in self.workers for job in worker.jobs.values()]
+
+    def require_room(self, caller: Hashable = None) -> None:
+        """A full queue still takes from a caller who has less than its share, up to twice over."""
+        if self.closed:
+            raise JobError("unavailable", "the server is stopping")
+        if len(self.queue) >= (most := self._rules.max_queue):
+            waiting = Counter(job.caller for job in self.queue)
+            share = most / len({caller, *waiting})
+            if waiting[caller] >= share or len(self.queue) >= 2 * most:
+                raise QueueFullError
+
+    def _in_turns(self) -> list[Job]:
+        """The queue, with callers taking turns. What one has running counts as turns taken."""
+        taken = Counter(job.caller for worker in self.workers for job in worker.jobs.values())
+        places = {}
+        for job in sorted(self.queue, key=lambda job: job.id):
+            if not job.outcome.done():
+                places[job] = not job.alone, taken[job.caller]
+                taken[job.caller] += 1
+        return sorted(places, key=places.__getitem__)
 
     def submit(
         self,
@@ -74,25 +99,28 @@ class Pool:
         tasks: Sequence[Task],
         listener: Listener | None = None,
         any_model: bool = True,
+        caller: Hashable = None,
+        accepted: bool = False,
     ) -> list[Job]:
         """All of a request's pictures are admitted, or none. Upscaling runs beside `any_model`."""
         if reason := self._why_none_takes(recipe):
             raise JobError("unavailable", f"no worker can start: {reason}")
-        self.require_room()
+        if not accepted:
+            self.require_room(caller)
         jobs = []
         for index, task in enumerate(tasks):
             outcome = asyncio.get_running_loop().create_future()
             jobs.append(
                 Job(next(self._ids), task, recipe, outcome, listener and partial(listener, index))
             )
-            jobs[-1].any_model = any_model and isinstance(task, Upscaling)
+            jobs[-1].any_model, jobs[-1].caller = any_model and isinstance(task, Upscaling), caller
             outcome.add_done_callback(partial(self._ended, jobs[-1]))
         self.queue += jobs
         self._dispatch()
         return jobs
 
     def _dispatch(self) -> None:
-        queue, now = [job for job in self.queue if not job.outcome.done()], time.monotonic()
+        queue, now = self._in_turns(), time.monotonic()
         able = {
             recipe: [worker.index for worker in self.workers if not worker.obstacle(recipe)]
             for recipe in {job.recipe for job in queue}

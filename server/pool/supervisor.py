@@ -54,6 +54,11 @@ class Worker:
         model = self.recipe if ready or loading else None
         return Load(ready, len(self.jobs), reserved, model, loading, self.ready_at)
 
+    @property
+    def memory(self) -> dict[str, int]:
+        named = self.assignment.plan.full_name
+        return {named(name): size for name, size in self.tuning.memory.items() if size is not None}
+
     def obstacle(self, recipe: Recipe) -> str | None:
         """Why it cannot take that model's jobs."""
         own = self.error if recipe is self.recipe else None
@@ -94,6 +99,7 @@ class Worker:
             if self.swapping or failed_starts >= _DEATHS_WHILE_LOADING:
                 reason = reason or f"the worker {ending} while loading; is there enough memory?"
             orphans, self.jobs, self.child = list(self.jobs.values()), {}, None
+            self.tuning = messages.Tuning()
             if self.swapping and reason:
                 log.error("Worker %d cannot load a model: %s", self.index, reason)
                 self.state, self.swapping, self.refused[self.recipe] = "idle", False, reason
@@ -109,7 +115,12 @@ class Worker:
     async def _run_process(self) -> tuple[str | None, str, bool]:
         """Why it could not load, how it ended, and whether it had been ready."""
         try:
-            self.child = child = Child(children.work, self.assignment)
+            self.child = child = Child(
+                children.work,
+                self.assignment,
+                node=self.assignment.plan.node,
+                ray_address=self.assignment.ray_address,
+            )
         except (OSError, RuntimeError) as error:  # out of files, memory or threads
             return None, f"could not be spawned ({error})", False
         try:
@@ -123,8 +134,17 @@ class Worker:
             served,
         )
 
+    async def _next_report(self, child: Child) -> object:
+        patience = self.assignment.hang_seconds if self.state == "ready" else None
+        try:
+            async with asyncio.timeout(patience):
+                return await child.receive()
+        except TimeoutError:
+            log.error("Worker %d has been silent for %g s, and is replaced", self.index, patience)
+            return None
+
     async def _listen(self, child: Child) -> str | None:
-        while (report := await child.receive()) is not None:
+        while (report := await self._next_report(child)) is not None:
             match report:
                 case messages.CannotLoad(reason):
                     return reason
@@ -148,4 +168,4 @@ class Worker:
                 case messages.Failed(job_id, cause, message, field):
                     if job := self.jobs.pop(job_id, None):
                         job.fail(cause, message, field)
-        return None
+        return child.failure if self.state == "loading" else None

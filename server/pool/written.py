@@ -25,9 +25,9 @@ def as_toml(plans: Sequence[WorkerPlan], settings: Settings) -> str:
             lines.append(f"{json.dumps(name)} = {int(limits[name])}")
     for plan in plans:
         if plan.problem:
-            lines.append(f"# No worker on {plan.device.name}: {plan.problem}")
+            lines.append(f"# No worker on {plan.full_name(plan.device.name)}: {plan.problem}")
             continue
-        lines += ["[[workers]]", f"device = {json.dumps(plan.device.name)}"]
+        lines += ["[[workers]]", f"device = {json.dumps(plan.full_name(plan.device.name))}"]
         seats = plan.seats.items()
         lines += _table("placement", {k: [d.name for d in seat.devices] for k, seat in seats})
         lines += _table("weights", {k: [seat.home] for k, seat in seats})

@@ -1,7 +1,9 @@
 import random
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,16 +11,21 @@ import torch
 
 from benchmarks.reference import psnr
 from devices.device import OutOfMemoryError
+from devices.placing import Site
+from devices.runtime import Runtime
+from pipelines import deadlines
 from pipelines.calls import Call, NotFiniteError, Stage
 from pipelines.catalog.identify import identify
 from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS
+from pipelines.catalog.sizes import activations_per_value
 from pipelines.catalog.tasks import Control, Hires, Identity, Lora, SkipLayers, Upscaling
 from pipelines.catalog.upscalers import identify_upscaler
 from pipelines.engine import Engine
 from pipelines.jobs import perform
+from pipelines.pipeline import load_pipeline
 from pipelines.weights.loading import build_empty
 from tests.support import steering
-from tests.support.drawing import SAME, Recorder, draw, load, opened, photo, task
+from tests.support.drawing import CPU, SAME, Recorder, draw, load, opened, photo, task
 
 PROMPTS = [
     "a red circle",
@@ -230,3 +237,31 @@ def test_building_a_network_leaves_other_threads_weights_alone():
             return torch.nn.Sequential(torch.nn.Linear(1, 1), other.submit(torch.nn.PReLU).result())
 
     assert [layer.weight.is_meta for layer in build_empty(build)] == [True, False]
+
+
+def test_on_the_cpu_batches_and_tiles_are_chosen_before_memory_runs_out(zoo, engine, heard):
+    model = replace(identify(zoo.file("sd1")), prediction="v")
+    row = 4 * (4 * 32 * 32) * activations_per_value("diffusion", model)
+    sites = [Site(Runtime(CPU), room=int(3.5 * row))]
+    pipeline = load_pipeline(model, defaultdict(lambda: sites))
+    for job, side in enumerate((256, 256, 256, 1024)):
+        engine.submit(job, perform(pipeline, task(width=side, height=side, steps=1 + (job < 2))))
+    results = heard.wait(4)
+    assert max(rows for stage, rows in heard.passes if stage == "diffusion") in (2, 3)
+    assert heard.passes.count(("vae_decode", 1)) > 3 and results[0].width == 256
+    assert isinstance(results[3], OutOfMemoryError)
+
+
+def test_a_pass_is_overdue_by_what_its_like_took_before(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(deadlines, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    watch, stage = deadlines.Deadlines(patience=2), Stage("unet", "cpu", None)
+
+    def late(size, seconds):
+        with watch.timing([Call(stage, {"latent": torch.zeros(size)})]):
+            clock.now += seconds
+            return watch.overdue(True)
+
+    assert [late(8, 1), late(8, 11), late(32, 1500)] == [None, "unet on cpu has hung", None]
+    clock.now += 21
+    assert watch.overdue(True) and not watch.overdue(False)

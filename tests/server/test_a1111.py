@@ -166,6 +166,10 @@ def test_the_lists(api):
             "alwayson_scripts.controlnet.args.0.module",
         ),
         ({"batch_size": 9, "n_iter": 9}, "batch_size"),
+        ({"prompt": "[[a]|b]"}, "prompt"),
+        ({"prompt": "[" + "|" * 60_000}, "prompt"),
+        ({"prompt": "<sd_cpp_extra_args>" * 60_000}, "prompt"),
+        ({"n_iter": 10**3000}, "n_iter"),
         ({"steps": [1]}, "steps"),
     ],
 )

@@ -46,7 +46,7 @@ def test_a1111s_layout(shelve, zoo, tmp_path):
         }
     )
     listed = {each.name: each.error or each.offer.model.family.name for each in catalogue.listing()}
-    assert list(listed) == ["folder", "a bad", "big", "xl/Pöny.v1"]
+    assert list(listed) == ["folder", "a bad", "big", "gone", "xl/Pöny.v1"]
     assert listed["a bad"].startswith("it is a web page") and "upscaler" in listed["big"]
     assert str(tmp_path) not in str(listed) and listed["xl/Pöny.v1"] == "sdxl"
     libraries = catalogue.default.offer.libraries
@@ -98,6 +98,19 @@ def test_a_replaced_file_is_another_model_and_equal_names_are_told_apart(shelve,
     assert [catalogue.find(n).offer.model.family.name for n in ("b", "b.ckpt")] == ["sd1", "sd2"]
     os.utime(path, (1, 1))
     assert catalogue.find("b") is not first
+    default = catalogue.default
+    (tmp_path / "models/a.safetensors").unlink()
+    assert catalogue.default is default
+    shelve({"a.safetensors": zoo.file("sdxl"), "unet/b.safetensors": zoo.file("sdxl")})
+    families = {each.title: each.offer.model.family.name for each in catalogue.listing()}
+    assert families == {
+        "a.safetensors": "sdxl",
+        "checkpoints/b.safetensors": "sd1",
+        "checkpoints/b.ckpt": "sd2",
+        "unet/b.safetensors": "sdxl",
+    }
+    with pytest.raises(AdapterError, match="must be one of"):
+        catalogue.find("b")
 
 
 @pytest.mark.parametrize(

@@ -13,19 +13,26 @@ import pytest
 from PIL import Image
 
 from benchmarks.reference import psnr
-from tests.support.drawing import SAME
-from tests.support.running import encoded, pictures, serving, until
+from tests.support.drawing import SAME, opened
+from tests.support.running import encoded, free_port, pictures, serving, until
 
 QUICK = {"prompt": "a red circle", "width": 64, "height": 64, "steps": 3, "seed": 5}
 ENDLESS = QUICK | {"steps": 100_000}
 NOISE = encoded(Image.fromarray(np.random.default_rng(0).integers(0, 256, (128, 128, 3), np.uint8)))
+PORT = free_port()
 HUGE_REPLY = {"image": NOISE, "repeats": 2}
 
 
 @pytest.fixture(scope="module")
-def server():
+def state(tmp_path_factory):
+    return tmp_path_factory.mktemp("state")
+
+
+@pytest.fixture(scope="module")
+def server(state):
     flags = ("--device=cpu", "--max-batch=1", "--max-queue=2", "--max-steps=100000")
-    with serving(*flags, wait_for="/healthz") as running:
+    flags += ("--hang-seconds=4", "--drain-seconds=4", f"--state-dir={state}")
+    with serving(*flags, port=PORT, wait_for="/healthz") as running:
         yield running
 
 
@@ -52,12 +59,13 @@ def test_a_request_during_loading_is_answered_even_if_the_loading_worker_is_kill
     assert pictures(reply.result())[0].size == (64, 64)
 
 
-def test_a_worker_killed_mid_job_is_restarted_and_the_job_finishes(server, clients):
+def test_a_worker_that_hangs_mid_job_is_replaced_and_the_job_finishes(server, clients):
     fields, before = QUICK | {"steps": 60}, steps_done(server)
     restarts = server.metric("latentd_worker_restarts_total")
     reply = clients.submit(server.post, "/txt2img", **fields)
     until(lambda: steps_done(server) > before)
-    kill_worker(server)
+    (worker := psutil.Process(server.workers()[0]["pid"])).suspend()
+    until(lambda: has_ended(worker))
     assert server.answers("/healthz") and not server.answers("/readyz")
     assert psnr(pictures(reply.result())[0], pictures(server.post("/txt2img", **fields))[0]) >= SAME
     assert server.metric("latentd_worker_restarts_total") == restarts + 1
@@ -112,14 +120,29 @@ def test_clients_that_stop_reading_or_sending_stall_nobody(server):
     assert "Traceback" not in server.output
 
 
-def test_sigterm_finishes_running_requests_and_leaves_no_process(server, clients):
+def test_sigterm_finishes_what_it_can_and_the_next_start_does_the_rest(server, state, clients):
+    done = server.post("/jobs", **QUICK).headers["Location"]
+    picture = server.http.get(f"{done}/images/0?wait=1").content
     family, before = psutil.Process(server.process.pid).children(recursive=True), steps_done(server)
-    reply = clients.submit(server.post, "/txt2img", **QUICK | {"steps": 60})
+    reply = clients.submit(server.post, "/txt2img", **QUICK | {"steps": 30})
     until(lambda: steps_done(server) > before)
-    server.process.terminate()
+    endless, waiting = (
+        server.post("/jobs", **each).headers["Location"] for each in (ENDLESS, QUICK)
+    )
+    for each in (server.process, *family):  # as a service manager does
+        each.terminate()
+    until(lambda: not server.answers("/readyz"))
+    assert server.post("/jobs", **QUICK).status_code == 503 and server.answers(waiting)
     assert pictures(reply.result())
     assert server.process.wait(30) == 0
     until(lambda: all(map(has_ended, family)))
+    with serving("--device=cpu", f"--state-dir={state}", port=PORT, wait_for="/healthz") as again:
+        assert again.http.get(f"{done}/images/0").content == picture
+        assert (
+            psnr(opened(again.http.get(f"{waiting}/images/0?wait=1").content), opened(picture))
+            >= SAME
+        )
+        assert "steps: must be at most 250" in again.http.get(endless).json()["error"]["detail"]
 
 
 def has_ended(process):

@@ -1,22 +1,16 @@
 """Submitted jobs, on the demo."""
 
-import asyncio
 import base64
 import json
 import re
 import subprocess
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from benchmarks.reference import psnr
-from pipelines.catalog.tasks import Picture
-from server.pool.jobs import Job, QueueFullError, Result
-from server.runs import Admitted, Caller, Runs
-from server.settings import Settings
-from tests.support.drawing import SAME, opened, photo, saved, task
+from tests.support.drawing import SAME, opened, photo, saved
 from tests.support.judge import describe
 from tests.support.running import ROOT, encoded, environment, pictures, until
 
@@ -122,27 +116,6 @@ def test_jobs_are_their_callers(front):
     assert front.http.get(keyed).status_code == front.http.delete(keyed).status_code == 404
     assert front.http.get("/jobs", headers={"X-Forwarded-For": "10.0.0.9"}).json() == {"jobs": []}
     assert front.http.get("/jobs?limit=0").json()["errors"][0]["field"] == "limit"
-
-
-def test_a_full_store_refuses_until_a_job_expires():
-    def finish_at_once(recipe, tasks, listener):
-        job = Job(1, tasks[0], recipe, asyncio.get_running_loop().create_future())
-        job.outcome.set_result(Result(Picture(bytes(600_000), 1, 1), {}))
-        return [job]
-
-    async def fill():
-        runs = Runs(SimpleNamespace(submit=finish_at_once), Settings(job_store_mb=1, job_ttl=0.05))
-        admitted, caller = Admitted([task(width=384, height=384)], {}, None), Caller("a", False)
-        first = runs.start(admitted, caller, watched=False, keep=True)
-        await first.ended.wait()
-        with pytest.raises(QueueFullError, match="store is full"):
-            runs.start(admitted, caller, watched=False, keep=True)
-        assert runs.find(first.id, caller).results
-        await asyncio.sleep(0.1)
-        assert runs.has_expired(first.id) and not runs.find(first.id, caller)
-        assert runs.start(admitted, caller, watched=False, keep=True)
-
-    asyncio.run(fill())
 
 
 @pytest.mark.needs("curl")

@@ -10,7 +10,7 @@ import pytest
 
 from server.metrics import Metrics
 from server.pool import messages, supervisor
-from server.pool.jobs import JobError, Recipe
+from server.pool.jobs import JobError, QueueFullError, Recipe
 from server.pool.pool import Pool, Rules
 from server.pool.scheduling import Load, Waiting, decide, pick_worker
 from server.settings import StartupError
@@ -19,9 +19,9 @@ from server.settings import StartupError
 class Puppet:
     """Finishes every task at once, except "slow" and "poison"."""
 
-    greeting = messages.Ready("epsilon")
+    greeting, failure = messages.Ready("epsilon"), None
 
-    def __init__(self, target, assignment):
+    def __init__(self, target, assignment, **where):
         self.reports, self.tasks, self.model = asyncio.Queue(), [], assignment.name
         self.receive = self.reports.get
         self.reports.put_nowait(self.greeting)
@@ -51,7 +51,8 @@ def on_a_pool(test):
 
 
 def recipe(name):
-    return Recipe([SimpleNamespace(name=name, plan=SimpleNamespace(problem=None))])
+    plan = SimpleNamespace(problem=None, node="")
+    return Recipe([SimpleNamespace(name=name, plan=plan, ray_address=None, hang_seconds=9)])
 
 
 FIRST, SECOND = recipe("first"), recipe("second")
@@ -106,7 +107,7 @@ async def test_a_job_cancelled_while_its_worker_dies_is_not_run_again(monkeypatc
 async def test_a_spawn_that_fails_is_tried_again(monkeypatch):
     failures = [OSError("too many open files")] * 2
 
-    def spawn(*arguments):
+    def spawn(*arguments, **where):
         if failures:
             raise failures.pop()
         return Puppet(*arguments)
@@ -216,3 +217,18 @@ def test_no_job_starves_under_a_steady_stream_of_others(seed):
                 since = now if load.loading else load.since
                 loads[index] = Load(True, max(0, load.jobs - 1), model=load.model, since=since)
     assert max(started_by["rare5"], started_by["rare9"]) < 100 < started_by["a"]
+
+
+@on_a_pool
+async def test_callers_take_turns_and_a_full_queue_still_takes_a_newcomer(monkeypatch):
+    pool = await started()
+    greedy = pool.submit(FIRST, ["slow"] * 12, caller="greedy")
+    with pytest.raises(QueueFullError):
+        pool.submit(FIRST, ["slow"], caller="greedy")
+    modest = pool.submit(FIRST, ["slow"] * 4, caller="modest")
+    with pytest.raises(QueueFullError):
+        pool.submit(FIRST, ["slow"], caller="modest")
+    for job in greedy[:4]:
+        job.outcome.cancel()
+        await asyncio.sleep(0)
+    assert [job.worker for job in modest] == [0, 0, None, None]

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from benchmarks.reference import psnr
 from server.api.problems import BadInputError
 from server.api.uploads import open_mask, open_picture
-from tests.support.drawing import photo, saved
+from tests.support.drawing import opened, photo, saved
 
 CLEAN = photo(96, 64)
 GREY = CLEAN.convert("L")
@@ -66,3 +66,16 @@ def test_masks(mode, keep, repaint):
 def test_too_many_pixels_are_refused(side):
     with pytest.raises(BadInputError, match="1 megapixels"):
         open_picture(saved(Image.new("1", (side, side))), 1)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("file_format", ["png", "tiff"])
+def test_every_orientation_is_applied_once(orientation, file_format):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    data = saved(photo(6, 4), file_format, exif=exif)
+    assert np.array_equal(open_picture(data, 1), ImageOps.exif_transpose(opened(data)))
+
+
+def test_unreadable_exif_is_no_reason_to_refuse_a_picture():
+    assert open_picture(saved(photo(6, 4), exif=b"Exif\0\0nonsense"), 1).size == (6, 4)

@@ -50,7 +50,7 @@ CARDS = machine("cuda:0/nvidia", "cuda:1/nvidia", "vulkan:0/amd", "opencl:0/soft
         (["--backend", "CUDA1"], "cuda:1 cuda:1 cuda:1"),
         (["--backend", "all=cpu,Diffusion=cuda0&cuda1"], "cpu cuda:0+cuda:1 cpu"),
         (["--backend", "*=vulkan0,first_stage=opencl0", "--clip-on-cpu"], "cpu vulkan:0 opencl:0"),
-        (["--backend", "t5=gpu", "--device=cuda:0", "--vae-on-cpu"], "cuda:0 cuda:0 cpu"),
+        (["--backend", "gpu", "--device=cuda:0", "--vae-on-cpu"], "cuda:0 cuda:0 cpu"),
     ],
 )
 def test_placement_flags(plan, flags, expected):
@@ -60,7 +60,13 @@ def test_placement_flags(plan, flags, expected):
 
 
 def test_switches_are_by_component(plan):
-    flags = "--diffusion-fa", "--flash-attention=off", "--vae-conv-direct", "--dtype=te=bf16"
+    flags = (
+        "--diffusion-fa",
+        "--fa",
+        "--flash-attention=off",
+        "--vae-conv-direct",
+        "--dtype=te=bf16",
+    )
     assert [seat.switches for seat in plan(CARDS, *flags)[0].seats.values()] == [
         Switches("bf16", "off"),
         Switches("auto", "on"),
@@ -72,6 +78,7 @@ def test_switches_are_by_component(plan):
     ("flag", "message"),
     [
         ("--backend=yolo=cpu", "no module 'yolo'"),
+        ("--backend=cpu,dit=gpu", "name the one for dit"),
         ("--dtype=vae=int8", "dtype.vae"),
         ("--place=dit=cuda:0+vulkan:0", "vulkan:0 needs a process of its own"),
     ],

@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.services import free_port
 from tests.support.drawing import opened, saved
 
 ROOT = Path(__file__).parents[2]
@@ -88,14 +89,12 @@ class Server:
 
 
 @contextmanager
-def serving(*flags, env=None, program=LATENTD, wait_for="/readyz"):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+def serving(*flags, env=None, program=LATENTD, wait_for="/readyz", port=None):
+    port = port or free_port()
     command = [*program, "serve", f"--port={port}", "--threads=1", *map(str, flags)]
     with tempfile.TemporaryDirectory() as folder, (Path(folder) / "log").open("w") as log:
-        process = subprocess.Popen(
-            command, env=env or environment(), cwd=folder, stdout=log, stderr=log
-        )
+        env = (env or environment()) | {"XDG_STATE_HOME": folder}
+        process = subprocess.Popen(command, env=env, cwd=folder, stdout=log, stderr=log)
         server = Server(process, port, Path(log.name))
         try:
             until(lambda: server.answers(wait_for))

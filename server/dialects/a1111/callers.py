@@ -1,33 +1,31 @@
 """What A1111 keeps for the whole server, kept here for each caller."""
 
-from collections import OrderedDict
-from dataclasses import dataclass, field
+import json
 
 from fastapi import Request
 
-from server.api.answering import caller_of
+from server.api.answering import caller_of, service_of
 from server.dialects.a1111.schemas import Overrides
-from server.runs import Caller, Run
+from server.runs import Run
 
-_MOST_CALLERS = 10_000
-
-
-@dataclass
-class CallerState:
-    options: Overrides = field(default_factory=Overrides)
-    runs: list[Run] = field(default_factory=list)  # those that its A1111 requests wait for
-
-    def with_overrides(self, overrides: Overrides) -> Overrides:
-        given = {name: getattr(overrides, name) for name in Overrides.model_fields}
-        return self.options.model_copy(update={k: v for k, v in given.items() if v is not None})
+WAITED_FOR: list[Run] = []  # by the A1111 requests that this replica has open
 
 
-def state_of(request: Request) -> CallerState:
-    if not hasattr(request.app.state, "callers"):
-        request.app.state.callers = OrderedDict()
-    callers: OrderedDict[Caller, CallerState] = request.app.state.callers
-    state = callers.setdefault(caller := caller_of(request), CallerState())
-    callers.move_to_end(caller)
-    if len(callers) > _MOST_CALLERS:
-        callers.popitem(last=False)
-    return state
+def runs_of(request: Request) -> list[Run]:
+    return [run for run in WAITED_FOR if run.caller == caller_of(request)]
+
+
+async def options_of(request: Request, overrides: Overrides | None = None) -> Overrides:
+    keeper = service_of(request).keeper
+    stored = await keeper.call(keeper.store.note, f"options:{caller_of(request).name}")
+    given = (
+        overrides.model_dump(include=set(Overrides.model_fields), exclude_none=True)
+        if overrides
+        else {}
+    )
+    return Overrides.model_validate(json.loads(stored or "{}") | given)
+
+
+async def keep_options(request: Request, options: Overrides) -> None:
+    keeper, text = service_of(request).keeper, json.dumps(options.model_dump(exclude_none=True))
+    await keeper.call(keeper.store.set_note, f"options:{caller_of(request).name}", text)

@@ -34,6 +34,8 @@ _NAMES = {
 }
 _NEUTRAL = {
     **dict.fromkeys(("styles", "script_name", "infotext", "extra_images", "firstpass_image"), ()),
+    "latent_mask": (),
+    "s_min_uncond": (0,),
     **dict.fromkeys(("subseed_strength", "restore_faces", "tiling", "s_churn"), (0,)),
     **dict.fromkeys(("seed_resize_from_w", "seed_resize_from_h"), (0, -1)),
     **dict.fromkeys(("s_noise", "initial_noise_multiplier", "mask_round"), (1,)),
@@ -44,11 +46,29 @@ NEUTRAL_OPTIONS = {
     **dict.fromkeys(("img2img_color_correction", "img2img_fix_steps", "img2img_extra_noise"), (0,)),
     **dict.fromkeys(("sigma_min", "sigma_max", "rho", "always_discard_next_to_last_sigma"), (0,)),
     **dict.fromkeys(("initial_noise_multiplier", "inpainting_mask_weight", "eta_ancestral"), (1,)),
+    **dict.fromkeys(("eta_ddim", "s_min_uncond", "skip_early_cond", "token_merging_ratio"), (0,)),
+    **dict.fromkeys(("sgm_noise_multiplier", "sdxl_clip_l_skip"), (0,)),
+    "s_noise": (1,),
+    "sd_noise_schedule": ("Default",),
+    "upscaler_for_img2img": ("None", "Lanczos"),
+    "img2img_background_color": ("#ffffff",),
     "forge_additional_modules": (),
     "sd_hypernetwork": ("None",),
     "emphasis": ("Original",),
 }
-_SCHEDULED_PROMPT = re.compile(r"(?<!\\)\[[^][]*(\||:\s*[0-9.]+\s*(?=\]))[^][]*\]|\sAND\s")
+_INNERMOST_BRACKETS = re.compile(r"(?<!\\)\[([^][]*)\]")
+_MOST_NESTING = 8
+
+
+def _has_unread_syntax(prompt: str) -> bool:
+    """Prompt editing, alternation, composition or a hypernetwork."""
+    for _ in range(_MOST_NESTING):
+        for inside in _INNERMOST_BRACKETS.findall(prompt):
+            _, colon, last = inside.rpartition(":")
+            if "|" in inside or (colon and last.strip().replace(".", "").isdigit()):
+                return True
+        prompt = _INNERMOST_BRACKETS.sub("", prompt)
+    return "AND" in prompt.split()[1:-1] or "<hypernet:" in prompt
 
 
 def check_options(options: Overrides, prefix: str) -> None:
@@ -91,8 +111,8 @@ def _common_fields(body: Txt2Img, options: Overrides, offer: Offer) -> Fields:
     body.refuse_changed(_NEUTRAL)
     for name in ("prompt", "negative_prompt"):
         text = (getattr(body, name) or "").partition("<sd_cpp_extra_args>")[0][:50_000]
-        if offer.model.family.unet and _SCHEDULED_PROMPT.search(text):
-            raise BadInputError(name, "[a:b:0.5], [a|b] and AND are not supported")
+        if offer.model.family.unet and _has_unread_syntax(text):
+            raise BadInputError(name, "[a:b:0.5], [a|b], AND and hypernetworks are not supported")
     sampler, suffix = sampler_and_scheduler(body.sampler_name or body.sampler_index)
     scheduler = body.scheduler if body.scheduler.lower() not in ("", "automatic") else suffix
     clip_skip = max(body.clip_skip, options.CLIP_stop_at_last_layers or 0)
@@ -137,7 +157,7 @@ def _admit_one(
         scripts.control(index, unit, size, "hires" in fields, framed, offer)
         for index, unit in enumerate(scripts.units_of(body.alwayson_scripts, offer))
     ]
-    admitted = common.admit_leniently(fields | sdcpp_fields.prompt_fields(body.prompt), offer)
+    admitted = common.admit_leniently(fields, offer)
     return common.with_tasks_changed(admitted, **changes)
 
 
@@ -145,12 +165,16 @@ def admit(body: Txt2Img, options: Overrides, offer: Offer) -> Admitted:
     count = at_most("batch_size", body.batch_size * body.n_iter, offer.settings.max_count)
     with common.renaming(_NAMES):
         fields, usual = _common_fields(body, options, offer), usual_fields(offer)
+        fields |= sdcpp_fields.prompt_fields(body.prompt)
+        count = at_most("batch_size", fields.get("count", count), offer.settings.max_count)
+        body = body.model_copy(update={k: fields[k] for k in ("width", "height") if k in fields})
         size = _size(body, (usual["width"], usual["height"]), offer)
         if not isinstance(body, Img2Img):
             return _admit_one(body, fields | {"count": count}, size, None, offer)
         if len(body.init_images) > body.batch_size:
             raise BadInputError("init_images", "must not be more than batch_size")
         megapixels, each = offer.settings.max_megapixels, list[Admitted]()
+        uploads.require_total(body.init_images, megapixels, "init_images")
         marked = uploads.open_picture(body.mask, megapixels, "mask") if body.mask else None
         # Several sources make the batch, and take turns through its iterations.
         count = len(body.init_images) * body.n_iter if len(body.init_images) > 1 else count

@@ -47,7 +47,9 @@ def _mask(marked: Image.Image, size: Size, body: Img2Img) -> Image.Image:
     """Any transparency makes the opaque part the mask, whatever the colours."""
     if marked.mode == "RGBA" and np.asarray(alpha := marked.getchannel("A")).min() < 255:
         marked = alpha.point(lambda level: 255 * (level > 128))
-    mask = marked.convert("L").resize(size, Image.Resampling.BILINEAR)
+    mask = Image.fromarray(np.asarray(marked.convert("RGB")).max(axis=2)).resize(
+        size, Image.Resampling.BILINEAR
+    )
     mask = ImageOps.invert(mask) if body.inpainting_mask_invert else mask
     across, down = (
         body.mask_blur if r is None else r for r in (body.mask_blur_x, body.mask_blur_y)

@@ -14,7 +14,7 @@ from server.api.bodies import read_body
 from server.api.enlarging import LATENT_LABELS, upscaler_names
 from server.api.replies import as_json
 from server.dialects.a1111 import scripts
-from server.dialects.a1111.callers import state_of
+from server.dialects.a1111.callers import keep_options, options_of
 from server.dialects.a1111.drawing import check_options
 from server.dialects.a1111.schemas import Overrides
 from server.dialects.common import renaming
@@ -99,7 +99,7 @@ async def models(request: Request) -> Response:
 
 @router.get("/sdapi/v1/options")
 async def options(request: Request) -> Response:
-    own, default = state_of(request).options, (await service_of(request).catalogue()).default
+    own, default = await options_of(request), await service_of(request).find(None)
     return as_json(
         {
             "sd_model_checkpoint": own.sd_model_checkpoint or default.title,
@@ -113,16 +113,12 @@ async def options(request: Request) -> Response:
 
 @router.post("/sdapi/v1/options")
 async def set_options(request: Request) -> Response:
-    service, state, given = (
-        service_of(request),
-        state_of(request),
-        await read_body(request, Overrides),
-    )
+    service, given = service_of(request), await read_body(request, Overrides)
     check_options(given, "")
     if given.sd_model_checkpoint:
         with renaming({"model": "sd_model_checkpoint"}):
             given.sd_model_checkpoint = (
                 await service.find(scripts.without_hash(given.sd_model_checkpoint))
             ).title
-    state.options = state.with_overrides(given)
+    await keep_options(request, await options_of(request, given))
     return as_json(None)

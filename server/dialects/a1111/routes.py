@@ -14,11 +14,18 @@ from pipelines.catalog.tasks import Drawing, Task
 from server import VERSION
 from server.api import parameters, uploads
 from server.api.admission import at_most
-from server.api.answering import Route, caller_of, service_of, to_its_end, while_connected
+from server.api.answering import (
+    Route,
+    require_room,
+    service_of,
+    start_run,
+    to_its_end,
+    while_connected,
+)
 from server.api.bodies import read_body
 from server.api.replies import as_json
 from server.dialects.a1111 import drawing, extras, schemas
-from server.dialects.a1111.callers import state_of
+from server.dialects.a1111.callers import WAITED_FOR, keep_options, options_of, runs_of
 from server.dialects.a1111.scripts import without_hash
 from server.dialects.common import Fields, enlarged_preview, in_base64, renaming
 from server.offers import Offer
@@ -28,18 +35,18 @@ router = APIRouter(prefix="/sdapi/v1", route_class=Route)
 
 
 async def _run(request: Request, model: str | None, admit: Callable[[Offer], Admitted]) -> Run:
-    service, state = service_of(request), state_of(request)
+    service = service_of(request)
 
     async def make() -> Run:
-        service.pool.require_room()
+        require_room(request)
         admitted = await asyncio.to_thread(
             admit, await service.offer(model and without_hash(model))
         )
-        state.runs.append(run := service.runs.start(admitted, caller_of(request), watched=True))
+        WAITED_FOR.append(run := start_run(request, admitted, watched=True))
         try:
             return await to_its_end(run)
         finally:
-            state.runs.remove(run)
+            WAITED_FOR.remove(run)
 
     return await while_connected(request, make())
 
@@ -87,14 +94,15 @@ def _reply(body: schemas.Txt2Img, run: Run) -> Response:
 
 
 async def _draw(request: Request, schema: type[schemas.Txt2Img]) -> Response:
-    body, state = await read_body(request, schema), state_of(request)
+    require_room(request)
+    body = await read_body(request, schema)
     drawing.check_options(body.override_settings, "override_settings.")
-    options = state.with_overrides(body.override_settings)
+    options = await options_of(request, body.override_settings)
     model = body.model or options.sd_model_checkpoint or None
     with renaming({} if body.model else {"model": "sd_model_checkpoint"}):
         run = await _run(request, model, lambda offer: drawing.admit(body, options, offer))
     if not body.override_settings_restore_afterwards:
-        state.options = options
+        await keep_options(request, options)
     return await asyncio.to_thread(_reply, body, run)
 
 
@@ -113,7 +121,10 @@ async def _enlarge(
 ) -> tuple[list[str], Fields]:
     def admit(offer: Offer) -> Admitted:
         at_most("imageList", len(files), offer.settings.max_count)
+        uploads.require_total(files, offer.settings.max_megapixels, "imageList")
         each = [extras.admit(body, data, offer) for data in files]
+        pixels = sum(admitted.tasks[0].width * admitted.tasks[0].height for admitted in each)
+        at_most("the megapixels of the results", pixels // 10**6, offer.settings.max_megapixels)
         return replace(each[0], tasks=[admitted.tasks[0] for admitted in each])
 
     run = await _run(request, None, admit)
@@ -152,7 +163,7 @@ async def png_info(request: Request) -> Response:
 
 @router.get("/progress")
 async def progress(request: Request, skip_current_image: bool = False) -> Response:
-    runs = state_of(request).runs
+    runs = runs_of(request)
     state: Fields = {
         "skipped": False,
         "interrupted": False,
@@ -179,13 +190,13 @@ async def progress(request: Request, skip_current_image: bool = False) -> Respon
 
 @router.post("/interrupt")
 async def interrupt(request: Request) -> Response:
-    for run in state_of(request).runs:
+    for run in runs_of(request):
         run.cancel()
     return as_json({})
 
 
 @router.post("/skip")
 async def skip(request: Request) -> Response:
-    for run in state_of(request).runs:
+    for run in runs_of(request):
         run.cancel([job for job in run.jobs if job.worker is not None])
     return as_json(None)

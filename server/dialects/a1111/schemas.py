@@ -49,8 +49,8 @@ class Txt2Img(Lenient):
     sampler_name: str = ""
     sampler_index: str = ""
     scheduler: str = ""
-    batch_size: int = Field(1, ge=1)
-    n_iter: int = Field(1, ge=1)
+    batch_size: int = Field(1, ge=1, le=2**16)
+    n_iter: int = Field(1, ge=1, le=2**16)
     steps: int = 0
     cfg_scale: float | None = None
     distilled_cfg_scale: float | None = None

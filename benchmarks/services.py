@@ -1,0 +1,56 @@
+"""A real Redis and a real nginx, on loopback."""
+
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_NGINX = Path(__file__).parents[1] / "deploy/compose/nginx.conf"
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _listens(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def _running(port: int, *command: str) -> Iterator[None]:
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        try:
+            while not _listens(port):
+                if process.poll() is not None:
+                    raise RuntimeError(f"{command[0]} did not start")
+                time.sleep(0.02)
+            yield
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def redis_server() -> Iterator[str]:
+    port = free_port()
+    with _running(port, "redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""):
+        yield f"redis://127.0.0.1:{port}/0"
+
+
+@contextmanager
+def nginx(*replica_ports: int) -> Iterator[str]:
+    """With the compose file's configuration."""
+    port, config = free_port(), _NGINX.read_text()
+    for number, replica in enumerate(replica_ports, 1):
+        config = config.replace(f"latentd-{number}:7860", f"127.0.0.1:{replica}")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)  # its workers drop root
+        Path(folder, "nginx.conf").write_text(
+            config.replace("listen 8080", f"listen 127.0.0.1:{port}")
+        )
+        with _running(port, "nginx", "-p", folder, "-c", "nginx.conf", "-g", "daemon off;"):
+            yield f"http://127.0.0.1:{port}"

@@ -1,0 +1,1 @@
+"""Submitted jobs, which outlive the process that accepted them."""
