@@ -33,6 +33,7 @@ from server.settings import Settings, StartupError
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
+_NODES_JOIN_WITHIN = 600  # seconds
 _NOTHING = Upscaling(
     image=np.zeros((1, 1, 3), np.uint8), upscaler=LANCZOS, repeats=1, width=1, height=1
 )
@@ -103,7 +104,7 @@ class Service:
     async def start(self) -> Offer:
         """Returns the default model's offer, once a worker has loaded it."""
         self._catalogue = await _in_background(lambda: Catalogue(self.settings))
-        self.inventory = await find_devices(self.settings)
+        self.inventory = await find_devices(self.settings, _NODES_JOIN_WITHIN)
         for device in self.inventory.devices:
             self.metrics.device_memory.labels(device.name).set(device.memory)
         offer = self._plan(self._catalogue.default)

@@ -32,6 +32,10 @@ spec:
             image: &image registry.example.com/latentd:cuda-ray
             env:
               - &quiet {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+              - &guarded {name: RAY_AUTH_MODE, value: token}
+              - &token
+                name: RAY_AUTH_TOKEN
+                valueFrom: {secretKeyRef: {name: latentd-ray, key: token}}
             # KubeRay's own probes ask an agent that only ray[default] has.
             readinessProbe: &raylet
               tcpSocket: {port: 6380}
@@ -60,6 +64,8 @@ spec:
               - {name: http, containerPort: 7860}
             env:
               - *quiet
+              - *guarded
+              - *token
               - {name: LATENTD_RAY_ADDRESS, value: auto}
               - {name: LATENTD_DEVICE, value: "a/cuda:0,b/cuda:0"}
               - {name: LATENTD_STATE_DIR, value: /jobs}
@@ -119,7 +125,7 @@ spec:
           containers:
             - name: ray
               image: *image
-              env: [*quiet]
+              env: [*quiet, *guarded, *token]
               readinessProbe: *raylet
               livenessProbe: *raylet
               lifecycle: *outlast

@@ -47,7 +47,8 @@ export const devices = () => json("devices");
 export const jobs = async () => (await json("jobs")).jobs;
 export const parameters = (image) => post("parameters", {}, { image });
 export const submit = ({ kind, fields, files }) => post("jobs", { kind, ...fields }, files);
-export const remove = (job) => json(`jobs/${job.id}`, { method: "DELETE" });
+export const remove = (job) =>
+  json(`jobs/${job.id}?forget=${Boolean(job.finished)}`, { method: "DELETE" });
 export const events = (job) => new EventSource(`jobs/${job.id}/events`);
 export const pictureUrl = (job, index) => `jobs/${job.id}/images/${index}`;
 export const picture = async (job, index) => (await call(pictureUrl(job, index))).blob();

@@ -1,6 +1,8 @@
 """Lists the devices from a child process, where a broken driver can crash without harm."""
 
 import asyncio
+import logging
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +11,12 @@ from server import children
 from server.pool.process import Child
 from server.settings import Settings, StartupError
 
+log = logging.getLogger(__name__)
 Answers = dict[str, list[Device] | str]
+
+
+class NodeMissingError(StartupError):
+    pass
 
 
 async def _ask(names: list[str], node: str, ray_address: str | None) -> Answers:
@@ -26,10 +33,10 @@ async def _ask(names: list[str], node: str, ray_address: str | None) -> Answers:
             answers[name] = answer
     finally:
         code = await child.end()
+    if not names and child.failure:
+        raise NodeMissingError(child.failure)
     if not names:
-        raise StartupError(
-            child.failure or f"torch crashed while listing the devices (exit code {code})"
-        )
+        raise StartupError(f"torch crashed while listing the devices (exit code {code})")
     if left := names[len(answers) :]:
         answers[left[0]] = f"its driver crashed (exit code {code})"
         answers |= await _ask(left[1:], node, ray_address) if left[1:] else {}
@@ -51,10 +58,23 @@ async def _on_one_machine(node: str, ray_address: str | None) -> Answers:
     }
 
 
-async def find_devices(settings: Settings | None = None) -> Inventory:
+async def _when_it_joins(node: str, ray_address: str | None, deadline: float) -> Answers:
+    while True:
+        try:
+            return await _on_one_machine(node, ray_address)
+        except NodeMissingError as error:
+            if time.monotonic() > deadline:
+                raise
+            log.warning("Waiting: %s", error)
+            await asyncio.sleep(5)
+
+
+async def find_devices(settings: Settings | None = None, patience: float = 0) -> Inventory:
     """Here, and on each node that the settings name."""
     nodes, address = (settings.nodes, settings.ray_address) if settings else ([], None)
     if nodes and not address:
         raise StartupError(f"a device on the node {nodes[0]!r} needs the setting ray_address")
-    found = await asyncio.gather(*(_on_one_machine(node, address) for node in ("", *nodes)))
+    found = await asyncio.gather(
+        *(_when_it_joins(node, address, time.monotonic() + patience) for node in ("", *nodes))
+    )
     return Inventory.of({name: answer for answers in found for name, answer in answers.items()})

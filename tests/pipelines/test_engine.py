@@ -243,7 +243,9 @@ def test_on_the_cpu_batches_and_tiles_are_chosen_before_memory_runs_out(zoo, eng
     model = replace(identify(zoo.file("sd1")), prediction="v")
     row = 4 * (4 * 32 * 32) * activations_per_value("diffusion", model)
     sites = [Site(Runtime(CPU), room=int(3.5 * row))]
-    pipeline = load_pipeline(model, defaultdict(lambda: sites))
+    small_tile = 4 * (4 * 16 * 16) * activations_per_value("vae_decode", model)
+    vae = {"vae": [replace(sites[0], room=int(2 * small_tile))]}
+    pipeline = load_pipeline(model, defaultdict(lambda: sites, vae))
     for job, side in enumerate((256, 256, 256, 1024)):
         engine.submit(job, perform(pipeline, task(width=side, height=side, steps=1 + (job < 2))))
     results = heard.wait(4)

@@ -1,5 +1,6 @@
 """A real Ray cluster of two nodes, on loopback."""
 
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -82,6 +83,7 @@ def cluster():
             "LATENTD_RAY_ADDRESS": f"127.0.0.2:{port}",
             "LATENTD_CONFIG": f"{folder}/latentd.toml",
         }
+        env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
         head = (
             "--head",
             f"--port={port}",
