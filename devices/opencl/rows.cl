@@ -4,7 +4,8 @@ static inline float combine(float a, float b, bool largest) {
     return largest ? (a < b || isnan(b) ? b : a) : a + b;
 }
 
-static inline float across_group(float8 lanes, bool largest, __local float *shared) {
+// Unless it is inlined, PoCL lets work groups that run at once share one `shared`.
+INLINE float across_group(float8 lanes, bool largest, __local float *shared) {
     union { float8 all; float each[8]; } given = {lanes};
     float own = given.each[0];
     for (int i = 1; i < 8; i++) own = combine(own, given.each[i], largest);

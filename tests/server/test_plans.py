@@ -201,7 +201,7 @@ def test_any_plan_keeps_within_memory_and_its_settings_give_it_again(seed, tmp_p
         ({"max_memory": "8"}, "give a unit"),
         ({"max_memory": "cuda:0=lots"}, "max_memory"),
         ({"weights": "te=ssd"}, "weights.text_encoders.*'device', 'ram' or 'disk'"),
-        ({"weights": "te=ram+ram+ram"}, "3 homes, but the model has 2"),
+        ({"weights": "te=ram+ram+ram"}, "3 values, but the model has 2"),
         ({"place": "dit=cuda:0+cuda:0"}, "each device once"),
     ],
 )

@@ -24,7 +24,7 @@ def refusal(*flags, env=None):
 
 def test_a_wrong_device_lists_the_right_ones():
     line = refusal("--device", "cuda:99")
-    assert "'cuda:99'" in line and line.endswith("cpu")
+    assert "'cuda:99'" in line and "this machine has: cpu" in line
 
 
 def test_unusable_model_files_get_one_line(zoo, tmp_path):

@@ -67,7 +67,7 @@ def server(zoo, files, folder, plugin_folder):
 def events(response):
     assert response.headers["content-type"].startswith("text/event-stream"), response.text
     blocks = (block.split("\n") for block in response.text.strip().split("\n\n"))
-    return [(name[7:], json.loads(data[6:])) for name, data in blocks]
+    return [(name[7:], json.loads(data[6:])) for name, data in (b for b in blocks if b != [":"])]
 
 
 def test_files_are_listed_by_name_and_new_ones_appear(server, files, folder):
@@ -184,7 +184,7 @@ def test_leaving_an_event_stream_cancels_its_job(server):
     with server.http.stream(
         "POST", "/txt2img", json=SMALL | {"steps": 250}, headers=STREAM
     ) as response:
-        assert next(response.iter_lines()) == "event: progress"
+        assert "event: progress" in response.iter_lines()
     until(lambda: server.metric("latentd_jobs_total", outcome="cancelled") > before, seconds=10)
 
 
