@@ -109,7 +109,7 @@ class Adapter:
             return self._mode == "merged"
         layers = {m for patch, _ in patches for m in patch.changes if isinstance(m, Layer)}
         size = sum(math.prod(each.shape) * each.kernels.storage.dtype.itemsize for each in layers)
-        resident = all(layer.kept is None for layer in layers)
+        resident = all(layer.kept is None or layer.kept.dense_and_resident for layer in layers)
         return resident and size <= self._spare and self._streak[1] >= _PASSES_BEFORE_MERGING
 
     @contextmanager

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from devices import host
 from devices.device import Device, PrecisionName
+from devices.native import kernels as native
+from devices.native.library import library
 from devices.packed import Values
 
 
@@ -37,6 +39,10 @@ class Backend(ABC):
     def current(self, device: Device) -> AbstractContextManager[object]:
         """Make the device this thread's default, so that no other one gets a context."""
         return nullcontext()
+
+    def aside(self, device: Device) -> AbstractContextManager[object]:
+        """As `current`, and the work may overlap with what other threads queue later."""
+        return self.current(device)
 
     def copying(self, device: Device) -> AbstractContextManager[object]:
         """Uploads in this scope do not wait for the device's work. They are done when it ends."""
@@ -86,7 +92,7 @@ class Backend(ABC):
 class Cpu(Backend):
     name = "cpu"
     precision = "fp32"
-    kernels = ("channels_last", "fused_attention", "winograd")
+    kernels = ("channels_last", "fused_attention", "winograd", "native")
 
     def devices(self) -> list[Device]:
         description = f"{host.processor_name()}, {host.thread_quota()} threads"
@@ -97,11 +103,19 @@ class Cpu(Backend):
                 host.memory_limit(),
                 host.free_memory(),
                 threads=host.thread_quota(),
+                native=not isinstance(library(), str),
             )
         ]
 
     def upload(self, tensor: Tensor, device: Device, dtype: torch.dtype) -> Tensor:
         return tensor.to(dtype)
+
+    def prepare(self, device: Device, kernel: str, wanted: bool) -> str | None:
+        found = library() if kernel == "native" and wanted else None
+        return found if isinstance(found, str) else None
+
+    def stored_product(self, x: Tensor, weight: Values, bias: Tensor | None) -> Tensor | None:
+        return native.linear(x, weight, bias)
 
     def held_memory(self, device: Device) -> int:
         return host.own_memory()

@@ -9,7 +9,9 @@ from torch.nn import functional
 
 from devices.attention import in_chunks
 from devices.backends import Backend
+from devices.gating import gated_gelu
 from devices.layers import Allowance, Conv, Kernels
+from devices.native import kernels as native
 from devices.packed import Packed
 
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}  # TF32 needs 1e-3
@@ -43,6 +45,19 @@ class Checks:
 
     def winograd(self) -> None:
         self._convolution(Kernels(self.upload, winograd=Allowance(2**30)))
+
+    def native(self) -> None:
+        self._convolution(Kernels(self.upload, winograd=Allowance(0), native=True))
+        self.stored_product()
+        heads, x = torch.randn(3, 2, 3, 110, 40), torch.randn(2, 9, 7, 48).permute(0, 3, 1, 2)
+        weight, bias = torch.randn(2, 48)
+        for tuned, plain in (
+            (native.attend(heads[0], heads[1], heads[2]), in_chunks(heads[0], heads[1], heads[2])),
+            (native.group_norm(x, 4, weight, bias), functional.group_norm(x, 4, weight, bias)),
+            (native.gated_gelu(wide := 3 * torch.randn(5, 256)), gated_gelu(wide)),
+        ):
+            assert tuned is not None
+            require_close(tuned, plain, self.dtype)
 
     def fused_attention(self) -> None:
         real = torch.arange(96).lt(77).expand(2, 4, 1, 96).contiguous()

@@ -41,6 +41,7 @@ class Device:
     vendor: str | None = field(default=None, compare=False)
     software: bool = field(default=False, compare=False)  # a driver that computes on the processor
     threads: int | None = field(default=None, compare=False)  # a processor's
+    native: bool = field(default=False, compare=False)  # it has our C kernels, which copy no weight
 
     @property
     def backend(self) -> str:

@@ -13,8 +13,18 @@ Outputs = tuple[Tensor, ...]
 Replay = Callable[[], None]
 Recorder = Callable[[Callable[[], Outputs]], tuple[Replay, Outputs]]
 
-MAX_GRAPHS = 48
+MAX_GRAPHS = 64
 _SHAPES_REMEMBERED = 4096
+
+
+def shapes_of(inputs: dict[str, Any]) -> Hashable:
+    return tuple((k, v.shape if isinstance(v, Tensor) else v) for k, v in inputs.items())
+
+
+def rung(rows: int) -> int:
+    """The batch size that so many rows are padded to. Guided rows come in pairs, and lose least."""
+    step = 1 if rows <= 4 else 2 if rows <= 16 else 4 if rows <= 32 else 8
+    return -(-rows // step) * step
 
 
 class CudaRecorder:
@@ -68,7 +78,7 @@ class Graphed:
         return had_any
 
     def __call__(self, **inputs: Any) -> Outputs:
-        key = tuple((k, v.shape if isinstance(v, Tensor) else v) for k, v in inputs.items())
+        key = shapes_of(inputs)
         if graph := self._graphs.get(key):
             for name, value in inputs.items():
                 if isinstance(value, Tensor):

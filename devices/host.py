@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
+_LARGE_BLOCK = 2**25  # the highest threshold that glibc takes
 
 
 def _numbers(*paths: Path) -> list[int]:
@@ -50,10 +51,13 @@ def processor_name() -> str:
     return named[1] if named else platform.processor() or platform.machine()
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each activation to the kernel, to fault it in a layer later."""
+def tune_allocator(*, frugal: bool) -> None:
+    """Stop glibc from returning each activation to the kernel, to fault it in a layer later.
+
+    A frugal process still returns the largest, as the holes between them would add up.
+    """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+        mallopt(*((_M_MMAP_THRESHOLD, _LARGE_BLOCK) if frugal else (_M_MMAP_MAX, 0)))
+        mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK if frugal else 2**31 - 1)
         mallopt(_M_ARENA_MAX, 1)  # other arenas cannot hold a block above 64 MB

@@ -3,7 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from devices import mapping, unfolding, winograd
+from devices.native import kernels as native
 from devices.packed import Packed, Values
 from devices.storage import Storage, Weight
 
@@ -40,6 +41,7 @@ class Kernels:
     winograd: Allowance | None = None
     storage: Storage = field(default_factory=Storage)
     unfolds: bool = False
+    native: bool = False
 
     @property
     def convolution(self) -> str:
@@ -127,6 +129,7 @@ class Conv(Layer):
     BIAS_SHAPE = (-1, 1, 1)
 
     def __init__(self, source: nn.Conv2d, kernels: Kernels) -> None:
+        """An attribute `follows_doubling` says that its input comes from nearest upsampling."""
         super().__init__(source, kernels)
         if source.padding_mode != "zeros":
             raise NotImplementedError(f"convolution with {source.padding_mode} padding")
@@ -140,7 +143,10 @@ class Conv(Layer):
         regular = source.kernel_size == (3, 3) and self.geometry == ((1, 1), (1, 1), (1, 1), 1)
         # Winograd's worth depends on the input's size, so such a layer waits for its first call.
         self.allowance = kernels.winograd if regular else None
-        if not kernels.storage.converts_once(self.stored):
+        simple = self.geometry[2:] == ((1, 1), 1) and not isinstance(padding, str)
+        self.native = kernels.native and simple and (self.allowance is not None or not regular)
+        self.follows_doubling = hasattr(source, "follows_doubling")
+        if self.native or not kernels.storage.converts_once(self.stored):
             self.kept = Weight(self.stored, kernels.storage)
         elif self.allowance is None:
             self.stored = self._direct_weight()
@@ -166,7 +172,20 @@ class Conv(Layer):
             return winograd.transform_weight(self._direct_weight())
         return self.transformed
 
+    def _natively(self, x: Tensor, weight: Values) -> Tensor | None:
+        if self.allowance is not None:
+            # Upsampling to an odd size does not repeat every pixel.
+            pairs = self.follows_doubling and x.shape[2] % 2 == x.shape[3] % 2 == 0
+            return native.convolve(x, weight, self.bias, pairs)
+        return native.convolve_unfolded(x, weight, self.bias, *self.geometry[:2])
+
     def forward(self, x: Tensor) -> Tensor:
+        if (
+            self.native
+            and self.kept
+            and (y := self._natively(x, self.kept.on_device())) is not None
+        ):
+            return y
         if (transformed := self._winograd_weight(x)) is not None:
             return winograd.convolve(x, transformed, self.bias)
         if self.kernels.unfolds:
@@ -190,8 +209,11 @@ class Conv(Layer):
     def with_weight(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         twin = copy.copy(self)
         vars(twin).pop("forward", None)
-        twin.stored = twin.direct = weight.contiguous(memory_format=self.layout)
         twin.bias, twin.kept, twin.transformed = bias, None, None
+        if self.native:
+            twin.kept = Weight(weight.contiguous(), replace(self.kernels.storage, home="device"))
+        else:
+            twin.stored = twin.direct = weight.contiguous(memory_format=self.layout)
         twin.allowance = self.allowance and Allowance(0)  # the copy would never give its share back
         return twin.forward
 

@@ -1,4 +1,4 @@
-"""Rewrites, while a network runs, the calls that not every device can take."""
+"""Rewrites, while a network runs, the calls that a device cannot take or does better."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from devices.native.kernels import STAND_INS
 
 _PRODUCTS = (torch.mul, Tensor.mul, Tensor.__mul__)
 
@@ -19,14 +21,17 @@ def _complex_product(a: Tensor, b: Tensor) -> Tensor:
 class Mending(TorchFunctionMode):
     """`narrow` avoids fp64 and complex arithmetic, which rotary embeddings use."""
 
-    def __init__(self, attend: Callable[..., Tensor], narrow: bool) -> None:
+    def __init__(self, attend: Callable[..., Tensor], narrow: bool, native: bool) -> None:
         super().__init__()
         self._attend, self._narrow = attend, narrow
+        self._own = STAND_INS if native else {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is functional.scaled_dot_product_attention:
             return self._attend(*args, **kwargs)
+        if func in self._own and (result := self._own[func](*args, **kwargs)) is not None:
+            return result
         if self._narrow:
             if kwargs.get("dtype") is torch.float64 and str(kwargs.get("device") or "cpu") != "cpu":
                 kwargs = kwargs | {"dtype": torch.float32}

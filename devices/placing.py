@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from devices.adapting import Adapter
+from devices.compiling import Compiled
 from devices.device import Home, Switches
 from devices.graphs import CudaRecorder, Graphed
 from devices.layers import Allowance, Kernels, install, stored_bytes
@@ -28,6 +29,7 @@ class Site:
     share: float = 1.0  # of the weights
     switches: Switches = Switches()
     room: int | None = None  # bytes for activations, where running out cannot be caught
+    roomy: bool = False  # two networks' activations fit at once
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ def place(
     compact: bool = False,
     passing: bool = False,
     repeated: bool = False,
+    regions: Sequence[nn.Module] = (),
+    aside: bool = False,
     exact_inputs: Collection[str] = (),
     progress: Callable[[int], object] = lambda _: None,
 ) -> Runner:
@@ -65,7 +69,8 @@ def place(
 
     `wide_range` says that it overflows fp16, `compact` that its weights must not grow, `passing`
     that it may be dropped, `repeated` that a graph can hold it and it is called many times with
-    one shape, and `exact_inputs` names the inputs that must stay fp32.
+    one shape, and `aside` that it may run beside another. `regions` are the blocks to compile,
+    and `exact_inputs` names the inputs that must stay fp32.
     """
     runtimes = [site.runtime for site in sites]
     dtypes = {each.policy.wide_range if wide_range else each.policy.usual for each in runtimes}
@@ -91,9 +96,13 @@ def place(
         home, *ports = (Port(runtime.move, runtime.backend.download) for runtime in runtimes)
         seats = {b: port for blocks, port in zip(guests, ports, strict=True) for b in blocks}
         after_pass.append(Ferry(stack.network, home, seats, stack.mixing).end_pass)
-    graphed = None
+    compiled = graphed = None
+    if regions and not after_pass and runtimes[0].uses("compile"):
+        compiled = Compiled(module, regions, runtimes[0].compiler)
     if repeated and not after_pass and runtimes[0].uses("cuda_graphs"):
-        graphed = Graphed(module, CudaRecorder, partial(runtimes[0].turn_off, "cuda_graphs"))
+        graphed = Graphed(
+            compiled or module, CudaRecorder, partial(runtimes[0].turn_off, "cuda_graphs")
+        )
         runtimes[0].droppable.add(graphed)
     # A network that runs once a picture gains nothing from merging.
     mode = runtimes[0].lora_mode if stack else "runtime"
@@ -105,9 +114,11 @@ def place(
         runtimes,
         dtype,
         exact_inputs,
+        compiled,
         graphed,
         adapter,
         after_pass,
         switches.flash_attention,
         kernels_of[module].convolution,
+        aside and sites[0].roomy and not after_pass and runtimes[0].uses("side_stream"),
     )

@@ -11,9 +11,11 @@ from torch.nn import functional
 
 from devices.adapting import Adapter, Patches
 from devices.attention import in_chunks
+from devices.compiling import Compiled
 from devices.device import OutOfMemoryError, Switch
-from devices.graphs import Graphed, Outputs
+from devices.graphs import Graphed, Outputs, rung
 from devices.mending import Mending
+from devices.native import kernels as native
 from devices.runtime import Runtime
 
 
@@ -25,11 +27,13 @@ class Runner:
     runtimes: Sequence[Runtime]  # inputs go to the first
     dtype: torch.dtype
     exact_inputs: Collection[str]
+    compiled: Compiled | None
     graphed: Graphed | None
     adapter: Adapter
     after_pass: Sequence[Callable[[], None]]
     flash_attention: Switch
     convolution: str
+    aside: bool = False  # it runs beside the device's other networks, on a stream of its own
 
     @property
     def runtime(self) -> Runtime:
@@ -40,6 +44,10 @@ class Runner:
         if self.flash_attention == "off":
             return "plain"
         return "fused" if all(each.uses("fused_attention") for each in self.runtimes) else "chunked"
+
+    @property
+    def _native(self) -> bool:
+        return any(runtime.uses("native") for runtime in self.runtimes)
 
     def describe(self) -> dict[str, str]:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -56,6 +64,11 @@ class Runner:
         **more: Any,
     ) -> Tensor:
         call = query, key, value, attn_mask, dropout_p, is_causal
+        simple = attn_mask is None and not is_causal and self.attention == "fused"
+        if simple and self._native:
+            attended = native.attend(query, key, value, more.get("scale"))
+            if attended is not None:
+                return attended
         # A back end can only judge its own tensors.
         backends = {each.backend.name for each in self.runtimes}
         if self.attention == "fused" and (
@@ -69,9 +82,10 @@ class Runner:
         """`patches` has each row's, if any row has some."""
         runtimes = self.runtimes
         narrow = any(runtime.backend.mended for runtime in runtimes)
-        as_it_is = self.attention == "fused" and not narrow
-        mending = nullcontext() if as_it_is else Mending(self._attend, narrow)
-        current = self.runtime.backend.current(self.runtime.device)
+        as_it_is = self.attention == "fused" and not narrow and not self._native
+        mending = nullcontext() if as_it_is else Mending(self._attend, narrow, self._native)
+        backend = self.runtime.backend
+        current = (backend.aside if self.aside else backend.current)(self.runtime.device)
         with self.runtime.turn, current, torch.inference_mode(), mending:
             while True:
                 try:
@@ -84,16 +98,24 @@ class Runner:
                     for tidy in self.after_pass:
                         tidy()
                 # Past the handler, the traceback no longer holds the failed pass's activations.
-                if not sum(runtime.free_memory() for runtime in runtimes):
+                # What another stream is using cannot be freed.
+                if self.aside or not sum(runtime.free_memory() for runtime in runtimes):
                     names = " or ".join(runtime.device.name for runtime in runtimes)
                     raise OutOfMemoryError(f"{names} ran out of memory")
 
     def _run(self, inputs: dict[str, Any], recorded: bool) -> Outputs:
+        """Adapters hook into the layers, where neither a graph nor compiled code would see them."""
         runtime, uploaded = self.runtime, dict(inputs)
+        graphed = self.graphed if runtime.uses("cuda_graphs") else None
+        tuned = (graphed or self.compiled) if recorded else None
+        spare = 0
         for name, value in inputs.items():
             if isinstance(value, Tensor):
+                if tuned:  # always a copy, as compiled code tells the caller's tensors from ours
+                    spare = rung(len(value)) - len(value)
+                    value = torch.cat([value, *[value[-1:]] * spare])
                 dtype = torch.float32 if name in self.exact_inputs else self.dtype
                 uploaded[name] = runtime.upload(dtype, value)
-        recorded = recorded and runtime.uses("cuda_graphs")
-        forward = self.graphed if self.graphed and recorded else self.module
-        return tuple(runtime.backend.download(output).float() for output in forward(**uploaded))
+        outputs = (tuned or self.module)(**uploaded)
+        wanted = (output[:-spare] if spare else output for output in outputs)
+        return tuple(runtime.backend.download(output).float() for output in wanted)

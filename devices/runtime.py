@@ -3,6 +3,7 @@
 import logging
 import threading
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 from weakref import WeakSet
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from devices import discovery, fallbacks, precision
 from devices.checks import Checks
+from devices.compiling import Compiler
 from devices.device import Device, Home, LoraMode, PrecisionName, Switch
 from devices.layers import Allowance, Kernels
 from devices.storage import Storage
@@ -19,6 +21,7 @@ from devices.storage import Storage
 log = logging.getLogger(__name__)
 
 FAST_WEIGHTS_SHARE = 0.25  # of the memory, at most, for Winograd's larger weights
+_FP32_ONLY = ("winograd", "native")
 _HOST_PIECE, _CARD_PIECE = 2**21, 2**25  # one fits the cache, the other saves launches
 
 
@@ -47,8 +50,10 @@ class Runtime:
                 self.kernels[kernel] = f"off: {reason}"
         if backend.fallback_warning:
             fallbacks.count_warnings(backend.name, backend.fallback_warning)
-        self.lora_mode = lora_mode
-        reserved = self.allowance.remaining if self.uses("winograd") else 0
+        self.lora_mode, self.compiler = lora_mode, Compiler(partial(self.turn_off, "compile"))
+        reserved = (
+            self.allowance.remaining if self.uses("winograd") and not self.uses("native") else 0
+        )
         self.spare = most if spare is None else spare - reserved
         self.turn = nullcontext() if backend.threads_may_overlap else threading.RLock()
         self.droppable = WeakSet[Droppable]()
@@ -77,16 +82,20 @@ class Runtime:
         self._check_kernels(dtype)
         on_host = self.device.name == "cpu"
         # A card has less memory to spare than the host, and widens a weight in next to no time.
-        widens = on_host and not compact
+        native = self.uses("native") and dtype == torch.float32
+        widens = on_host and not compact and not native
         piece = _HOST_PIECE if on_host else _CARD_PIECE
-        product = self.backend.stored_product if self.uses("stored_product") else None
+        product = self.backend.stored_product if native or self.uses("stored_product") else None
         storage = Storage(self.move, self.backend.download, dtype, widens, home, piece, product)
+        if self.uses("compile"):
+            storage = replace(storage, widen=self.compiler.widen)
         allowance = None
         if self.uses("winograd") and dtype == torch.float32 and conv_direct != "on":
             allowance = self.allowance if widens else Allowance(0)
         unfolds = conv_direct == "off" or (conv_direct == "auto" and self.backend.unfolds)
         channels_last = self.uses("channels_last") and not unfolds
-        return Kernels(partial(self.upload, dtype), channels_last, allowance, storage, unfolds)
+        upload = partial(self.upload, dtype)
+        return Kernels(upload, channels_last, allowance, storage, unfolds, native)
 
     def free_memory(self) -> bool:
         """Say whether more was freed than the allocator frees by itself before it gives up."""
@@ -100,8 +109,8 @@ class Runtime:
         self._checked.add(dtype)
         checks = Checks(partial(self.upload, dtype), self.backend, dtype)
         for kernel in filter(self.uses, self.kernels):
-            # Each graph is checked as it is recorded.
-            if kernel != "cuda_graphs" and (kernel != "winograd" or dtype == torch.float32):
+            # Graphs and compiled code have no check here, as each is checked when it is made.
+            if hasattr(checks, kernel) and (kernel not in _FP32_ONLY or dtype == torch.float32):
                 try:
                     getattr(checks, kernel)()
                 except Exception as error:

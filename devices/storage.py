@@ -24,6 +24,7 @@ class Storage:
     home: Home = "device"
     piece: int = 2**22  # values that are widened at a time
     product: Callable[[Tensor, Values, Tensor | None], Tensor | None] | None = None
+    widen: Callable[[Values, torch.dtype], Tensor] = lambda values, dtype: values.to(dtype)
 
     def converts_once(self, stored: Values) -> bool:
         if isinstance(stored, Packed) or self.home != "device":
@@ -39,6 +40,10 @@ class Weight:
             self.load()
         elif storage.home == "ram":
             mapping.fetch(bytes_of(stored))
+
+    @property
+    def dense_and_resident(self) -> bool:
+        return isinstance(self.stored, Tensor) and self.storage.home == "device"
 
     def _upload(self, values: Values) -> Values:
         if isinstance(values, Packed):
@@ -60,14 +65,14 @@ class Weight:
         self._placed = None
         self._release_pages()
 
-    def _on_device(self) -> Values:
+    def on_device(self) -> Values:
         return self._upload(self.stored) if self._placed is None else self._placed
 
     def whole(self) -> Tensor:
-        return self._on_device().to(self.storage.dtype)
+        return self.storage.widen(self.on_device(), self.storage.dtype)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        placed, product = self._on_device(), self.storage.product
+        placed, product = self.on_device(), self.storage.product
         if product and (output := product(x, placed, bias)) is not None:
             return output
         x = x.contiguous()
@@ -87,7 +92,7 @@ class Weight:
         height = math.ceil(placed.shape[0] / count / step) * step
         for start in range(0, placed.shape[0], height):
             rows = slice(start, start + height)
-            yield rows, placed[rows].to(self.storage.dtype)
+            yield rows, self.storage.widen(placed[rows], self.storage.dtype)
 
     def look_up(self, rows: Tensor) -> Tensor:
         """A table that is not on the device is read on the host, and only the rows are sent."""

@@ -14,6 +14,7 @@ from devices.backends import Backend, UnavailableError
 from devices.device import Device
 
 _AMD_WITHOUT_BF16 = ("gfx803", "gfx900", "gfx906", "gfx101", "gfx103")  # torch says all have it
+_LAUNCHING = ("compile", "cuda_graphs", "side_stream")
 _MPS_FUSED_HEADS = (32, 64, 72, 80, 96, 128, 256)
 
 
@@ -23,6 +24,7 @@ class _CudaLike(Backend):
     torch_name: str
     vendor: str
     _copy_stream: Any = None
+    _side_stream: Any = None
 
     @property
     def api(self) -> Any:
@@ -54,6 +56,14 @@ class _CudaLike(Backend):
     def current(self, device: Device) -> AbstractContextManager[object]:
         scope: AbstractContextManager[object] = self.api.device(device.index)
         return scope
+
+    @contextmanager
+    def aside(self, device: Device) -> Iterator[None]:
+        with self.current(device):
+            self._side_stream = self._side_stream or self.api.Stream()
+            self._side_stream.wait_stream(self.api.current_stream())  # which uploaded the weights
+            with self.api.stream(self._side_stream):
+                yield
 
     @contextmanager
     def copying(self, device: Device) -> Iterator[None]:
@@ -89,11 +99,12 @@ class _CudaLike(Backend):
 class Cuda(_CudaLike):
     name = torch_name = "cuda"
     vendor = "nvidia"
-    kernels = ("channels_last", "fused_attention", "cuda_graphs")
+    kernels = ("channels_last", "fused_attention", *_LAUNCHING)
 
 
 class Rocm(_CudaLike):
     name, torch_name, vendor = "rocm", "cuda", "amd"
+    kernels = ("fused_attention", *_LAUNCHING)
     mended = True
     out_of_memory_phrases = ("miopenstatusallocfailed",)
 

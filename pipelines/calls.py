@@ -33,6 +33,12 @@ class Stage:
     run: Callable[..., Outputs]
     masks_text: bool = True  # it takes a `context_mask`
     most_values: int | None = None  # in a pass's latents or tile, where memory cannot be tried
+    aside: bool = False  # it runs beside the other networks of its device
+
+    @property
+    def lane(self) -> str:
+        """Calls in one lane take turns."""
+        return f"{self.device} aside" if self.aside else self.device
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ class Deadlines:
     def __init__(self, patience: float) -> None:
         self._patience = patience
         self._row_seconds: dict[tuple[str, int], float] = {}  # by stage and size: the longest
-        self._running: dict[str, tuple[str, float]] = {}  # by device: the stage and its deadline
+        self._running: dict[str, tuple[str, float]] = {}  # by lane: the stage and its deadline
         self.moved = time.monotonic()
 
     def _allowed(self, stage: str, size: int, rows: int) -> float:
@@ -29,19 +29,19 @@ class Deadlines:
     def timing(self, calls: Sequence[Call]) -> Iterator[None]:
         stage, started = calls[0].stage, time.monotonic()
         key = stage.name, 2 ** max(call.size for call in calls).bit_length()
-        self._running[stage.device] = stage.name, started + self._allowed(*key, len(calls))
+        self._running[stage.lane] = stage.name, started + self._allowed(*key, len(calls))
         try:
             yield
             seconds = (time.monotonic() - started) / len(calls)
             self._row_seconds[key] = max(seconds, self._row_seconds.get(key, 0))
         finally:
             self.moved = time.monotonic()
-            del self._running[stage.device]
+            del self._running[stage.lane]
 
     def overdue(self, has_jobs: bool) -> str | None:
         now, running = time.monotonic(), dict(self._running)
-        for device, (stage, deadline) in running.items():
+        for lane, (stage, deadline) in running.items():
             if now > deadline:
-                return f"{stage} on {device} has hung"
+                return f"{stage} on {lane} has hung"
         stuck = has_jobs and not running and now > self.moved + _SLACK * self._patience
         return "its jobs have stopped moving" if stuck else None

@@ -18,6 +18,7 @@ from pipelines.pipeline import Pipeline
 from pipelines.previews import Watcher
 from pipelines.sampling.levels import TIMESTEPS
 from pipelines.sampling.run import Run, Sampling
+from pipelines.sampling.skipping import Forecast
 
 # Batching gains little on large pictures, so a pass is capped at sixteen rows of 512x512.
 CELLS_PER_PASS = 16 * 64 * 64
@@ -102,11 +103,15 @@ def drive(
     run: Run,
     denoiser: Callable[[Tensor, float, int], Work[Tensor]],
     watcher: Watcher,
+    forecast: Forecast | None = None,
 ) -> Work[Tensor]:
     x, sigma = next(sampling)
     while True:
         step = sum(stop >= sigma * (1 - 1e-9) for stop in run.sigmas[1:])
-        estimate = yield from denoiser(x, sigma, step)
+        if (estimate := forecast.at(step, sigma) if forecast else None) is None:
+            estimate = yield from denoiser(x, sigma, step)
+            if forecast:
+                forecast.note(step, sigma, estimate)
         yield from watcher.stepped(step + 1, len(run.sigmas) - 1, estimate)
         try:
             x, sigma = sampling.send(estimate)

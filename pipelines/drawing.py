@@ -24,6 +24,7 @@ from pipelines.sampling.noise import noise_source
 from pipelines.sampling.run import Run
 from pipelines.sampling.samplers import IMPLEMENTATIONS
 from pipelines.sampling.schedules import schedule
+from pipelines.sampling.skipping import Forecast
 from pipelines.upscaling import chosen, enlarge
 
 CELL = 8  # pixels per latent cell
@@ -165,7 +166,8 @@ class _Painter:
             IMPLEMENTATIONS[task.sampler](x, run),
             partial(denoised, self.pipeline, guide, run),
         )
-        return (yield from drive(sampling, run, denoiser, self.watcher))
+        forecast = Forecast(run) if task.preset == "fast" else None
+        return (yield from drive(sampling, run, denoiser, self.watcher, forecast))
 
     def steer(self, guide: Guide, size: Size) -> Work[Guide]:
         task, personal, steerings = self.task, self.conditions.personal, []

@@ -1,4 +1,4 @@
-"""Continuous batching. Each device has a thread that runs the calls waiting for it."""
+"""Continuous batching. Each lane of a device has a thread that runs the calls waiting for it."""
 
 import math
 import threading
@@ -52,7 +52,7 @@ class Engine:
         self._listener, self._deadlines = listener, Deadlines(patience)
         self._changed = threading.Condition()
         self._jobs: dict[int, _Job] = {}
-        self._waiting: dict[str, list[_Row]] = {}  # by device, oldest first
+        self._waiting: dict[str, list[_Row]] = {}  # by lane, oldest first
         self._row_limits: dict[Hashable, int] = {}  # learnt from running out of memory
         self._host = ThreadPoolExecutor(_HOST_THREADS, "host")
         self._closed = False
@@ -109,26 +109,24 @@ class Engine:
                 self._host.submit(self._advance, job, [])
                 return
             job.awaited, job.outputs = len(calls), {}
-            device = calls[0].stage.device  # one yield's calls are for one device
-            if device not in self._waiting:
-                self._waiting[device] = []
-                threading.Thread(
-                    target=self._serve, args=[device], name=device, daemon=True
-                ).start()
-            self._waiting[device] += [_Row(job, index, call) for index, call in enumerate(calls)]
+            lane = calls[0].stage.lane  # one yield's calls are for one lane
+            if lane not in self._waiting:
+                self._waiting[lane] = []
+                threading.Thread(target=self._serve, args=[lane], name=lane, daemon=True).start()
+            self._waiting[lane] += [_Row(job, index, call) for index, call in enumerate(calls)]
             self._changed.notify_all()
 
-    def _serve(self, device: str) -> None:
+    def _serve(self, lane: str) -> None:
         try:
-            while batch := self._take(device):
-                self._run(device, batch)
+            while batch := self._take(lane):
+                self._run(lane, batch)
         except Exception as error:
             self._listener.broke(error)
 
-    def _take(self, device: str) -> list[_Row]:
+    def _take(self, lane: str) -> list[_Row]:
         """The oldest row, and as many later ones with its key as fit."""
         with self._changed:
-            rows = self._waiting[device]
+            rows = self._waiting[lane]
             self._changed.wait_for(lambda: rows or self._closed)
             if self._closed:
                 return []
@@ -140,13 +138,13 @@ class Engine:
             rows[:] = [row for row in rows if row not in batch]
             return batch
 
-    def _run(self, device: str, batch: list[_Row]) -> None:
+    def _run(self, lane: str, batch: list[_Row]) -> None:
         started = time.perf_counter()
         try:
             with self._deadlines.timing(calls := [row.call for row in batch]):
                 outputs = run_together(calls)
         except (OutOfMemoryError, ModelError) as error:  # another process opens a row's adapters
-            self._shrink(device, batch, error)
+            self._shrink(lane, batch, error)
             return
         seconds, stage = time.perf_counter() - started, batch[0].call.stage.name
         self._listener.passed(stage, len(batch), seconds)
@@ -157,12 +155,12 @@ class Engine:
             if len(job.outputs) == job.awaited and job.id in self._jobs:
                 self._advance(job, [job.outputs[index] for index in range(job.awaited)])
 
-    def _shrink(self, device: str, batch: list[_Row], error: Exception) -> None:
+    def _shrink(self, lane: str, batch: list[_Row], error: Exception) -> None:
         """Retry with half the rows. A lone row's job gets the error, and may turn to tiles."""
         with self._changed:
             if len(batch) > 1:
                 self._row_limits[batch[0].call.key] = len(batch) // 2
-                self._waiting[device][:0] = [row for row in batch if row.job.id in self._jobs]
+                self._waiting[lane][:0] = [row for row in batch if row.job.id in self._jobs]
                 return
             self._withdraw(batch[0].job)
             if isinstance(error, ModelError):

@@ -22,6 +22,7 @@ from pipelines.catalog.tokenizers import tokenizer_of
 from pipelines.elsewhere import Elsewhere, Sites
 from pipelines.extras import Extras, PlacedUpscaler
 from pipelines.networks.encoders import ClipEncoder, SentenceEncoder, build_encoder
+from pipelines.networks.tuning import tune
 from pipelines.networks.vaes import build_vae, halves
 from pipelines.networks.vision import VisionEncoder
 from pipelines.text import TextEncoder
@@ -110,12 +111,15 @@ def load_pipeline(
     def stage(component: str, module: nn.Module, name: str = "", **needs: Any) -> Stage:
         if isinstance(site := sites[component], Elsewhere):
             return site.stage(name or component, family.masks_text)
+        tune(module)
         compact = parts[component].header.compact or model.compact
         needs["wide_range"] = model.overflows(component)
+        needs["aside"] = component != "diffusion"
         runner = place(module, site, compact=compact, progress=bar.update, **needs)
         room, growth = site[0].room, activations_per_value(name or component, model)
         most = int(room / growth / runner.dtype.itemsize) if room is not None and growth else None
-        return Stage(name or component, runner.runtime.device.name, runner, family.masks_text, most)
+        device = runner.runtime.device.name
+        return Stage(name or component, device, runner, family.masks_text, most, runner.aside)
 
     with bar:
         encoders = []
@@ -128,6 +132,7 @@ def load_pipeline(
             denoiser,
             stack=Stack(denoiser.network, denoiser.blocks(), lambda: denoiser.steered),
             repeated=denoiser.RECORDABLE,
+            regions=denoiser.regions(),
             exact_inputs=denoiser.EXACT_INPUTS,
         )
         encode = stage("vae", encoding, "vae_encode")

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -60,7 +61,10 @@ def work(pipe: Connection, assignment: Assignment) -> None:
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(plan.threads)
     if plan.uses_cpu:
         os.nice(5)  # so that the front answers probes while every core computes
-        machine.keep_freed_memory()
+        machine.tune_allocator(frugal=assignment.low_memory)
+    # torch's own choice is a temporary folder.
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser())
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache / "latentd" / "compiled"))
     from server.worker import serve
 
     serve(pipe, assignment)

@@ -27,7 +27,7 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         options: dict[str, Any] = {"help": field.description + shown, "default": argparse.SUPPRESS}
         if bool in kinds:
             options["action"] = argparse.BooleanOptionalAction
-        elif name in ("device", "api_keys", "cors_origins", *_TABLES):
+        elif name in ("device", "api_keys", "cors_origins", "warmup_sizes", *_TABLES):
             options["action"] = "append"
         elif choices := [
             c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)

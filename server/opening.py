@@ -52,7 +52,15 @@ def open_pipeline(assignment: Assignment, elsewhere: Mapping[Device, Elsewhere])
     sites = {
         component: elsewhere.get(seat.devices[0])
         or [
-            Site(runtimes[device.name], seat.home, kept, share, seat.switches, room(device))
+            Site(
+                runtimes[device.name],
+                seat.home,
+                kept,
+                share,
+                seat.switches,
+                room(device),
+                roomy=2 * plan.spare[device.name] > plan.working[device.name],
+            )
             for device, kept, share in zip(seat.devices, seat.kept, seat.shares, strict=True)
         ]
         for component, seat in plan.seats.items()

@@ -67,6 +67,9 @@ def _with_recipe(offer: Offer, inventory: Inventory) -> Offer:
         logs=settings.logs,
         hang_seconds=settings.hang_seconds,
         ray_address=settings.ray_address,
+        max_batch=settings.max_batch,
+        low_memory=settings.low_memory,
+        warmup_sizes=settings.sizes_to_warm,
     )
     return replace(offer, recipe=Recipe([assign(plan) for plan in plans]))
 

@@ -1,5 +1,6 @@
 """The server's settings: flags over the environment over a TOML file."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -91,6 +92,7 @@ class Settings(BaseSettings):
     max_memory: Annotated[MemoryLimits, NoDecode] = Field(
         MemoryLimits({}), description="the most to use of each device, such as cuda:0=6GiB"
     )
+    low_memory: bool = Field(False, description="hold as little as possible, and run more slowly")
     workers: list[WorkerSettings] = []
     precision: PrecisionName = Field("auto", description="auto is fp32 on a CPU and fp16 on a GPU")
     dtype: Annotated[ByComponent[PrecisionName], NoDecode] = Field(
@@ -103,6 +105,9 @@ class Settings(BaseSettings):
         ByComponent[Switch](), description="auto, on or off; by component, such as vae=on"
     )
     tuned: bool = Field(True, description="use the tuned kernels")
+    warmup_sizes: Annotated[list[str], NoDecode] = Field(
+        [], description="compile these before ready, such as 512x512,512x768; or none"
+    )
     threads: int | None = Field(None, ge=1, description="CPU threads, shared among the workers")
     max_batch: int = Field(8, ge=1, description="pictures that one worker draws at once")
 
@@ -140,7 +145,20 @@ class Settings(BaseSettings):
     def models_root(self) -> Path | None:
         return self.models_dir and models_root(self.models_dir.expanduser())
 
-    @field_validator("device", "api_keys", "cors_origins", mode="before")
+    @property
+    def sizes_to_warm(self) -> tuple[tuple[int, int], ...] | None:
+        sides = (size.partition("x") for size in self.warmup_sizes if size != "none")
+        return tuple((int(w), int(h or w)) for w, _, h in sides) if self.warmup_sizes else None
+
+    @field_validator("warmup_sizes")
+    @classmethod
+    def _sizes(cls, given: list[str]) -> list[str]:
+        for size in (sizes := [each.lower() for each in given]):
+            if not re.fullmatch(r"none|[1-9][0-9]{1,3}(x[1-9][0-9]{1,3})?", size):
+                raise ValueError(f"{size!r} is not a size such as 512x768, or none")
+        return sizes
+
+    @field_validator("device", "api_keys", "cors_origins", "warmup_sizes", mode="before")
     @classmethod
     def _split(cls, given: Any) -> Any:
         listed = [given] if isinstance(given, str) else given

@@ -12,14 +12,15 @@ from operator import or_
 from queue import SimpleQueue
 
 from devices.device import OutOfMemoryError
-from pipelines.calls import NotFiniteError, run_alone
+from pipelines.calls import NotFiniteError
 from pipelines.catalog.errors import AdapterError, ModelError, one_line
 from pipelines.catalog.library import changed
-from pipelines.catalog.tasks import Drawing, Picture, Progress
+from pipelines.catalog.tasks import Picture, Progress
 from pipelines.elsewhere import Elsewhere
 from pipelines.engine import Engine
 from pipelines.jobs import perform
 from pipelines.pipeline import Pipeline
+from pipelines.warming import default_size, warm_up
 from server.guests import Guest
 from server.opening import open_pipeline
 from server.pool import messages
@@ -80,25 +81,15 @@ class _Reporter:
         os._exit(1)
 
 
-def _warm_up(pipeline: Pipeline) -> None:
-    """Let a GPU load its kernels and record the graph for a lone picture of the default size."""
-    model, defaults = pipeline.model, pipeline.model.defaults
-    size = min(model.default_size, model.longest_side or model.default_size)
-    task = Drawing(
-        prompt="",
-        width=size,
-        height=size,
-        steps=3 if model.family.unet else 1,
-        cfg_scale=defaults.cfg_scale,
-        guidance=defaults.guidance,
-        sampler="euler",
-        scheduler="discrete",
-        seed=0,
-    )
-    try:
-        run_alone(perform(pipeline, task))
-    except (OutOfMemoryError, NotFiniteError) as error:  # other requests may still succeed
-        log.warning("Warm-up at %dx%d failed: %s", size, size, error)
+def _warm_up(pipeline: Pipeline, assignment: Assignment) -> None:
+    """A processor gains nothing from it, and would take long, so it does none unasked."""
+    seats, sizes = assignment.plan.seats, assignment.warmup_sizes
+    drawing = (device for name in ("diffusion", "vae") for device in seats[name].devices)
+    on_cards = not any(device.name == "cpu" or device.software for device in drawing)
+    if (sizes or on_cards) and not assignment.model.family.video:
+        compiling = sizes != ()
+        pictures = assignment.max_batch if compiling else 1
+        warm_up(pipeline, sizes or [default_size(pipeline)], pictures, compiling=compiling)
 
 
 def _load(assignment: Assignment) -> tuple[Pipeline, Callable[[], messages.Tuning]]:
@@ -107,10 +98,7 @@ def _load(assignment: Assignment) -> tuple[Pipeline, Callable[[], messages.Tunin
         raise ModelError(f"{path.name} has changed or gone since its header was read")
     guests = [Guest(assignment, device) for device in plan.apart]
     opened = open_pipeline(assignment, {g.device: Elsewhere(g.device.name, g.send) for g in guests})
-    drawing = (device for name in ("diffusion", "vae") for device in plan.seats[name].devices)
-    on_cards = not any(device.name == "cpu" or device.software for device in drawing)
-    if on_cards and not assignment.model.family.video:
-        _warm_up(opened.pipeline)
+    _warm_up(opened.pipeline, assignment)
     return opened.pipeline, lambda: reduce(or_, (g.tuning for g in guests), opened.tuning())
 
 

@@ -28,6 +28,8 @@ def pytest_addoption(parser):
 def is_installed(name):
     if name in PORTABLE:
         return any(device.backend == name for device in inventory().devices)
+    if name == "native":
+        return inventory().find("cpu").native
     return shutil.which(name) or find_library(name)
 
 

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from tests.support.drawing import CPU
 from tests.support.judge import describe
 from tests.support.running import ROOT, environment, pictures, serving
 
@@ -33,6 +34,7 @@ def test_a_wheel_built_from_a_git_url_serves_outside_the_checkout(tmp_path):
     env = environment(PYTHONPATH=str(target))
     where = run(sys.executable, "-c", "from pipelines.catalog import demo; print(demo.FOLDER)")
     assert where.startswith(str(target))
+    assert bool([*target.glob("devices/native/_avx2*")]) == CPU.native
     with serving(env=env, program=[target / "bin/latentd"]) as server:
         [picture] = pictures(server.post("/txt2img", prompt="a red circle", seed=1))
     assert picture.size == (512, 512) and describe(picture) == ("red", "circle", "white")

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 Pixels = NDArray[np.uint8]  # [height, width] or [height, width, channels]
 Format = Literal["png", "jpeg", "webp", "mp4"]
+Preset = Literal["exact", "fast"]
 Rng = Literal["cuda", "cpu"]
 
 LANCZOS, NEAREST = "lanczos", "nearest"
@@ -116,6 +117,7 @@ class Drawing:
     seed: int
     clip_skip: int = 1
     rng: Rng = "cuda"
+    preset: Preset = "exact"
     vae_tiling: bool = False
     hires: Hires | None = None
     image: Pixels | None = None

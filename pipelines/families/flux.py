@@ -19,6 +19,8 @@ class Flux(Denoiser):
     LIBRARY_CLASS = "FluxTransformer2DModel"
     STACKS = ("transformer_blocks", "single_transformer_blocks")
     EXACT_INPUTS = ("timestep", "guidance")
+    RECORDABLE = True
+    REGIONS = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
 
     def __init__(self, network: Any) -> None:
         super().__init__(network)

@@ -20,6 +20,8 @@ __all__ = ["DENOISER", "condition", "size_inputs"]
 
 class Sd3(Denoiser):
     LIBRARY_CLASS = "SD3Transformer2DModel"
+    RECORDABLE = True
+    REGIONS = ("JointTransformerBlock",)
 
     @classmethod
     def build(cls, config: Config) -> Any:

@@ -19,6 +19,7 @@ class Denoiser(nn.Module):
     EXACT_INPUTS: ClassVar[tuple[str, ...]] = ("timestep", "sizes")
     UNBATCHED: ClassVar[tuple[str, ...]] = ()  # layers that see a pass's rows run together
     RECORDABLE: ClassVar[bool] = False  # a pass never touches the host, so a graph can hold it
+    REGIONS: ClassVar[tuple[str, ...]] = ()  # the classes of its blocks that are compiled
 
     @classmethod
     def build(cls, config: Config) -> Any:
@@ -42,11 +43,15 @@ class Denoiser(nn.Module):
         stacks = (getattr(self.network, name) for name in self.STACKS)
         return [b for s in stacks for b in (s if isinstance(s, nn.ModuleList) else [s]) if b]
 
+    def regions(self) -> list[nn.Module]:
+        return [each for each in self.modules() if type(each).__name__ in self.REGIONS]
+
 
 class UNet(Denoiser):
     LIBRARY_CLASS = "UNet2DConditionModel"
     STACKS = ("down_blocks", "mid_block", "up_blocks")
     RECORDABLE = True
+    REGIONS = ("ResnetBlock2D", "BasicTransformerBlock")
 
     def forward(
         self,

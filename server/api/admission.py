@@ -122,6 +122,7 @@ def _drawing(request: Txt2Img, offer: Offer, source: Image.Image | None) -> Draw
         seed=secrets.randbits(32) if request.seed == -1 else request.seed,
         clip_skip=at_most("clip_skip", clip_skip, model.max_clip_skip),
         rng=request.rng,
+        preset=request.preset,
         vae_tiling=request.vae_tiling,
         hires=_hires(request.hires, size, steps, offer) if request.hires else None,
     )

@@ -72,6 +72,7 @@ def infotext(task: Drawing, model: Model) -> str:
         )
     pairs |= {
         "PhotoMaker": task.identity and task.identity.file.name,
+        "Preset": None if task.preset == "exact" else task.preset,
         "VAE Decoder": task.decoder and task.decoder.name,
         "VAE tiling": task.vae_tiling or None,
     }

@@ -79,6 +79,7 @@ _FIELDS: _Readers = {
     "Clip skip": lambda text: {"clip_skip": int(text)},
     "RNG": lambda text: {"rng": "cpu" if text.lower() == "cpu" else "cuda"},
     "Eta": lambda text: {"eta": _number(text)},
+    "Preset": lambda text: {"preset": "fast"} if text == "fast" else {},
     "VAE Decoder": lambda text: {"decoder": text},
     "VAE tiling": lambda text: {"vae_tiling": text == "True"},
     "Denoising strength": lambda text: {"strength": _number(text)},

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS, sampler_name, scheduler_name
-from pipelines.catalog.tasks import Rng
+from pipelines.catalog.tasks import Preset, Rng
 
 MAX_PROMPT_CHARACTERS = 50_000
 
@@ -139,6 +139,7 @@ class Txt2Img(PictureRequest):
     count: int = Field(1, ge=1)
     clip_skip: int | None = Field(None, ge=1, description="The CLIP layer, counted from the end.")
     rng: Rng = Field("cuda", description="Whose noise to reproduce. Both work on any device.")
+    preset: Preset = Field("exact", description="fast takes half the time, for a near picture.")
     vae_tiling: bool = False
     hires: Annotated[HiresOptions | None, BeforeValidator(_switch)] = None
     loras: list[LoraOptions] = Field([], description="Or as <lora:name:0.8> in the prompt.")

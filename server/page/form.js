@@ -93,6 +93,7 @@ export function writeRequest(fields) {
     ...fields,
     model: model.name,
     rng: fields.rng === "cpu" ? "cpu" : null,
+    preset: fields.preset === "fast" ? "fast" : null,
     count: null,
   });
   setMode("strength" in fields ? "img2img" : "txt2img");

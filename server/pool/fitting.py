@@ -47,6 +47,16 @@ class Fit:
     spare: dict[Device, int]
     working: dict[Device, int]  # for activations, the spare bytes included
 
+    def keeping_nothing(self) -> "Fit":
+        """Room that is left over stays unused."""
+        denoiser = self.seats["diffusion"]
+        freed = dict(zip(denoiser.devices, denoiser.kept, strict=True))
+        return Fit(
+            self.seats | {"diffusion": replace(denoiser, kept=(0,) * len(denoiser.kept))},
+            dict.fromkeys(self.spare, 0),
+            {device: size + freed.get(device, 0) for device, size in self.working.items()},
+        )
+
 
 def _in_fp32(wish: Wish, precision: PrecisionName) -> bool:
     if wish.switches.dtype != "auto":

@@ -27,6 +27,9 @@ class Assignment:
     logs: Logs
     hang_seconds: float
     ray_address: str | None
+    max_batch: int
+    low_memory: bool
+    warmup_sizes: tuple[tuple[int, int], ...] | None  # None is the model's default size
 
 
 @dataclass(frozen=True)

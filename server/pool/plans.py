@@ -109,7 +109,11 @@ class _Planner:
         wishes = {}
         for name, needs in self.needs.items():
             chosen = Switches(**{k: table.get(name, "auto") for k, table in switches.items()})
-            wishes[name] = Wish(needs, devices.get(name, own), homes.get(name), chosen)
+            where = devices.get(name, own)
+            if self.settings.tuned and all(device.native for device in where):
+                needs = replace(needs, compact=True)
+            home = homes.get(name, "disk" if self.settings.low_memory else None)
+            wishes[name] = Wish(needs, where, home, chosen)
         split, used = wishes["diffusion"].devices, {d for w in wishes.values() for d in w.devices}
         if len(split) > 1 and (apart := [d.name for d in split if needs_own_process(d, used)]):
             raise StartupError(
@@ -158,6 +162,8 @@ class _Planner:
             except DoesNotFitError as error:
                 plans.append(WorkerPlan(*basics, problem=str(error), node=self.node))
             else:
+                if self.settings.low_memory:
+                    fitted = fitted.keeping_nothing()
                 spare = {device.name: size for device, size in fitted.spare.items()}
                 working = {device.name: size for device, size in fitted.working.items()}
                 plans.append(

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 from pipelines.catalog.parts import Prediction
@@ -117,7 +118,8 @@ class Worker:
         try:
             self.child = child = Child(
                 children.work,
-                self.assignment,
+                # Requests are waiting for a swap, and must not wait for a compiler too.
+                replace(self.assignment, warmup_sizes=()) if self.swapping else self.assignment,
                 node=self.assignment.plan.node,
                 ray_address=self.assignment.ray_address,
             )

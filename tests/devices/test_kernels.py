@@ -5,12 +5,17 @@ import pytest
 import torch
 from torch import nn
 
-from devices import winograd
+from devices import backends, winograd
 from devices.device import OutOfMemoryError
 from devices.layers import Allowance, Conv, Kernels
 from devices.placing import Site, place
 from devices.runtime import Runtime
 from tests.support.drawing import CPU
+
+
+@pytest.fixture(autouse=True)
+def without_the_c_kernels(monkeypatch):
+    monkeypatch.setattr(backends, "library", lambda: "not installed")
 
 
 class Net(nn.Module):

@@ -65,6 +65,7 @@ def random_task(rng, model, files):
         width=rng.choice([64, 64, 64, 64 + family.size_multiple]),
         height=48,
         steps=rng.randint(1, 6),
+        preset=rng.choice(["exact", "fast"]),
         cfg_scale=rng.choice([1, 2.5, 7]),
         scheduler=rng.choice([name for name in SCHEDULERS if family.ays or name != "ays"]),
         eta=None if SAMPLERS[sampler].eta is None else rng.choice([0, 0.5, 1]),

@@ -1,0 +1,1 @@
+"""Our own kernels for x86 processors, in C. They read weights as their files have them."""

@@ -1,0 +1,7 @@
+#include "vectors.h"
+#include "panels.h"
+#include "linear.h"
+#include "winograd.h"
+#include "attention.h"
+#include "norms.h"
+#include "gating.h"

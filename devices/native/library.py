@@ -1,0 +1,24 @@
+"""Finds the build of the kernels that suits this processor."""
+
+import ctypes
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+
+_BUILDS = {"AVX512": ("avx512", "avx2"), "AVX2": ("avx2",)}
+
+
+@cache
+def library() -> ctypes.CDLL | str:
+    """Or why there is none."""
+    builds = _BUILDS.get(torch.backends.cpu.get_cpu_capability())
+    if not builds:
+        return "they need an x86 processor with AVX2"
+    for build in builds:
+        if (spec := find_spec(f"{__package__}._{build}")) and spec.origin:
+            try:
+                return ctypes.CDLL(spec.origin)
+            except OSError as error:
+                return str(error)
+    return "latentd was installed without a C compiler that has OpenMP"

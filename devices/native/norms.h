@@ -1,0 +1,55 @@
+// Group normalisation of a channels-last tensor, in two passes.
+
+enum { RUN = 64 };  // pixels that are summed in fp32, about the first of them
+
+// `totals` is [2][channels]: the sums, and the sums of squares.
+static void add_run(const float *x, long pixels, long channels, float *own, double *totals) {
+    memset(own, 0, 2 * channels * sizeof(float));
+    for (long p = 1; p < pixels; p++) for (long c = 0; c < channels; c += LANES) {
+        Vector away = AT(x + p * channels + c) - AT(x + c);
+        AT(own + c) += away;
+        AT(own + channels + c) += away * away;
+    }
+    for (long c = 0; c < channels; c++) {
+        double first = x[c];
+        totals[c] += own[c] + pixels * first;
+        totals[channels + c] += own[channels + c] + (2 * own[c] + pixels * first) * first;
+    }
+}
+
+// x and out are [images][pixels][channels]. 16 divides `channels`.
+int group_norm(long threads, const float *x, const float *weight, const float *bias, float *out,
+               long images, long pixels, long channels, long groups, double eps) {
+    long members = channels / groups, runs = PARTS(pixels, RUN);
+    float *memory = allocate(6 * threads * channels + 2 * channels);
+    if (!memory) return OUT_OF_MEMORY;
+    double *totals = (double *)memory;
+    float *partial = memory + 4 * threads * channels;
+    float *means = partial + 2 * threads * channels, *scales = means + channels;
+    for (long image = 0; image < images; image++, x += pixels * channels, out += pixels * channels) {
+        memset(totals, 0, 2 * threads * channels * sizeof(double));
+#pragma omp parallel for num_threads(threads) if (runs > 1)
+        for (long run = 0; run < runs; run++) {
+            long own = 2 * channels * omp_get_thread_num();
+            add_run(x + run * RUN * channels, LEAST(RUN, pixels - run * RUN), channels, partial + own,
+                    totals + own);
+        }
+        for (long first = 0; first < channels; first += members) {
+            double mean = 0, square = 0;
+            for (long t = 0; t < threads; t++) for (long c = first; c < first + members; c++) {
+                mean += totals[2 * t * channels + c] / (pixels * members);
+                square += totals[(2 * t + 1) * channels + c] / (pixels * members);
+            }
+            for (long c = first; c < first + members; c++) {
+                means[c] = mean;
+                scales[c] = weight[c] / sqrt(MOST(0, square - mean * mean) + eps);
+            }
+        }
+#pragma omp parallel for num_threads(threads) if (runs > 1)
+        for (long p = 0; p < pixels; p++) for (long c = 0; c < channels; c += LANES)
+            AT(out + p * channels + c) =
+                (AT(x + p * channels + c) - AT(means + c)) * AT(scales + c) + AT(bias + c);
+    }
+    free(memory);
+    return DONE;
+}
