@@ -23,6 +23,8 @@ lint: $(VENV)/.installed
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.installed
+	$(BIN)/pip install -q -c constraints.txt matplotlib
+	$(BIN)/pip install -q --no-deps openvino  # which leaves out its telemetry
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 $(VENV)/.installed: pyproject.toml constraints.txt $(wildcard devices/native/*.[ch])

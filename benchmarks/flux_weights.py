@@ -1,13 +1,15 @@
-"""Full-size FLUX.1 schnell and T5-XXL with random Q4_0 weights, and their CLIP and VAE."""
+"""Full-size FLUX.1 with random weights of any of three kinds, and its encoders and VAE."""
 
 import math
 import re
+import string
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import gguf
 import numpy as np
+import transformers
 from diffusers import AutoencoderKL
 from numpy.typing import NDArray
 from safetensors.torch import save_file
@@ -23,33 +25,47 @@ from pipelines.weights.loading import build_empty
 _CLIP, _T5 = FAMILIES["flux_schnell"].encoders
 _T5_XXL = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
 _VAE = weights.vae(
-    [128, 256, 512, 512], 2, latent_channels=16, use_quant_conv=False, use_post_quant_conv=False
+    [128, 256, 512, 512],
+    2,
+    shift_factor=0.1159,
+    latent_channels=16,
+    use_quant_conv=False,
+    use_post_quant_conv=False,
 )
-_UNQUANTISED = re.compile(r"(img|txt|time|vector)_in\.|final_layer\.|attn_rel_b")
-_Q4_0 = gguf.GGMLQuantizationType.Q4_0
+_UNQUANTISED = re.compile(r"(img|txt|time|vector|guidance)_in\.|final_layer\.|attn_rel_b")
+_BLOCKS = {"Q4_0": (18, 4.6), "Q8_0": (34, 74)}  # bytes, and the spread of random levels
 
 
-def _values(name: str, shape: tuple[int, ...], rng: np.random.Generator) -> NDArray[np.generic]:
+def _values(
+    name: str, shape: tuple[int, ...], kind: str, rng: np.random.Generator
+) -> NDArray[np.generic]:
     if len(shape) == 1:
         noise = rng.standard_normal(shape, np.float32)
         return 0.02 * noise if name.endswith("bias") else 1 + 0.05 * noise
     # T5 does not scale its attention, and FLUX's gates add up over 57 blocks.
     gain = 1 / 8 if "attn_q" in name else 1 / 2 if ".lin." in name else 1
     spread = gain / math.sqrt(shape[1])
-    if _UNQUANTISED.search(name):
+    if kind == "F16" or _UNQUANTISED.search(name):
         return (spread * rng.standard_normal(shape, np.float32)).astype(np.float16)
-    blocks = rng.integers(0, 256, (shape[0], shape[1] // 32, 18), np.uint8)
+    size, levels = _BLOCKS[kind]
+    blocks = rng.integers(0, 256, (shape[0], shape[1] // 32, size), np.uint8)
     signs = blocks[..., :1] % 2 * np.float16(2) - 1  # they cancel the levels' mean of -0.5
-    blocks[..., :2] = (signs * np.float16(spread / 4.6)).view(np.uint8)
+    blocks[..., :2] = (signs * np.float16(spread / levels)).view(np.uint8)
     return blocks.reshape(shape[0], -1)
 
 
-def _write_gguf(build: Callable[[], nn.Module], naming: Naming, kind: str, path: Path) -> None:
+def _write_gguf(
+    build: Callable[[], nn.Module], naming: Naming, architecture: str, kind: str, path: Path
+) -> None:
     named = weights.renamed(build_empty(build), {}, naming)
-    writer, rng = gguf.GGUFWriter(path, kind), np.random.default_rng(0)
+    writer, rng = gguf.GGUFWriter(path, architecture), np.random.default_rng(0)
     for name, tensor in named.items():
-        values = _values(name, tuple(tensor.shape), rng)
-        writer.add_tensor(name, values, raw_dtype=_Q4_0 if values.dtype == np.uint8 else None)
+        values = _values(name, tuple(tensor.shape), kind, rng)
+        writer.add_tensor(
+            name,
+            values,
+            raw_dtype=gguf.GGMLQuantizationType[kind] if values.dtype == np.uint8 else None,
+        )
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -64,21 +80,40 @@ def _write_dense(
     save_file({prefix + name: tensor for name, tensor in tensors.items()}, path)
 
 
-def files(folder: Path) -> dict[str, Path]:
-    """By the flag that takes each, in both programs."""
-    t5 = partial(build_encoder, _T5, _T5_XXL | {"feed_forward_proj": "gated-gelu"})
-    clip = partial(build_encoder, _CLIP, weights.clip(768, 12, "quick_gelu"))
-    vae = partial(AutoencoderKL.from_config, _VAE)
+def builders(*, dev: bool) -> dict[str, Callable[[], nn.Module]]:
+    """By the networks' names in a diffusers folder."""
+    return {
+        "transformer": partial(Flux.build, {"guidance_embeds": dev}),
+        "text_encoder_2": partial(
+            build_encoder, _T5, _T5_XXL | {"feed_forward_proj": "gated-gelu"}
+        ),
+        "text_encoder": partial(build_encoder, _CLIP, weights.clip(768, 12, "quick_gelu")),
+        "vae": partial(AutoencoderKL.from_config, _VAE),
+    }
+
+
+def write_tokenizer(folder: Path) -> Path:
+    """One of T5's kind that spells words out. Every prompt is padded to one length anyway."""
+    pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", *string.printable[:94])]
+    tokenizer = transformers.T5Tokenizer(vocab=pieces, extra_ids=0)
+    tokenizer.backend_tokenizer.save(str(path := folder / "letters.json"))
+    return path
+
+
+def files(folder: Path, kind: str) -> dict[str, Path]:
+    """By the flag that takes each. F16 is dev; the others are schnell, with T5 in Q4_0."""
+    flux, t5, clip, vae = builders(dev=kind == "F16").values()
+    t5_kind = "F16" if kind == "F16" else "Q4_0"
     writers = {
-        "diffusion-model": partial(_write_gguf, partial(Flux.build, {}), "flux", "flux"),
-        "t5xxl": partial(_write_gguf, t5, "llama_cpp_t5", "t5encoder"),
+        "diffusion-model": partial(_write_gguf, flux, "flux", "flux", kind),
+        "t5xxl": partial(_write_gguf, t5, "llama_cpp_t5", "t5encoder", t5_kind),
         "clip_l": partial(_write_dense, clip, {}, "clip"),
         "vae": partial(_write_dense, vae, _VAE, "ldm_vae"),
     }
     folder.mkdir(parents=True, exist_ok=True)
     paths = {}
     for flag, write in writers.items():
-        suffix = "gguf" if write.func is _write_gguf else "safetensors"
+        suffix = f"{write.args[-1]}.gguf" if write.func is _write_gguf else "safetensors"
         paths[flag] = path = folder / f"random-flux-{flag}.{suffix}"
         if not path.exists():
             write(path.with_suffix(".partial"))

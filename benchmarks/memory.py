@@ -13,13 +13,20 @@ def children() -> set[psutil.Process]:
 
 @contextmanager
 def watching(others: set[psutil.Process], samples: list[int]) -> Iterator[None]:
-    """Samples the resident memory, mapped files included, of every child process but `others`."""
+    """Samples the proportional set size, mapped files included, of every child but `others`.
+
+    Reading it stalls a large process, so that is done only when the resident size is at a new peak.
+    """
     done = threading.Event()
 
     def watch() -> None:
-        while not done.wait(0.25):
+        peak, processes, turn = 0, set[psutil.Process](), 0
+        while not done.wait(0.05):
+            processes, turn = processes if turn % 10 else children() - others, turn + 1
             with suppress(psutil.NoSuchProcess):
-                samples.append(sum(child.memory_info().rss for child in children() - others))
+                if (resident := sum(each.memory_info().rss for each in processes)) > 1.002 * peak:
+                    peak = resident
+                    samples.append(sum(each.memory_full_info().pss for each in processes))
 
     threading.Thread(target=watch).start()
     try:

@@ -1,5 +1,10 @@
-"""The programs that are compared. Each draws in processes of its own, with the same threads."""
+"""The programs that are compared. Each draws in processes of its own, with the same threads.
 
+Free of torch, whose pages the benchmark would otherwise share with them.
+"""
+
+import base64
+import importlib
 import io
 import json
 import multiprocessing
@@ -13,15 +18,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import diffusers
-import torch
 from PIL import Image
-
-from benchmarks import reference, weights
 
 SD_CPP_BEST_FLAGS = ("--fa", "--vae-conv-direct", "--diffusion-conv-direct")
 
@@ -41,9 +41,16 @@ class Order:
     eta: float | None = None
     seed: int = 1
     rng: str = "cpu"
+    preset: str = "exact"
 
 
-Draw = Callable[[Order], tuple[Image.Image, float]]  # the picture, and its seconds without loading
+class Drawn(NamedTuple):
+    picture: Image.Image
+    seconds: float  # without loading
+    step_seconds: float
+
+
+Draw = Callable[[Order], Drawn]
 
 
 @contextmanager
@@ -66,54 +73,39 @@ def latentd(threads: int, *flags: str) -> Iterator[Draw]:
     with latentd_url(threads, *flags) as url:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-        def draw(order: Order) -> tuple[Image.Image, float]:
+        def draw(order: Order) -> Drawn:
             body, started = json.dumps(asdict(order)).encode(), time.perf_counter()
-            request = urllib.request.Request(f"{url}/txt2img", body, {"Accept": "image/png"})
-            with opener.open(request) as reply:
-                data = reply.read()
-            return Image.open(io.BytesIO(data)), time.perf_counter() - started
+            with opener.open(f"{url}/txt2img", body) as response:
+                reply = json.load(response)
+            seconds, data = time.perf_counter() - started, reply["images"][0]["data"]
+            picture = Image.open(io.BytesIO(base64.b64decode(data)))
+            return Drawn(picture, seconds, reply["timings"]["diffusion"] / order.steps)
 
         yield draw
 
 
-@cache
-def _eager_pipeline(family: str, device: str) -> Any:
-    built = weights.build(
-        weights.FULL_SIZE[family], torch.float32 if device == "cpu" else torch.float16
-    )
-    scheduler = diffusers.EulerDiscreteScheduler(
-        **reference.BETAS, use_karras_sigmas=True, steps_offset=1
-    )
-    return reference.pipeline(family, built, scheduler).to(device)
-
-
-def _draw_eagerly(family: str, device: str, order: Order) -> tuple[Image.Image, float]:
-    if (order.sampler, order.scheduler, order.rng) != ("euler", "karras", "cpu"):
-        raise ValueError("the diffusers peer draws with Euler, Karras and CPU noise only")
-    pipeline, started = _eager_pipeline(family, device), time.perf_counter()
-    generator = torch.Generator().manual_seed(order.seed)
-    noise = torch.randn(1, 4, order.height // 8, order.width // 8, generator=generator)
-    [picture] = pipeline(
-        order.prompt,
-        negative_prompt=order.negative_prompt,
-        width=order.width,
-        height=order.height,
-        num_inference_steps=order.steps,
-        guidance_scale=order.cfg_scale,
-        latents=noise.to(pipeline.unet.dtype),
-    ).images
-    return picture, time.perf_counter() - started
+def _call(name: str, *arguments: Any) -> Any:
+    module, _, function = name.rpartition(".")
+    return getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)
 
 
 @contextmanager
-def diffusers_eager(family: str, threads: int, device: str) -> Iterator[Draw]:
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, torch.set_num_threads, (threads,)) as process:
-        yield lambda order: process.submit(_draw_eagerly, family, device, order).result()
+def apart() -> Iterator[Callable[..., Any]]:
+    """Calls this package's functions, as `module.function`, in one other process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield lambda name, *arguments: process.submit(_call, name, *arguments).result()
+
+
+@contextmanager
+def library(name: str, threads: int, *arguments: Any) -> Iterator[Draw]:
+    """One of the pipelines in `libraries.py`."""
+    with apart() as call:
+        call("libraries.load", name, threads, *arguments)
+        yield lambda order: call("libraries.draw", order)
 
 
 def sd_cpp(program: Path, threads: int, *flags: str) -> Draw:
-    def draw(order: Order) -> tuple[Image.Image, float]:
+    def draw(order: Order) -> Drawn:
         options = {
             "threads": threads,
             "prompt": order.prompt,
@@ -134,6 +126,8 @@ def sd_cpp(program: Path, threads: int, *flags: str) -> Draw:
             command = [str(program), *given, *flags, "--output", str(output)]
             log = subprocess.run(command, capture_output=True, errors="replace", check=True).stdout
             [seconds] = re.findall(r"generate_image completed in ([0-9.]+)s", log)
-            return Image.open(io.BytesIO(output.read_bytes())), float(seconds)
+            [sampling] = re.findall(r"sampling completed, taking ([0-9.]+)s", log)
+            picture = Image.open(io.BytesIO(output.read_bytes()))
+            return Drawn(picture, float(seconds), float(sampling) / order.steps)
 
     return draw

@@ -28,7 +28,7 @@ def main() -> None:
             if device == "cpu" or not args.cold:
                 draw(replace(order, steps=1))  # it compiles the kernels
             with watching(set(), memory):
-                picture, seconds = draw(order)
+                picture, seconds, _ = draw(order)
         first = first or (picture, seconds)
         ratio, match = seconds / first[1], psnr(picture, first[0])
         cells = f"{seconds:.1f} | {ratio:.1f} | {max(memory) / 1e9:.1f} | {match:.1f}"

@@ -70,6 +70,10 @@ class Layer(nn.Module, ABC):
         self.kernels, self.shape = kernels, tuple(source.weight.shape)
         self.bias = None if source.bias is None else kernels.upload(source.bias.data)
 
+    def _resident(self, weight: Tensor) -> Weight:
+        storage = replace(self.kernels.storage, home="device", upload=lambda placed: placed)
+        return Weight(weight.contiguous(), storage)
+
     @abstractmethod
     def dense_weight(self) -> Tensor: ...
 
@@ -92,7 +96,11 @@ class Linear(Layer):
         super().__init__(source, kernels)
         self.in_features, self.out_features = source.in_features, source.out_features
         stored = _stored(source)
-        if isinstance(stored, Tensor) and kernels.storage.converts_once(stored):
+        if (
+            not kernels.native
+            and isinstance(stored, Tensor)
+            and kernels.storage.converts_once(stored)
+        ):
             self.weight = kernels.convert(stored)
         else:
             self.kept = Weight(stored, kernels.storage)
@@ -113,7 +121,7 @@ class Linear(Layer):
         output.view(-1, len(up)).addmm_(narrow.reshape(-1, up.shape[1]), up.T)
 
     def with_weight(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        return partial(functional.linear, weight=weight, bias=bias)
+        return partial(self._resident(weight).linear, bias=bias)
 
 
 class Vocabulary(nn.Module):
@@ -211,7 +219,7 @@ class Conv(Layer):
         vars(twin).pop("forward", None)
         twin.bias, twin.kept, twin.transformed = bias, None, None
         if self.native:
-            twin.kept = Weight(weight.contiguous(), replace(self.kernels.storage, home="device"))
+            twin.kept = self._resident(weight)
         else:
             twin.stored = twin.direct = weight.contiguous(memory_format=self.layout)
         twin.allowance = self.allowance and Allowance(0)  # the copy would never give its share back

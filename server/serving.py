@@ -58,9 +58,10 @@ class _Http(uvicorn.Server):
 
 async def _come_up(service: Service, port: int) -> None:
     greeting = _greeting((await service.start()).settings, port)
-    log.info(greeting.partition(" (")[0]) if service.settings.logs.as_json else print(
-        greeting, flush=True
-    )
+    if service.settings.logs.as_json:
+        log.info(greeting.partition(" (")[0])
+    else:
+        print(greeting, flush=True)
     await service.keeper.sweep_for_ever(partial(readmit, service))
 
 

@@ -1,6 +1,7 @@
 #include "vectors.h"
 #include "panels.h"
 #include "linear.h"
+#include "strassen.h"
 #include "winograd.h"
 #include "attention.h"
 #include "norms.h"

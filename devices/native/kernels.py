@@ -49,7 +49,10 @@ def linear(x: Tensor, weight: Values, bias: Tensor | None) -> Tensor | None:
         return None
     out = x.new_empty(*x.shape[:-1], outputs)
     rows = x.numel() // inputs
-    _call("linear", x.contiguous(), bytes_of(weight), kind, bias, out, rows, inputs, outputs)
+    tokens = rows // len(x) if x.ndim > 2 else rows  # of one picture
+    large = tokens >= 256 and min(inputs, outputs) >= 256
+    name = "large_linear" if large and not (tokens % 2 or inputs % 32 or outputs % 64) else "linear"
+    _call(name, x.contiguous(), bytes_of(weight), kind, bias, out, rows, inputs, outputs)
     return out
 
 

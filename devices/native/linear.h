@@ -1,11 +1,11 @@
 // A linear layer. Its weight is widened a cache-sized block at a time, and never kept.
 
-enum { BLOCK_DEPTH = 384, BLOCK_COLUMNS = 160, BLOCK_ROWS = 1536 };
+enum { BLOCK_DEPTH = 320, BLOCK_COLUMNS = 320, BLOCK_ROWS = 1536 };
 
 static __attribute__((noinline)) void strip_by_panel(
     const float *x, long inputs, long depth, const float *panel, const float *start, long start_step,
     float *out, long out_step, const float *ahead, int rows) {
-    multiply((Product){x, inputs, depth, panel, start, start_step, out, out_step, ahead, 1}, rows);
+    multiply_strip((Product){x, inputs, depth, panel, start, start_step, out, out_step, ahead, 1}, rows);
 }
 
 static void linear_block(const float *x, long rows, Stored weight, long first, long columns,

@@ -82,11 +82,14 @@ typedef struct {
     long out_step;
     const float *ahead;  // what the next product will read, to be fetched meanwhile,
     long ahead_step;     // at this many values for each of the depth
+    float *also;         // if any, it gains the product too, with this sign
+    float also_sign;
 } Product;
 
 INLINE void multiply_rows(Product p, const int rows) {
     Vector sums[ROWS][2] = {0};
     UNROLL for (int r = 0; r < rows; r++) __builtin_prefetch(p.out + r * p.out_step, 1);
+    if (p.also) UNROLL for (int r = 0; r < rows; r++) __builtin_prefetch(p.also + r * p.out_step, 1);
     const char *upper = (const char *)p.left, *lower = (const char *)(p.left + 3 * p.row_step);
     const float *panel = p.panel, *end = panel + p.depth * PANEL;
     long step = 4 * p.row_step;
@@ -108,18 +111,24 @@ INLINE void multiply_rows(Product p, const int rows) {
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < 2; v++)
         AT(p.out + r * p.out_step + v * LANES) =
             sums[r][v] + AT(p.start + r * p.start_step + v * LANES);
+    if (p.also) UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < 2; v++)
+        AT(p.also + r * p.out_step + v * LANES) += p.also_sign * sums[r][v];
 }
 
 // Fewer than four rows leave the processor waiting for its own sums.
 INLINE int next_rows(long left) { return left == 7 || left == 8 ? 4 : LEAST(left, ROWS); }
 
-// The depth is a multiple of 4.
+// Of ROWS rows at most. The depth is a multiple of 4.
+INLINE void multiply_strip(Product p, int rows) {
+    switch (rows) {
+#define WITH(count) case count: multiply_rows(p, count); break;
+        WITH(6) WITH(5) WITH(4) WITH(3) WITH(2) WITH(1)
+    }
+}
+
 INLINE void multiply(Product p, long rows) {
     for (int taken; rows; rows -= taken) {
-        switch (taken = next_rows(rows)) {
-#define WITH(count) case count: multiply_rows(p, count); break;
-            WITH(6) WITH(5) WITH(4) WITH(3) WITH(2) WITH(1)
-        }
+        multiply_strip(p, taken = next_rows(rows));
         p.left += taken * p.row_step;
         p.start += taken * p.start_step;
         p.out += taken * p.out_step;

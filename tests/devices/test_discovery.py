@@ -72,7 +72,8 @@ def test_a_vendors_cards_are_found_largest_first_and_compute_in_half(
     runtime = Runtime(found[0], memory_share=0.25)
     assert runtime.policy.describe() == {"usual": "float16", "wide_range": "float32"}
     assert shares == [(0.25, 1)]
-    assert runtime.uses("cuda_graphs") == runtime.uses("channels_last") == (backend == "cuda")
+    assert runtime.uses("channels_last") == (backend == "cuda")
+    assert runtime.uses("cuda_graphs") == runtime.uses("compile") == (backend in ("cuda", "rocm"))
 
 
 def test_a_containers_limits_count(tmp_path):

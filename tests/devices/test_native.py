@@ -66,6 +66,15 @@ def test_linear(rng):
         assert_close(kernels.linear(x, weight, bias), expected)
 
 
+def test_large_linear_keeps_each_pictures_rows_to_itself(rng):
+    tokens, inputs = rng.choice([256, 270, 800]), rng.choice([256, 288, 672])
+    weight = stored(rng.choice(KINDS), outputs := rng.choice([256, 320, 704]), inputs)
+    x, bias = torch.randn(3, tokens, inputs), rng.choice([None, torch.randn(outputs)])
+    x[1] = torch.nan
+    expected = functional.linear(x[::2], dense(weight).float(), bias)
+    assert_close(kernels.linear(x, weight, bias)[::2], expected, 4e-6)
+
+
 def test_convolutions(rng):
     for kind in KINDS:
         inputs, outputs = rng.choice([16, 48, 80, 144]), rng.choice([2, 6, 16, 42])

@@ -5,7 +5,6 @@ import json
 import re
 import subprocess
 
-import numpy as np
 import pytest
 from PIL import Image
 
@@ -151,9 +150,11 @@ def test_the_recipe_in_the_docs_resumes(front, tmp_path):
 def test_a_pictures_parameters_draw_it_again(front, file_format):
     fields = QUICK | {"prompt": 'a "red", é\ncircle <lora:hollow:0.5>', "negative_prompt": "a: b"}
     fields |= {"sampler": "dpm++sde", "eta": 0.5, "rng": "cpu", "format": file_format}
+    fields |= {"preset": "fast", "steps": 6}
     fields |= {"hires": {"scale": 1.5, "steps": 2, "strength": 0.4, "upscaler": "nearest"}}
     first = front.post("/txt2img", **fields)
     request = front.post("/parameters", image=first.json()["images"][0]["data"]).json()["request"]
     again = front.post("/txt2img", **request, format=file_format)
-    assert np.array_equal(*(pictures(each)[0] for each in (first, again)))
+    assert request["preset"] == "fast"
+    assert psnr(*(pictures(each)[0] for each in (first, again))) > 55  # the LoRA is merged by now
     assert front.post("/parameters", image=encoded(photo())).json() == {"text": "", "request": {}}

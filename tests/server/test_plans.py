@@ -10,8 +10,9 @@ from diffusers import AutoencoderKL
 
 from benchmarks import weights
 from devices.device import Device, Inventory
+from pipelines.catalog import demo
 from pipelines.catalog.families import FAMILIES
-from pipelines.catalog.identify import Source, assemble
+from pipelines.catalog.identify import Source, assemble, identify
 from pipelines.catalog.sizes import model_needs
 from pipelines.catalog.stored import Header, Stored
 from pipelines.families import code_of
@@ -208,3 +209,15 @@ def test_any_plan_keeps_within_memory_and_its_settings_give_it_again(seed, tmp_p
 def test_wrong_settings_are_named(flags, message):
     with pytest.raises(StartupError, match=message):
         plan(flux("Q4_0"), machine(cuda0=24), **flags)
+
+
+def test_low_memory_keeps_no_weight_anywhere_and_the_c_kernels_need_no_wider_copy():
+    [worker] = plan(flux("Q4_0"), machine(cuda0=24), low_memory=True)
+    assert {(seat.home, seat.kept) for seat in worker.seats.values()} == {("disk", (0,))}
+    assert set(worker.spare.values()) == {0} and worker.working["cuda:0"] > 20e9
+    model, cpu = identify(demo.FOLDER), machine().find("cpu")
+    left = [
+        plan(model, Inventory([replace(cpu, native=native)]), tuned=tuned)[0].working["cpu"]
+        for native, tuned in ((True, True), (True, False), (False, True))
+    ]
+    assert left[0] - 8e6 > left[1] == left[2]

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import wraps
 from types import SimpleNamespace
 
@@ -22,8 +22,8 @@ class Puppet:
     greeting, failure = messages.Ready("epsilon"), None
 
     def __init__(self, target, assignment, **where):
-        self.reports, self.tasks, self.model = asyncio.Queue(), [], assignment.name
-        self.receive = self.reports.get
+        self.reports, self.tasks, self.model = asyncio.Queue(), [], assignment.model
+        self.receive, self.sizes = self.reports.get, assignment.warmup_sizes
         self.reports.put_nowait(self.greeting)
 
     def send(self, order):
@@ -52,7 +52,10 @@ def on_a_pool(test):
 
 def recipe(name):
     plan = SimpleNamespace(problem=None, node="")
-    return Recipe([SimpleNamespace(name=name, plan=plan, ray_address=None, hang_seconds=9)])
+    unused = dict.fromkeys(field.name for field in fields(messages.Assignment))
+    return Recipe(
+        [messages.Assignment(**unused | {"model": name, "plan": plan, "hang_seconds": 9})]
+    )
 
 
 FIRST, SECOND = recipe("first"), recipe("second")
@@ -232,3 +235,11 @@ async def test_callers_take_turns_and_a_full_queue_still_takes_a_newcomer(monkey
         job.outcome.cancel()
         await asyncio.sleep(0)
     assert [job.worker for job in modest] == [0, 0, None, None]
+
+
+@on_a_pool
+async def test_a_worker_compiles_at_its_start_but_not_while_requests_wait_for_a_swap(monkeypatch):
+    pool = await started()
+    assert pool.workers[0].child.sizes is None
+    await asyncio.gather(*submit(pool, ["a"], SECOND))
+    assert pool.workers[0].child.sizes == ()

@@ -102,3 +102,13 @@ def test_wrong_placements_are_refused(plan):
 def test_every_setting_is_documented():
     manual = (ROOT / "docs/settings.md").read_text()
     assert [name for name in Settings.model_fields if f"`{name}`" not in manual] == []
+
+
+def test_warmup_sizes():
+    def sizes(given):
+        return load_settings({"warmup_sizes": given}).sizes_to_warm
+
+    assert sizes("512X768, 1024") == ((512, 768), (1024, 1024))
+    assert (sizes("none"), sizes([])) == ((), None)
+    with pytest.raises(StartupError, match="warmup_sizes: '768x' is not a size"):
+        sizes("512,768x")
