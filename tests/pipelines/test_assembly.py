@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from benchmarks.reference import psnr
 from pipelines.catalog.errors import ModelError
 from pipelines.catalog.identify import identify
 from tests.support import tiny, tiny_dits
@@ -73,7 +74,8 @@ def test_parts_come_out_of_another_familys_folder(dits, tmp_path):
     for name in ("vae", "text_encoder_2"):  # all that is fetched of a repository for them
         shutil.copytree(dits.folder("flux") / name, tmp_path / name)
     model = dits.model("chroma", vae=tmp_path, t5xxl=tmp_path)
-    assert np.array_equal(draw(load(model), QUICK), draw(dits.pipeline("chroma"), QUICK))
+    # Not bit for bit, as the files round T5's smallest weights to fp16 and the folder does not.
+    assert psnr(draw(load(model), QUICK), draw(dits.pipeline("chroma"), QUICK)) > 70
 
 
 def test_swapped_clips_and_an_editing_model_are_refused(dits, tmp_path):

@@ -147,7 +147,7 @@ async def test_mixed_jobs_are_grouped_and_each_gets_its_own_model(monkeypatch):
     pool, models = await started(model_turn=60), [SECOND, FIRST] * 4
     outcomes = [submit(pool, ["fine"], model)[0] for model in models]
     for model, result in zip(models, await asyncio.gather(*outcomes), strict=True):
-        assert model.assignments[0].name in result.timings
+        assert model.assignments[0].model in result.timings
     assert len(result.picture) == 4 and pool.takes_jobs
 
 
