@@ -56,6 +56,8 @@ class RedisStore(Store):
     def delete(self, job: str) -> None:
         def attempt(pipe: Any) -> None:
             old = decoded(pipe.hget(_job(job), "record"))
+            if old and not old.finished:
+                return
             pipe.multi()
             pipe.delete(_job(job)).zrem(_DUE, job)
             if old:

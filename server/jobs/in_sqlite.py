@@ -69,6 +69,8 @@ class SqliteStore(Store):
 
     def delete(self, job: str) -> None:
         with self._writing() as database:
+            if (old := self.read(job)) and not old.finished:
+                return
             database.execute("DELETE FROM jobs WHERE id = ?", [job])
             database.execute("DELETE FROM files WHERE job = ?", [job])
 

@@ -1,6 +1,7 @@
 """Runs the jobs that this replica holds a lease on, and takes over those that nobody does.
 
-A job may run twice, but the store lets it end once.
+A job may run twice, but the store lets it end once. A lease belongs to a run, not to a replica:
+an idempotency key brings a deleted job's id back, perhaps while its old run is still here.
 """
 
 import asyncio
@@ -45,7 +46,7 @@ class Keeper:
     def __init__(self, store: Store, pool: Pool, settings: Settings, metrics: Metrics) -> None:
         self.store, self._pool, self._settings, self._metrics = store, pool, settings, metrics
         self.held: dict[str, tuple[Run, asyncio.Task[None]]] = {}  # the task ends with the record
-        self._name = secrets.token_hex(8)
+        self._leaving = False
         self._threads = ThreadPoolExecutor(4, "store")
 
     async def call(self, method: Callable[..., T], *arguments: Any) -> T:
@@ -57,8 +58,8 @@ class Keeper:
             log.warning("The job store failed: %s", error)
             raise StoreError from error
 
-    def _lease(self) -> Fields:
-        return {"owner": self._name, "due": time.time() + self._settings.lease_seconds}
+    def _lease(self, owner: str) -> Fields:
+        return {"owner": owner, "due": time.time() + self._settings.lease_seconds}
 
     def _ending(self, record: Record, fields: Fields, files: Files) -> Record:
         now, texts = time.time(), len(json.dumps(record.settings))
@@ -66,12 +67,12 @@ class Keeper:
         last = {"finished": now, "due": now + self._settings.job_ttl, "size": size}
         return record.model_copy(update=fields | last | {"position": None, "previews": {}})
 
-    async def _change_own(self, job: str, change: Callable[[Record], Record], files: Files) -> bool:
+    async def _change_own(
+        self, job: str, owner: str, change: Callable[[Record], Record], files: Files
+    ) -> bool:
         def if_own(record: Record | None) -> Record | None:
             return (
-                change(record)
-                if record and record.owner == self._name and not record.finished
-                else None
+                change(record) if record and record.owner == owner and not record.finished else None
             )
 
         return await self.call(self.store.update, job, if_own, files) is not None
@@ -95,7 +96,7 @@ class Keeper:
             settings=admitted.settings,
             size=size,
             created=run.created,
-            **self._lease() | snapshots.under_way(run),
+            **self._lease(run.id) | snapshots.under_way(run),
         )
         written = None
         try:
@@ -103,16 +104,24 @@ class Keeper:
                 self.store.update, new.id, lambda old: None if old else new, {"request": request}
             )
         finally:
-            if written:
+            if written and not self._leaving:
                 self._hold(new.id, run)
             else:
                 run.cancel()
+        if written and self._leaving:  # the others were handed over while this was written
+            await self._release({new.id: run.id})
         return written or await self.call(self.store.read, new.id) or new
 
     def _hold(self, job: str, run: Run) -> None:
+        def let_go(_: object) -> None:
+            if self.held.get(job) == (run, attending):
+                del self.held[job]
+            run.cancel()
+
+        if earlier := self.held.get(job):
+            earlier[1].cancel()
         self.held[job] = run, (attending := asyncio.create_task(self._attend(job, run)))
-        attending.add_done_callback(lambda _: self.held.pop(job, None))
-        attending.add_done_callback(lambda _: run.cancel())
+        attending.add_done_callback(let_go)
 
     async def _attend(self, job: str, run: Run) -> None:
         told, told_at = (run.started, 0.0), time.monotonic()
@@ -132,14 +141,16 @@ class Keeper:
         """Say whether the job goes on, and is still ours."""
         if run.finished:
             fields, files = snapshots.ended(run)
-            if await self._change_own(job, lambda old: self._ending(old, fields, files), files):
+            if await self._change_own(
+                job, run.id, lambda old: self._ending(old, fields, files), files
+            ):
                 log.info(
                     "Job %s %s", job, run.state, extra={"fields": {"job": job, "state": run.state}}
                 )
             return False
-        fields = snapshots.under_way(run) | self._lease()
+        fields = snapshots.under_way(run) | self._lease(run.id)
         files = snapshots.preview_files(run) if self.store.SHARED else {}
-        return await self._change_own(job, lambda old: old.model_copy(update=fields), files)
+        return await self._change_own(job, run.id, lambda old: old.model_copy(update=fields), files)
 
     async def cancel(self, job: str) -> None:
         """Its owner finds out when it next writes."""
@@ -156,13 +167,16 @@ class Keeper:
 
     async def hand_over(self) -> None:
         """Let another replica, or the next start, have the unfinished ones at once."""
-        free: Fields = {"owner": None, "due": 0.0, "state": "queued", "position": None}
-        jobs = list(self.held)
+        self._leaving = True
         for _, attending in self.held.values():
             attending.cancel()
+        await self._release({job: run.id for job, (run, _) in self.held.items()})
+
+    async def _release(self, owners: dict[str, str]) -> None:
+        free: Fields = {"owner": None, "due": 0.0, "state": "queued", "position": None}
         with suppress(StoreError):
-            for job in jobs:
-                await self._change_own(job, lambda old: old.model_copy(update=free), {})
+            for job, owner in owners.items():
+                await self._change_own(job, owner, lambda old: old.model_copy(update=free), {})
 
     async def sweep_for_ever(self, readmit: Readmit) -> None:
         while True:
@@ -181,8 +195,11 @@ class Keeper:
         )
 
     async def _settle(self, job: str, readmit: Readmit) -> None:
-        takes = self._has_room() and job not in self.held
-        if (record := await self.call(self.store.read, job)) is None or record.expired:
+        takes, owner = self._has_room() and job not in self.held, secrets.token_hex(12)
+        record = await self.call(self.store.read, job)
+        if record and record.due > time.time():  # another replica has seen to it
+            return
+        if record is None or record.expired:
             await self.call(self.store.delete, job)
             return
 
@@ -193,12 +210,14 @@ class Keeper:
                 return self._ending(old, {"expired": True, "settings": {}}, {}).model_copy(
                     update={"size": 0}
                 )
-            return old.model_copy(update=self._lease() | {"lapses": old.lapses + bool(old.owner)})
+            return old.model_copy(
+                update=self._lease(owner) | {"lapses": old.lapses + bool(old.owner)}
+            )
 
         if (record := await self.call(self.store.update, job, change)) and not record.finished:
-            await self._take_over(record, readmit)
+            await self._take_over(record, owner, readmit)
 
-    async def _take_over(self, record: Record, readmit: Readmit) -> None:
+    async def _take_over(self, record: Record, owner: str, readmit: Readmit) -> None:
         request = await self.call(self.store.file, record.id, "request")
         context = REQUEST_ID.set(record.id)
         try:
@@ -208,7 +227,9 @@ class Keeper:
                 )
             admitted = await readmit(await asyncio.to_thread(json.loads, request or b""))
             caller = Caller(record.caller, record.has_key)
-            self._hold(record.id, Run(admitted, caller, self._pool, watched=True, accepted=True))
+            run = Run(admitted, caller, self._pool, watched=True, accepted=True)
+            run.id = owner
+            self._hold(record.id, run)
             self._metrics.takeovers.inc()
             log.info("Job %s is taken over", record.id, extra={"fields": {"taken_over": record.id}})
         except Exception as error:
@@ -217,6 +238,6 @@ class Keeper:
                 "state": "failed",
                 "error": problem_of(error)[0].model_dump(exclude_none=True),
             }
-            await self._change_own(record.id, lambda old: self._ending(old, failed, {}), {})
+            await self._change_own(record.id, owner, lambda old: self._ending(old, failed, {}), {})
         finally:
             REQUEST_ID.reset(context)

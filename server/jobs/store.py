@@ -35,7 +35,8 @@ class Store(ABC):
         """Returns what was written, if anything. A job that has ended keeps only these files."""
 
     @abstractmethod
-    def delete(self, job: str) -> None: ...
+    def delete(self, job: str) -> None:
+        """One that has not ended stays: it is a new job, under the id of one that has gone."""
 
     @abstractmethod
     def due(self, now: float, most: int) -> list[str]: ...

@@ -130,6 +130,52 @@ def test_a_full_store_refuses_until_a_job_expires(open_store):
     asyncio.run(play())
 
 
+def test_a_deleted_jobs_run_does_not_end_a_new_job_with_its_id(open_store):
+    async def play():
+        owner, other = (Replica(open_store(), lease_seconds=99) for _ in range(2))
+        await owner.submit(WORK, ME, "same", "first")
+        await other.cancel("same")
+        other.store.delete("same")
+        job = await owner.submit(WORK, ME, "same", "second")
+        await soon(owner.jobs[0].outcome.cancelled)
+        other.store.delete("same")  # a sweep, or a second DELETE, that comes late
+        owner.finish(b"second")
+        assert await reading.image(owner, await reading.ended(owner, job), 0) == b"second"
+
+    asyncio.run(play())
+
+
+def test_a_job_that_is_being_written_at_the_hand_over_is_handed_over_too(open_store):
+    async def play():
+        leaving, other = (Replica(open_store(), lease_seconds=99) for _ in range(2))
+        leaving.sweeping.cancel()
+        submitting = asyncio.create_task(leaving.submit(WORK, ME))
+        while not leaving.jobs:
+            await asyncio.sleep(0)
+        await leaving.hand_over()
+        leaving.jobs[0].fail("unavailable", "the server is stopping")
+        job = await submitting
+        await soon(lambda: other.jobs)
+        other.finish(b"kept")
+        assert (await reading.ended(other, job)).state == "done"
+
+    asyncio.run(play())
+
+
+def test_a_second_replicas_sweep_leaves_a_job_that_has_just_expired(open_store):
+    async def play():
+        replica = Replica(open_store())
+        replica.sweeping.cancel()
+        await replica.cancel(job := (await replica.submit(WORK, ME)).id)
+        replica.store.update(job, lambda old: old.model_copy(update={"due": 0.0}))
+        for _ in range(2):
+            await replica._settle(job, replica.readmit)
+        with pytest.raises(HTTPException, match="410"):
+            await reading.read(replica, job)
+
+    asyncio.run(play())
+
+
 def test_an_unreachable_store_accepts_nothing():
     async def play():
         replica = Replica(RedisStore(f"redis://127.0.0.1:{free_port()}"))
