@@ -84,13 +84,17 @@ def main() -> None:
             statuses, memory, tenth = Counter[int](), [], args.requests // 10
             for first in range(0, args.requests, tenth):
                 statuses.update(threads.map(send, range(first, first + tenth)))
-                memory.append(server.memory())
-                print(f"After {first + tenth}: {memory[-1] / 1e6:.0f} MB", flush=True)
+                busy = server.memory()
+                time.sleep(3)  # an idle worker gives freed memory back
+                memory.append((busy, server.memory()))
+                sizes = f"{busy / 1e6:.0f} MB, and {memory[-1][1] / 1e6:.0f} MB at rest"
+                print(f"After {first + tenth}: {sizes}", flush=True)
             pipe.send(None)
             probes = pipe.recv()
         finally:
             server.stop(gently=False)
-    print(f"\nMemory grew by {memory[-1] / memory[0] - 1:.1%}. Statuses: {dict(statuses)}")
+    hot, rested = (last / first - 1 for first, last in zip(memory[0], memory[-1], strict=True))
+    print(f"\nMemory grew by {hot:.1%}, and by {rested:.1%} at rest. Statuses: {dict(statuses)}")
     print(f"/healthz p99 of {len(probes)}: {1000 * statistics.quantiles(probes, n=100)[-1]:.1f} ms")
 
 

@@ -22,7 +22,6 @@ class Backend(ABC):
     precision: PrecisionName = "fp16"
     kernels: tuple[str, ...] = ("fused_attention",)
     threads_may_overlap = True  # one may upload while another computes
-    unfolds = False  # its matrix product beats its convolution
     mended = False  # it lacks something that networks use: see `Mending`
     fallback_warning: str | None = None  # matches what it says when the host computes instead
     out_of_memory_phrases: tuple[str, ...] = ()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -27,12 +28,18 @@ def rung(rows: int) -> int:
     return -(-rows // step) * step
 
 
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """torch hands out 32 streams in turn, so a new one may be one that another thread is using."""
+    return torch.cuda.Stream(device)
+
+
 class CudaRecorder:
     """Graphs share one memory pool, so a replay's outputs must be copied before the next."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
+        self._stream = _capture_stream(torch.cuda.current_device())
 
     def __call__(self, run: Callable[[], Outputs]) -> tuple[Replay, Outputs]:
         # Libraries allocate their workspaces on a stream's first use, which a capture forbids.
@@ -42,7 +49,11 @@ class CudaRecorder:
         torch.cuda.current_stream().wait_stream(self._stream)
         graph = torch.cuda.CUDAGraph()
         # "thread_local" lets other threads keep driving other cards meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
+        with (
+            torch.cuda.stream(self._stream),
+            capture,
+        ):  # a failed capture does not restore the stream
             outputs = run()
         return graph.replay, outputs
 

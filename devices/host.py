@@ -61,3 +61,8 @@ def tune_allocator(*, frugal: bool) -> None:
         mallopt(*((_M_MMAP_THRESHOLD, _LARGE_BLOCK) if frugal else (_M_MMAP_MAX, 0)))
         mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK if frugal else 2**31 - 1)
         mallopt(_M_ARENA_MAX, 1)  # other arenas cannot hold a block above 64 MB
+
+
+def return_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

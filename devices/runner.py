@@ -86,7 +86,8 @@ class Runner:
         mending = nullcontext() if as_it_is else Mending(self._attend, narrow, self._native)
         backend = self.runtime.backend
         current = (backend.aside if self.aside else backend.current)(self.runtime.device)
-        with self.runtime.turn, current, torch.inference_mode(), mending:
+        main = nullcontext() if self.aside else self.runtime.main_stream
+        with self.runtime.turn, main, current, torch.inference_mode(), mending:
             while True:
                 try:
                     with self.adapter.applying(patches):
@@ -98,8 +99,7 @@ class Runner:
                     for tidy in self.after_pass:
                         tidy()
                 # Past the handler, the traceback no longer holds the failed pass's activations.
-                # What another stream is using cannot be freed.
-                if self.aside or not sum(runtime.free_memory() for runtime in runtimes):
+                if not sum(runtime.free_memory() for runtime in runtimes):
                     names = " or ".join(runtime.device.name for runtime in runtimes)
                     raise OutOfMemoryError(f"{names} ran out of memory")
 

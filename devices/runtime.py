@@ -56,6 +56,8 @@ class Runtime:
         )
         self.spare = most if spare is None else spare - reserved
         self.turn = nullcontext() if backend.threads_may_overlap else threading.RLock()
+        # Held during a pass on the main stream, as nothing that it uses may be freed meanwhile.
+        self.main_stream = threading.RLock() if self.uses("side_stream") else nullcontext()
         self.droppable = WeakSet[Droppable]()
         self._checked: set[torch.dtype] = set()
         with backend.current(device):
@@ -92,15 +94,16 @@ class Runtime:
         allowance = None
         if self.uses("winograd") and dtype == torch.float32 and conv_direct != "on":
             allowance = self.allowance if widens else Allowance(0)
-        unfolds = conv_direct == "off" or (conv_direct == "auto" and self.backend.unfolds)
+        unfolds = conv_direct == "off"
         channels_last = self.uses("channels_last") and not unfolds
         upload = partial(self.upload, dtype)
         return Kernels(upload, channels_last, allowance, storage, unfolds, native)
 
     def free_memory(self) -> bool:
         """Say whether more was freed than the allocator frees by itself before it gives up."""
-        dropped = sum(each.drop() for each in list(self.droppable))
-        self.backend.release_memory(self.device)
+        with self.main_stream:
+            dropped = sum(each.drop() for each in list(self.droppable))
+            self.backend.release_memory(self.device)
         return dropped > 0
 
     def _check_kernels(self, dtype: torch.dtype) -> None:

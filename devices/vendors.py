@@ -109,6 +109,7 @@ class Rocm(_CudaLike):
     out_of_memory_phrases = ("miopenstatusallocfailed",)
 
     def __init__(self) -> None:
+        self._fused: dict[tuple[object, ...], bool] = {}
         if self.built_in():
             # MIOpen's full search takes minutes at each new size. Most Radeons' fused attention is
             # behind the other variable, and is compared with the plain kernel before it is used.
@@ -123,8 +124,13 @@ class Rocm(_CudaLike):
         return not architecture.startswith(_AMD_WITHOUT_BF16)
 
     def fuses(self, query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> bool:
-        call = cuda.SDPAParams(query, key, key, mask, 0.0, causal, query.shape[1] != key.shape[1])
-        return cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)
+        # The compiler cannot trace the question, but a plain pass has always asked it before.
+        case = query.dtype, query.shape[-1], mask is None, causal
+        if not torch.compiler.is_compiling():
+            call = cuda.SDPAParams(query, key, key, mask, 0, causal, query.shape[1] != key.shape[1])
+            fused = cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)
+            self._fused[case] = fused
+        return self._fused[case]
 
 
 class Musa(_CudaLike):

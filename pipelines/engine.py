@@ -71,6 +71,9 @@ class Engine:
                 self._withdraw(job)
         return job is not None
 
+    def idle_for(self) -> float:
+        return 0 if self._jobs else time.monotonic() - self._deadlines.moved
+
     def overdue(self) -> str | None:
         return self._deadlines.overdue(bool(self._jobs))
 

@@ -55,7 +55,7 @@ def warm_up(pipeline: Pipeline, sizes: Sequence[Size], pictures: int, *, compili
     """Each size is drawn, and recorded for every batch of up to that many pictures."""
     runner = pipeline.diffusion.run
     runtime = runner.runtime if isinstance(runner, Runner) else None
-    batches = runtime is not None and (runtime.uses("compile") or runtime.uses("cuda_graphs"))
+    batches = isinstance(runner, Runner) and bool(runner.graphed or runner.compiled)
     compiler = runtime.compiler if runtime and compiling and runtime.uses("compile") else None
     with compiler.warm_up() if compiler else nullcontext():
         for size in sizes:

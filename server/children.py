@@ -61,6 +61,8 @@ def work(pipe: Connection, assignment: Assignment) -> None:
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(plan.threads)
     if plan.uses_cpu:
         os.nice(5)  # so that the front answers probes while every core computes
+        # oneDNN would keep code for a thousand shapes, and each batch size is another.
+        os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
         machine.tune_allocator(frugal=assignment.low_memory)
     # torch's own choice is a temporary folder.
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser())

@@ -1,5 +1,6 @@
 """A worker process: one pipeline and its engine, at the far end of a pipe."""
 
+import gc
 import logging
 import os
 import threading
@@ -11,6 +12,7 @@ from multiprocessing.connection import Connection
 from operator import or_
 from queue import SimpleQueue
 
+from devices import host
 from devices.device import OutOfMemoryError
 from pipelines.calls import NotFiniteError
 from pipelines.catalog.errors import AdapterError, ModelError, one_line
@@ -104,9 +106,13 @@ def _load(assignment: Assignment) -> tuple[Pipeline, Callable[[], messages.Tunin
 
 def _watch(engine: Engine, reporter: _Reporter, assignment: Assignment) -> None:
     """If this thread cannot run either, the front notices the silence."""
+    was_idle = False
     while not (reason := engine.overdue()):
         reporter.outbox.put(messages.Alive())
-        time.sleep(min(5, assignment.hang_seconds / 4))
+        if (idle := engine.idle_for() > 1) and not was_idle:
+            host.return_freed_memory()
+        was_idle = idle
+        time.sleep(min(1, assignment.hang_seconds / 4))
     log.error("This worker ends, because %s", reason)
     os._exit(1)
 
@@ -119,6 +125,10 @@ def serve(pipe: Connection, assignment: Assignment) -> None:
         context = "" if isinstance(error, ModelError) else f"cannot load {assignment.model.name}: "
         pipe.send(messages.CannotLoad(context + one_line(error)))
         return
+    # The libraries' million objects would make full collections slow, and so rare.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(2000)
     reporter = _Reporter(pipe, find_tuning)
     engine = Engine(reporter, assignment.hang_seconds)
     threading.Thread(target=_watch, args=[engine, reporter, assignment], daemon=True).start()

@@ -139,7 +139,7 @@ class Txt2Img(PictureRequest):
     count: int = Field(1, ge=1)
     clip_skip: int | None = Field(None, ge=1, description="The CLIP layer, counted from the end.")
     rng: Rng = Field("cuda", description="Whose noise to reproduce. Both work on any device.")
-    preset: Preset = Field("exact", description="fast takes half the time, for a near picture.")
+    preset: Preset = Field("exact", description="fast skips over half of the network's passes.")
     vae_tiling: bool = False
     hires: Annotated[HiresOptions | None, BeforeValidator(_switch)] = None
     loras: list[LoraOptions] = Field([], description="Or as <lora:name:0.8> in the prompt.")

@@ -99,5 +99,4 @@ class Failed:
     field: str = ""  # of the request, for bad input
 
 
-Order = Start | Cancel
 Report = Ready | Alive | CannotLoad | Tuning | Passed | Progressed | Finished | Failed

@@ -12,6 +12,7 @@ from devices.compiling import Compiler
 from devices.packed import Packed
 from devices.placing import Site
 from devices.runtime import Runtime
+from devices.vendors import Rocm
 from pipelines.calls import run_together
 from pipelines.catalog import demo
 from pipelines.catalog.identify import identify
@@ -125,3 +126,11 @@ def test_one_fused_decoder_serves_weights_of_every_size():
     for each in map(weight, (3, 50)):
         assert torch.equal(compiler.widen(each, torch.float32), each.to(torch.float32))
     assert (backend.graphs, backend.runs) == (1, 3)
+
+
+@pytest.mark.slow
+def test_rocms_choice_of_attention_does_not_break_the_graph():
+    pipeline, runtime = compiling_pipeline(identify(demo.FOLDER), backend := Counting())
+    runtime.backend.mended, runtime.backend.fuses = True, Rocm().fuses
+    warm_up(pipeline, [(64, 64)], 1, compiling=True)
+    assert runtime.kernels["compile"] == "on" and backend.graphs
