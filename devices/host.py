@@ -55,7 +55,10 @@ def tune_allocator(*, frugal: bool) -> None:
     """Stop glibc from returning each activation to the kernel, to fault it in a layer later.
 
     A frugal process still returns the largest, as the holes between them would add up.
+    It must be called before torch is imported.
     """
+    if not frugal and Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(*((_M_MMAP_THRESHOLD, _LARGE_BLOCK) if frugal else (_M_MMAP_MAX, 0)))
