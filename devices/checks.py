@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from devices.attention import in_chunks
 from devices.backends import Backend
-from devices.gating import gated_gelu
+from devices.gating import gated_gelu, normed_silu
 from devices.layers import Allowance, Conv, Kernels
 from devices.native import kernels as native
 from devices.packed import Packed
@@ -54,6 +54,7 @@ class Checks:
         for tuned, plain in (
             (native.attend(heads[0], heads[1], heads[2]), in_chunks(heads[0], heads[1], heads[2])),
             (native.group_norm(x, 4, weight, bias), functional.group_norm(x, 4, weight, bias)),
+            (native.group_norm(x, 4, weight, bias, 1, True), normed_silu(x, 4, weight, bias, 1)),
             (native.gated_gelu(wide := 3 * torch.randn(5, 256)), gated_gelu(wide)),
         ):
             assert tuned is not None

@@ -1,4 +1,4 @@
-"""A gated activation as one function, so that a device can have one kernel for it."""
+"""Gated activations as single functions, so that a device can have one kernel for each."""
 
 from torch import Tensor
 from torch.nn import functional
@@ -12,3 +12,10 @@ def gated_gelu(x: Tensor) -> Tensor:
         return handled
     values, gates = x.chunk(2, dim=-1)
     return values * functional.gelu(gates)
+
+
+def normed_silu(x: Tensor, groups: int, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    if has_torch_function_unary(x):
+        handled: Tensor = handle_torch_function(normed_silu, (x,), x, groups, weight, bias, eps)
+        return handled
+    return functional.silu(functional.group_norm(x, groups, weight, bias, eps))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from ctypes import c_double, c_long
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from devices.packed import Packed, Values, bytes_of
 Pair = tuple[int, ...]
 
 _KINDS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, "Q8_0": 3, "Q4_0": 4}
+_WORTH_COMPARING = 2**18  # values in a row; a smaller one would rather share the weight's widening
 
 
 def _call(name: str, *arguments: object) -> None:
@@ -43,16 +45,30 @@ def _kind(x: Tensor, weight: Values, bias: Tensor | None) -> int | None:
     return _KINDS.get(weight.dtype)
 
 
+def _into_rows(call: Callable[[Tensor, Tensor], None], x: Tensor, out: Tensor) -> None:
+    """The two rows of a guided step are the same until they meet their prompts."""
+    paired = len(x) % 2 == 0 and x.ndim > 2 and x[0].numel() >= _WORTH_COMPARING
+    if not (paired and torch.equal(x[::2], x[1::2])):
+        call(x, out)
+        return
+    for row in range(0, len(x), 2):
+        call(x[row : row + 1], out[row])
+        out[row + 1] = out[row]
+
+
 def linear(x: Tensor, weight: Values, bias: Tensor | None) -> Tensor | None:
     kind, outputs, inputs = _kind(x, weight, bias), *weight.shape[:2]
     if kind is None or inputs % 8 or inputs != x.shape[-1]:
         return None
     out = x.new_empty(*x.shape[:-1], outputs)
-    rows = x.numel() // inputs
-    tokens = rows // len(x) if x.ndim > 2 else rows  # of one picture
+    tokens = (x[0] if x.ndim > 2 else x).numel() // inputs  # of one picture
     large = tokens >= 256 and min(inputs, outputs) >= 256
     name = "large_linear" if large and not (tokens % 2 or inputs % 32 or outputs % 64) else "linear"
-    _call(name, x.contiguous(), bytes_of(weight), kind, bias, out, rows, inputs, outputs)
+
+    def call(some: Tensor, to: Tensor) -> None:
+        _call(name, some, bytes_of(weight), kind, bias, to, some.numel() // inputs, inputs, outputs)
+
+    _into_rows(call, x.contiguous(), out)
     return out
 
 
@@ -61,10 +77,12 @@ def convolve(x: Tensor, weight: Values, bias: Tensor | None, pairs: bool = False
     kind, (images, inputs, height, width) = _kind(x, weight, bias), x.shape
     if kind is None or inputs % 16 or tuple(weight.shape[1:]) != (inputs, 3, 3):
         return None
-    pixels = x.permute(0, 2, 3, 1).contiguous()
     out = x.new_empty(images, height, width, weight.shape[0])
-    sizes = images, height, width, inputs, weight.shape[0]
-    _call("convolve", pixels, bytes_of(weight), kind, bias, out, *sizes, pairs)
+
+    def call(some: Tensor, to: Tensor) -> None:
+        _call("convolve", some, bytes_of(weight), kind, bias, to, *some.shape, out.shape[3], pairs)
+
+    _into_rows(call, x.permute(0, 2, 3, 1).contiguous(), out)
     return out.permute(0, 3, 1, 2)
 
 
@@ -97,7 +115,12 @@ def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None = None
 
 
 def group_norm(
-    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float = 1e-5
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float = 1e-5,
+    silu: bool = False,
 ) -> Tensor | None:
     if weight is None or bias is None or not (_plain(x, weight, bias) and x.numel()):
         return None
@@ -105,7 +128,8 @@ def group_norm(
     if channels % 16 or channels % groups or not pixels.is_contiguous():
         return None
     out, sizes = x.new_empty(pixels.shape), (len(x), x[0, 0].numel(), channels, groups)
-    _call("group_norm", pixels, weight.contiguous(), bias.contiguous(), out, *sizes, c_double(eps))
+    affine = weight.contiguous(), bias.contiguous()
+    _call("group_norm", pixels, *affine, out, *sizes, silu, c_double(eps))
     return out.movedim(-1, 1)
 
 
@@ -120,4 +144,5 @@ def gated_gelu(x: Tensor) -> Tensor | None:
 STAND_INS: dict[object, Callable[..., Tensor | None]] = {
     functional.group_norm: group_norm,
     gating.gated_gelu: gated_gelu,
+    gating.normed_silu: partial(group_norm, silu=True),
 }

@@ -1,4 +1,4 @@
-// Group normalisation of a channels-last tensor, in two passes.
+// Group normalisation of a channels-last tensor, in two passes, with SiLU if asked.
 
 enum { RUN = 64 };  // pixels that are summed in fp32, about the first of them
 
@@ -17,9 +17,17 @@ static void add_run(const float *x, long pixels, long channels, float *own, doub
     }
 }
 
+// Only e^-|x| is taken, which cannot overflow.
+INLINE void silu_four(Vector x[4]) {
+    Vector small[4];
+    FOUR small[i] = (Vector)((Bits)x[i] | INT32_MIN) * (float)M_LOG2E;
+    two_to_the(small);
+    FOUR x[i] = larger(x[i] * small[i], x[i]) / (1 + small[i]);
+}
+
 // x and out are [images][pixels][channels]. 16 divides `channels`.
 int group_norm(long threads, const float *x, const float *weight, const float *bias, float *out,
-               long images, long pixels, long channels, long groups, double eps) {
+               long images, long pixels, long channels, long groups, long silu, double eps) {
     long members = channels / groups, runs = PARTS(pixels, RUN);
     float *memory = allocate(6 * threads * channels + 2 * channels);
     if (!memory) return OUT_OF_MEMORY;
@@ -46,9 +54,15 @@ int group_norm(long threads, const float *x, const float *weight, const float *b
             }
         }
 #pragma omp parallel for num_threads(threads) if (runs > 1)
-        for (long p = 0; p < pixels; p++) for (long c = 0; c < channels; c += LANES)
-            AT(out + p * channels + c) =
-                (AT(x + p * channels + c) - AT(means + c)) * AT(scales + c) + AT(bias + c);
+        for (long p = 0; p < pixels; p++) for (long c = 0; c < channels; c += 4 * LANES) {
+            Vector normed[4];
+            long at[4];  // past the last channels, they are done again
+            FOUR at[i] = LEAST(c + i * LANES, channels - LANES);
+            FOUR normed[i] = (AT(x + p * channels + at[i]) - AT(means + at[i])) * AT(scales + at[i]) +
+                             AT(bias + at[i]);
+            if (silu) silu_four(normed);
+            FOUR AT(out + p * channels + at[i]) = normed[i];
+        }
     }
     free(memory);
     return DONE;

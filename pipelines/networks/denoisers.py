@@ -51,7 +51,7 @@ class UNet(Denoiser):
     LIBRARY_CLASS = "UNet2DConditionModel"
     STACKS = ("down_blocks", "mid_block", "up_blocks")
     RECORDABLE = True
-    REGIONS = ("ResnetBlock2D", "BasicTransformerBlock")
+    REGIONS = ("Residual", "ResnetBlock2D", "BasicTransformerBlock")
 
     def forward(
         self,

@@ -89,6 +89,18 @@ def test_convolutions(rng):
         assert_close(kernels.convolve_unfolded(x, weight, bias, *geometry), expected)
 
 
+@pytest.mark.parametrize("nudge, rows", [(0, [1, 1]), (1, [4])])
+def test_rows_that_come_in_equal_pairs_are_computed_once(monkeypatch, nudge, rows):
+    x = torch.randn(2, 64, 64, 64).repeat_interleave(2, 0)
+    x[-1, -1, -1, -1] += nudge
+    matrix, filters, seen, call = torch.randn(8, 64), torch.randn(8, 64, 3, 3), [], kernels._call
+    monkeypatch.setattr(kernels, "_call", lambda *a: (seen.append(len(a[1])), call(*a)))
+    assert_close(kernels.linear(x, matrix, None), functional.linear(x, matrix))
+    expected = functional.conv2d(x, filters, padding=1)
+    assert_close(kernels.convolve(x, filters, None), expected, 3e-5)
+    assert seen == 2 * rows
+
+
 def test_attention(rng):
     size, heads = rng.choice([8, 40, 64, 512]), rng.randint(1, 3)
     queries, keys = (rng.choice([1, 5, 77, 96, 193, 420]) for _ in range(2))
@@ -110,6 +122,9 @@ def test_group_norm_far_from_zero(rng):
     weight, bias = torch.randn(2, channels)
     expected = functional.group_norm(x.double(), groups, weight.double(), bias.double(), 1e-3)
     assert_close(kernels.group_norm(x, groups, weight, bias, 1e-3), expected, 1e-5)
+    weight *= rng.choice([1, 200])
+    expected = gating.normed_silu(x.double(), groups, weight.double(), bias.double(), 1e-3)
+    assert_close(kernels.group_norm(x, groups, weight, bias, 1e-3, silu=True), expected, 1e-5)
 
 
 def test_gated_gelu(rng):
