@@ -21,6 +21,8 @@ def map_file(path: Path) -> Tensor:
 
 
 def _pages(tensor: Tensor) -> tuple[mmap.mmap, int, int] | None:
+    if not tensor.is_cpu or type(tensor) not in (Tensor, torch.nn.Parameter):
+        return None  # an OpenCL tensor calls itself a CPU one, and has no address
     mapping = _MAPPINGS.get(tensor.untyped_storage().data_ptr())
     if mapping is None or not tensor.numel():
         return None
