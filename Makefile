@@ -13,8 +13,9 @@ EXTRAS ?= opencl,ray$(VULKAN:%=,%)
 serve: $(VENV)/.installed
 	$(BIN)/latentd serve $(ARGS)
 
+# xdist's own order would leave the files with a few long tests to the end, on one core.
 test: $(VENV)/.installed
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
