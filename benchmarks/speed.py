@@ -65,7 +65,8 @@ class _Sections:
     def sdxl(self) -> str:
         model = "--model", str(_made("weights.full_size_file", "sdxl", self.args.work))
         entrants = [self.ours("latentd", *model), self.sd_cpp(2.5, *model)]
-        race(entrants, peers.Order(), 1, self.args.rounds)
+        # Its Karras schedule divides by zero at one step.
+        race(entrants, peers.Order(scheduler="discrete"), 1, self.args.rounds)
         return reports.race_table(entrants)
 
     def flux(self, kind: str) -> str:
