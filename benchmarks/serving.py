@@ -1,16 +1,24 @@
 """What the server itself costs and gains: its start, its share of a request, and batching."""
 
+import base64
+import io
+import json
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import asdict
+from http.client import HTTPConnection
 from pathlib import Path
+from urllib.parse import urlsplit
 
-import httpx
+from PIL import Image
 
 from benchmarks import peers
 from benchmarks.races import fresh
 from benchmarks.reports import table, verdict
+from pipelines.catalog.compression import compress
+from pipelines.catalog.tasks import Output
 
 _CLIENTS = 8
 
@@ -22,20 +30,27 @@ def crowd_seconds(draw: peers.Draw, order: peers.Order, clients: int, first: int
     return time.perf_counter() - started
 
 
+def _encoding_seconds(data: str) -> float:
+    picture = Image.open(io.BytesIO(base64.b64decode(data))).convert("RGB")
+    started = time.perf_counter()
+    compress(picture, Output())
+    return time.perf_counter() - started
+
+
 def _overhead(threads: int) -> float:
-    """All that the client waits for, less the networks' time. Encoding 64x64 pixels is in it."""
+    """All that the client waits for, less the networks' time and the picture's encoding."""
     order, seconds = peers.Order(width=64, height=64, steps=1), []
     with (
         peers.latentd_url(threads, "--device=cpu") as url,
-        httpx.Client(base_url=url, trust_env=False) as http,
+        closing(HTTPConnection(urlsplit(url).netloc)) as http,
     ):
         for turn in range(200):
-            started = time.perf_counter()
-            reply = http.post("/txt2img", json=asdict(fresh(order, turn)))
-            taken, timings = time.perf_counter() - started, reply.json()["timings"]
-            seconds.append(
-                taken - sum(v for k, v in timings.items() if k not in ("total", "queue"))
-            )
+            body, started = json.dumps(asdict(fresh(order, turn))).encode(), time.perf_counter()
+            http.request("POST", "/txt2img", body)
+            content = http.getresponse().read()
+            taken, reply = time.perf_counter() - started, json.loads(content)
+            networks = sum(v for k, v in reply["timings"].items() if k not in ("total", "queue"))
+            seconds.append(taken - networks - _encoding_seconds(reply["images"][0]["data"]))
     return statistics.median(seconds)
 
 

@@ -28,6 +28,7 @@ _NESTED: dict[str, type[Body]] = {
 }
 _ERRORS_SHOWN = 10
 _MOST_VALUES = 120_000  # two prompts may be all commas
+_SMALL_BODY = 4096  # bytes that take less time to check than to hand to a thread
 
 
 def _limited(request: Request, megabytes: int) -> Request:
@@ -95,7 +96,7 @@ async def read_fields(request: Request) -> dict[str, Any]:
     if sum(map(body.count, b",[{")) > _MOST_VALUES:  # parsing holds the interpreter's lock
         raise BadInputError("body", f"must hold at most {_MOST_VALUES} values", status=413)
     try:
-        fields = await asyncio.to_thread(json.loads, body)
+        fields = json.loads(body)
     except (ValueError, RecursionError) as error:
         message = f"must be a JSON object or a multipart form ({error})"
         raise BadInputError("body", message, status=400) from None
@@ -105,4 +106,7 @@ async def read_fields(request: Request) -> dict[str, Any]:
 
 
 async def read_body(request: Request, schema: type[B]) -> B:
-    return await asyncio.to_thread(validate, schema, await read_fields(request))
+    fields = await read_fields(request)
+    if int(request.headers.get("content-length", _SMALL_BODY)) < _SMALL_BODY:
+        return validate(schema, fields)
+    return await asyncio.to_thread(validate, schema, fields)
