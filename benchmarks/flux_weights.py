@@ -3,7 +3,9 @@
 import math
 import re
 import string
+import zlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from benchmarks import weights
+from devices import host
 from pipelines.catalog.families import FAMILIES
 from pipelines.catalog.parts import Config, Naming
 from pipelines.families.flux import Flux
@@ -36,9 +39,8 @@ _UNQUANTISED = re.compile(r"(img|txt|time|vector|guidance)_in\.|final_layer\.|at
 _BLOCKS = {"Q4_0": (18, 4.6), "Q8_0": (34, 74)}  # bytes, and the spread of random levels
 
 
-def _values(
-    name: str, shape: tuple[int, ...], kind: str, rng: np.random.Generator
-) -> NDArray[np.generic]:
+def _values(name: str, shape: tuple[int, ...], kind: str) -> NDArray[np.generic]:
+    rng = np.random.default_rng(zlib.crc32(name.encode()))
     if len(shape) == 1:
         noise = rng.standard_normal(shape, np.float32)
         return 0.02 * noise if name.endswith("bias") else 1 + 0.05 * noise
@@ -58,9 +60,14 @@ def _write_gguf(
     build: Callable[[], nn.Module], naming: Naming, architecture: str, kind: str, path: Path
 ) -> None:
     named = weights.renamed(build_empty(build), {}, naming)
-    writer, rng = gguf.GGUFWriter(path, architecture), np.random.default_rng(0)
-    for name, tensor in named.items():
-        values = _values(name, tuple(tensor.shape), kind, rng)
+    with ThreadPoolExecutor(host.thread_quota()) as threads:
+        pending = {
+            name: threads.submit(_values, name, tuple(tensor.shape), kind)
+            for name, tensor in named.items()
+        }
+    writer = gguf.GGUFWriter(path, architecture)
+    for name, future in pending.items():
+        values = future.result()
         writer.add_tensor(
             name,
             values,

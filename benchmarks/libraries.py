@@ -29,7 +29,7 @@ def eager(family: str, device: str) -> Any:
 
 def eager_flux(tokenizer: Path, device: str) -> Any:
     built = {
-        name: weights.randomise(build_empty(build), name, torch.bfloat16).to(device)
+        name: weights.randomise(build_empty(build), name, torch.bfloat16, device).to(device)
         for name, build in flux_weights.builders(dev=True).items()
     }
     pipeline = diffusers.FluxPipeline(

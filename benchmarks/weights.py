@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -98,19 +99,34 @@ FULL_SIZE = {
 }
 
 
-def randomise(network: nn.Module, label: str, dtype: torch.dtype = torch.float32) -> Any:
-    """Activations stay near unit variance, so that the prompt matters. Values are exact in fp16."""
-    state, first_names = {}, dict[int, str]()
-    for name, parameter in network.state_dict(keep_vars=True).items():
-        seed = f"{label} {first_names.setdefault(id(parameter), name)}"  # tied ones stay equal
-        generator = torch.Generator().manual_seed(zlib.crc32(seed.encode()))
-        values = torch.randn(parameter.shape, generator=generator)
-        if values.ndim > 1:
-            values /= math.sqrt(values[0].numel())
-        else:
-            values = 0.02 * values if name.endswith("bias") else 1 + 0.05 * values
-        state[name] = values.half().to(dtype)
-    network.load_state_dict(state, assign=True)
+def _random_tensor(seed_text: str, shape: torch.Size, dtype: torch.dtype, device: str) -> Tensor:
+    generator = torch.Generator(device).manual_seed(zlib.crc32(seed_text.encode()))
+    values = torch.randn(shape, generator=generator, device=device)
+    if values.ndim > 1:
+        values /= math.sqrt(values[0].numel())
+    elif seed_text.endswith("bias"):
+        values = 0.02 * values
+    else:
+        values = 1 + 0.05 * values
+    return values.half().to(dtype)
+
+
+def randomise(
+    network: nn.Module, label: str, dtype: torch.dtype = torch.float32, device: str = "cpu"
+) -> Any:
+    """Fill a network with seeded random weights that are exact in fp16.
+
+    Activations stay near unit variance, so that the prompt matters.
+    """
+    first_names: dict[int, str] = {}
+    pending = {}
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        for name, parameter in network.state_dict(keep_vars=True).items():
+            first_name = first_names.setdefault(id(parameter), name)  # tied weights stay equal
+            pending[name] = threads.submit(
+                _random_tensor, f"{label} {first_name}", parameter.shape, dtype, device
+            )
+    network.load_state_dict({name: each.result() for name, each in pending.items()}, assign=True)
     return network.eval()
 
 
