@@ -19,11 +19,11 @@ from torch import nn
 
 from benchmarks import weights
 from devices import host
-from pipelines.catalog.families import FAMILIES
-from pipelines.catalog.parts import Config, Naming
 from pipelines.families.flux import Flux
-from pipelines.networks.encoders import build_encoder
-from pipelines.weights.loading import build_empty
+from pipelines.families.registry import FAMILIES
+from pipelines.models.text_encoders import build_encoder
+from pipelines.specs.model import Config, Naming
+from pipelines.weights.state_dict import build_empty
 
 _CLIP, _T5 = FAMILIES["flux_schnell"].encoders
 _T5_XXL = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}

@@ -10,9 +10,9 @@ from pathlib import Path
 from benchmarks import peers, weights
 from benchmarks.reference import psnr
 from devices import host
-from devices.packed import Packed, dense
-from pipelines.catalog.headers import read_header
-from pipelines.weights.files import Files
+from devices.quant.tensor import Packed, dense
+from pipelines.formats.reader import read_header
+from pipelines.weights.tensor_reader import Files
 
 # stable-diffusion.cpp rounds a quantised layer's input to eight bits, so it agrees no better.
 ENOUGH_DB = 35

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from benchmarks import flux_weights, reference, weights
 from benchmarks.peers import Drawn, Order
-from pipelines.weights.loading import build_empty
+from pipelines.weights.state_dict import build_empty
 
 _loaded: list[Any] = []  # this process's one pipeline
 

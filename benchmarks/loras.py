@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 
 from benchmarks import peers, weights
 from devices import host
-from pipelines.networks.denoisers import UNet
-from pipelines.weights.loading import build_empty
+from pipelines.models.denoisers import UNet
+from pipelines.weights.state_dict import build_empty
 
 CLIENTS, RANK = 8, 32
 

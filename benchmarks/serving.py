@@ -17,8 +17,8 @@ from PIL import Image
 from benchmarks import peers
 from benchmarks.races import fresh
 from benchmarks.reports import table, verdict
-from pipelines.catalog.compression import compress
-from pipelines.catalog.tasks import Output
+from pipelines.media.image_files import compress
+from pipelines.tasks import Output
 
 _CLIENTS = 8
 

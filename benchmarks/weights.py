@@ -13,14 +13,15 @@ from diffusers import AutoencoderKL
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from pipelines.catalog.families import FAMILIES, Family
-from pipelines.catalog.identify import UNET, VAE
-from pipelines.catalog.parts import Config, Naming, Part
-from pipelines.catalog.stored import Header
-from pipelines.networks.denoisers import UNet
-from pipelines.networks.encoders import build_encoder
-from pipelines.weights.loading import build_empty
-from pipelines.weights.names import origin_of
+from pipelines.checkpoints.identify import UNET, VAE
+from pipelines.families.registry import FAMILIES
+from pipelines.formats.index import Header
+from pipelines.models.denoisers import UNet
+from pipelines.models.text_encoders import build_encoder
+from pipelines.specs.family import Family
+from pipelines.specs.model import Config, Naming, Part
+from pipelines.weights.key_maps import origin_of
+from pipelines.weights.state_dict import build_empty
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from devices import fallbacks
-from devices.checks import MismatchError, require_close
+from devices.backends import fallbacks
 from devices.device import Device, PrecisionName, Switches
-from devices.packed import Packed
-from devices.placing import Site, place
+from devices.kernels.compare import MismatchError, require_close
+from devices.placement import Site, place
+from devices.quant.tensor import Packed
 from devices.runtime import Runtime
 
 

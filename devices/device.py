@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from devices.errors import UnknownDeviceError
+
 PrecisionName = Literal["auto", "fp32", "fp16", "bf16"]
 LoraMode = Literal["auto", "runtime", "merged"]
 Home = Literal["device", "ram", "disk"]  # where weights wait between uses
@@ -21,14 +23,6 @@ _VENDOR_WORDS = {"advanced micro": "amd", "moore": "mthreads"}
 PORTABLE = ("vulkan", "opencl")  # they reach the cards that other back ends reach, more slowly
 _UNNUMBERED = ("cpu", "mps")
 _OTHER_SPELLINGS = {"hip": "rocm", "sycl": "xpu", "metal": "mps", "mtl": "mps"}
-
-
-class UnknownDeviceError(ValueError):
-    pass
-
-
-class OutOfMemoryError(RuntimeError):
-    """The call did not fit. The device is still usable, and a smaller call may succeed."""
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,15 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 
-from devices.backends import Backend, Cpu, UnavailableError
+from devices.backends.base import Backend, UnavailableError
+from devices.backends.cpu import Cpu
+from devices.backends.vendors import Cuda, Mps, Musa, Rocm, Xpu
 from devices.device import Device, Inventory
-from devices.vendors import Cuda, Mps, Musa, Rocm, Xpu
 
 PLUGIN_GROUP = "latentd.backends"
 _EXTRAS = {
-    "vulkan": ("torchvulkan", "devices.vulkan", "Vulkan"),
-    "opencl": ("pyopencl", "devices.opencl.backend", "OpenCl"),
+    "vulkan": ("torchvulkan", "devices.backends.vulkan", "Vulkan"),
+    "opencl": ("pyopencl", "devices.backends.opencl.backend", "OpenCl"),
 }
 
 

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from devices.adapting import Adapter, Patches
-from devices.attention import in_chunks
-from devices.compiling import Compiled
-from devices.device import OutOfMemoryError, Switch
-from devices.graphs import Graphed, Outputs, rung
-from devices.mending import Mending
-from devices.native import kernels as native
+from devices.compile.compiler import Compiled
+from devices.compile.cuda_graphs import Graphed, Outputs, rung
+from devices.device import Switch
+from devices.errors import OutOfMemoryError
+from devices.kernels import cpu as native
+from devices.kernels.attention import in_chunks
+from devices.kernels.overrides import Mending
+from devices.layers.lora import Adapter, Patches
 from devices.runtime import Runtime
 
 

@@ -11,12 +11,13 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from devices import discovery, fallbacks, precision
-from devices.checks import Checks
-from devices.compiling import Compiler
+from devices import discovery, precision
+from devices.backends import fallbacks
+from devices.compile.compiler import Compiler
 from devices.device import Device, Home, LoraMode, PrecisionName, Switch
-from devices.layers import Allowance, Kernels
-from devices.storage import Storage
+from devices.kernel_checks import Checks
+from devices.layers.modules import Allowance, Kernels
+from devices.layers.weight import Storage
 
 log = logging.getLogger(__name__)
 

@@ -14,21 +14,22 @@ import numpy as np
 
 from devices import host
 from devices.device import Inventory
-from pipelines.catalog import demo
-from pipelines.catalog.errors import ModelError
-from pipelines.catalog.tasks import LANCZOS, Caches, Upscaling
-from server.catalogue import Catalogue, Listed
-from server.jobs.keeper import Keeper
-from server.jobs.opening import open_store
+from pipelines.checkpoints import demo
+from pipelines.errors import ModelError
+from pipelines.tasks import LANCZOS, Caches, Upscaling
+from server.config.settings import Settings
+from server.errors import JobError, QueueFullError, StartupError
+from server.ipc.messages import Assignment
+from server.jobs.manager import Keeper
+from server.jobs.store.factory import open_store
 from server.metrics import Metrics
-from server.offers import Offer, with_tokenizer
-from server.pool.finding import find_devices
-from server.pool.jobs import JobError, QueueFullError, Recipe
-from server.pool.messages import Assignment
-from server.pool.plans import WorkerPlan, plan_workers
+from server.planning.export import as_toml
+from server.planning.planner import WorkerPlan, plan_workers
+from server.pool.discovery import find_devices
 from server.pool.pool import Pool, Rules
-from server.pool.written import as_toml
-from server.settings import Settings, StartupError
+from server.pool.tasks import Recipe
+from server.registry.model_registry import Catalogue, Listed
+from server.registry.served_model import Offer, with_tokenizer
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

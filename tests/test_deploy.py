@@ -15,8 +15,8 @@ import pytest
 import yaml
 from prometheus_client.metrics import MetricWrapperBase
 
+from server.config.settings import Settings
 from server.metrics import Metrics
-from server.settings import Settings
 from tests.support.running import ROOT, environment
 
 DEPLOY = ROOT / "deploy"

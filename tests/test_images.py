@@ -14,9 +14,9 @@ import pytest
 import torch
 import yaml
 
-from pipelines.catalog import hub
-from pipelines.catalog.tokenizers import HUB_REPOSITORIES
-from server.settings import Settings
+from pipelines.checkpoints import hub
+from pipelines.text.tokenizers import HUB_REPOSITORIES
+from server.config.settings import Settings
 from tests.support.running import ROOT, environment
 
 SCRIPTS = ROOT / "deploy/images"

@@ -32,7 +32,7 @@ def test_a_wheel_built_from_a_git_url_serves_outside_the_checkout(tmp_path):
     run(*pip, "install", *offline, "--target", target, *tmp_path.glob("*.whl"))
 
     env = environment(PYTHONPATH=str(target))
-    where = run(sys.executable, "-c", "from pipelines.catalog import demo; print(demo.FOLDER)")
+    where = run(sys.executable, "-c", "from pipelines.checkpoints import demo; print(demo.FOLDER)")
     assert where.startswith(str(target))
     assert bool([*target.glob("devices/native/_avx2*")]) == CPU.native
     with serving(env=env, program=[target / "bin/latentd"]) as server:

@@ -8,7 +8,7 @@ from pathlib import Path
 def main() -> None:
     os.environ["HF_HOME"] = str(Path(__file__).with_name("huggingface"))  # read at import
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    from pipelines.catalog import hub
+    from pipelines.checkpoints import hub
 
     for kind in sys.argv[1].split():
         print(hub.tokenizer(kind))

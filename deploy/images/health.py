@@ -5,7 +5,7 @@ import sys
 from http.client import HTTPConnection  # urllib would go through http_proxy
 from pathlib import Path
 
-from server.settings import load_settings
+from server.config.settings import load_settings
 
 
 def main() -> None:

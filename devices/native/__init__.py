@@ -1,1 +1,1 @@
-"""Our own kernels for x86 processors, in C. They read weights as their files have them."""
+"""The C source of the x86 kernels, and the loader for its builds."""

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipelines.catalog.parts import Config
 from pipelines.families.plain import condition, size_inputs
-from pipelines.networks.denoisers import Denoiser
-from pipelines.networks.patches import ExactTime, flux_positions, from_patches, to_patches
+from pipelines.models.denoisers import Denoiser
+from pipelines.models.patches import ExactTime, flux_positions, from_patches, to_patches
+from pipelines.specs.model import Config
 
 __all__ = ["DENOISER", "condition", "size_inputs"]
 

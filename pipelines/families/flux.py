@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from pipelines.calls import Work
-from pipelines.families import Inputs
+from pipelines.engine.calls import Work
+from pipelines.families.base import Inputs
 from pipelines.families.plain import size_inputs
-from pipelines.networks.denoisers import Denoiser
-from pipelines.networks.patches import ExactTime, flux_positions, from_patches, to_patches
-from pipelines.text import TextEncoder
+from pipelines.models.denoisers import Denoiser
+from pipelines.models.patches import ExactTime, flux_positions, from_patches, to_patches
+from pipelines.text.encoder import TextEncoder
 
 __all__ = ["DENOISER", "condition", "size_inputs"]
 

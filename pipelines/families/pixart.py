@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from pipelines.calls import Work
-from pipelines.families import Inputs
-from pipelines.networks.denoisers import Denoiser
-from pipelines.text import TextEncoder
+from pipelines.engine.calls import Work
+from pipelines.families.base import Inputs
+from pipelines.models.denoisers import Denoiser
+from pipelines.text.encoder import TextEncoder
 
 
 class PixArt(Denoiser):

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from pipelines.calls import Work
-from pipelines.families import Inputs
-from pipelines.text import TextEncoder
+from pipelines.engine.calls import Work
+from pipelines.families.base import Inputs
+from pipelines.text.encoder import TextEncoder
 
 
 def condition(

@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from pipelines.families.plain import condition, size_inputs
-from pipelines.networks.denoisers import Denoiser
-from pipelines.networks.patches import ExactTime, from_patches, to_patches
+from pipelines.models.denoisers import Denoiser
+from pipelines.models.patches import ExactTime, from_patches, to_patches
 
 __all__ = ["DENOISER", "condition", "size_inputs"]
 

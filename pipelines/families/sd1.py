@@ -1,7 +1,7 @@
 """SD 1.x: one CLIP encoder's states, after its final norm."""
 
 from pipelines.families.plain import condition, size_inputs
-from pipelines.networks.denoisers import UNet
+from pipelines.models.denoisers import UNet
 
 __all__ = ["DENOISER", "condition", "size_inputs"]
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipelines.calls import Work
-from pipelines.catalog.families import FAMILIES
-from pipelines.catalog.parts import Config
-from pipelines.families import Inputs
+from pipelines.engine.calls import Work
+from pipelines.families.base import Inputs
 from pipelines.families.plain import size_inputs
-from pipelines.networks.denoisers import Denoiser
-from pipelines.text import TextEncoder
+from pipelines.families.registry import FAMILIES
+from pipelines.models.denoisers import Denoiser
+from pipelines.specs.model import Config
+from pipelines.text.encoder import TextEncoder
 
 __all__ = ["DENOISER", "condition", "size_inputs"]
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
-from pipelines.calls import Work
-from pipelines.families import Inputs
-from pipelines.networks.denoisers import UNet
-from pipelines.text import TextEncoder
+from pipelines.engine.calls import Work
+from pipelines.families.base import Inputs
+from pipelines.models.denoisers import UNet
+from pipelines.text.encoder import TextEncoder
 
 DENOISER = UNet
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from pipelines.families import Inputs
+from pipelines.families.base import Inputs
 from pipelines.families.sdxl import DENOISER, condition
 
 __all__ = ["DENOISER", "condition", "size_inputs"]

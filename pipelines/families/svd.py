@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pipelines.networks.denoisers import Denoiser
+from pipelines.models.denoisers import Denoiser
 
 
 class VideoUNet(Denoiser):

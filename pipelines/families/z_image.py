@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from pipelines.families.plain import condition, size_inputs
-from pipelines.networks.denoisers import Denoiser
+from pipelines.models.denoisers import Denoiser
 
 __all__ = ["DENOISER", "condition", "size_inputs"]
 

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from pipelines.sampling.run import Run, Sampling, descend
+from pipelines.sampling.base import Run, Sampling, descend
 
 _ADAMS_BASHFORTH = (
     (1,),

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pipelines.catalog.tasks import Rng
+from pipelines.tasks import Rng
 
 Noise = Callable[[], Tensor]
 

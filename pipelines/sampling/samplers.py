@@ -3,7 +3,7 @@
 from functools import partial
 
 from pipelines.sampling import multistep, single_step
-from pipelines.sampling.run import Sampler, at_full_signal
+from pipelines.sampling.base import Sampler, at_full_signal
 
 IMPLEMENTATIONS: dict[str, Sampler] = {
     "euler": single_step.euler,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.special import betaincinv
 
-from pipelines.sampling.levels import TIMESTEPS, Floats, FlowLevels, Levels
+from pipelines.sampling.noise_schedule import TIMESTEPS, Floats, FlowLevels, Levels
 
 _LAST = TIMESTEPS - 1
 _LCM_STRIDE = 20  # consistency models are distilled on every twentieth timestep

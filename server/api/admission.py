@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pipelines.catalog.compression import flattened, parameters_fit
-from pipelines.catalog.samplers import SAMPLERS
-from pipelines.catalog.tasks import (
+from pipelines.media.image_files import flattened, parameters_fit
+from pipelines.sampling.names import SAMPLERS
+from pipelines.tasks import (
     LATENT_UPSCALERS,
     Drawing,
     Format,
@@ -23,13 +23,13 @@ from pipelines.catalog.tasks import (
 )
 from server.api import uploads
 from server.api.enlarging import find_upscaler
+from server.api.errors import BadInputError
 from server.api.infotext import infotext
-from server.api.problems import BadInputError
 from server.api.schemas import HiresOptions, Img2Img, SkipLayerOptions, Txt2Img, Upscale
 from server.api.steering import steer, steering_used, untagged
 from server.api.suitability import check_options, check_prompt
-from server.offers import Offer
-from server.runs import Admitted
+from server.registry.served_model import Offer
+from server.requests import Admitted
 
 _LANCZOS_SCALE = 4
 _LONGEST_SIDE = {"webp": 16383, "jpeg": 65500}

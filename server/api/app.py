@@ -9,16 +9,16 @@ from fastapi.responses import FileResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
-from pipelines.catalog import demo
+from pipelines.checkpoints import demo
 from server import VERSION
-from server.api import jobs, models, pictures, status
-from server.api.guards import Guards
-from server.api.problems import error_response
-from server.dialects import openai, sdcpp
-from server.dialects.a1111 import lists, routes
+from server.api.compat import openai, sdcpp
+from server.api.compat.a1111 import lists, routes
+from server.api.errors import error_response
+from server.api.middleware import Guards
+from server.api.routes import generation, jobs, models, status
 from server.service import Service
 
-_PAGE = Path(__file__).parent.parent / "page"
+_PAGE = Path(__file__).parent.parent / "web"
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
 
 
@@ -59,7 +59,7 @@ def create_app(service: Service) -> FastAPI:
             allow_headers=["*"],
             expose_headers=shown,
         )
-    for native in (pictures, jobs, models, status):
+    for native in (generation, jobs, models, status):
         app.include_router(native.router)
     for dialect in (routes, lists, openai, sdcpp):
         app.include_router(dialect.router, include_in_schema=False)

@@ -4,12 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from pipelines.catalog.errors import AdapterError, blaming
-from pipelines.catalog.library import pick
-from pipelines.catalog.tasks import LANCZOS, NEAREST, NamedFile
-from pipelines.catalog.upscalers import identify_upscaler
-from server.api.problems import BadInputError
-from server.offers import Offer
+from pipelines.checkpoints.file_index import pick
+from pipelines.configs.upscalers import identify_upscaler
+from pipelines.errors import AdapterError, blaming
+from pipelines.tasks import LANCZOS, NEAREST, NamedFile
+from server.api.errors import BadInputError
+from server.registry.served_model import Offer
 
 # A1111's labels. It has its own for the Real-ESRGAN files that it downloads.
 LATENT_LABELS = {

@@ -9,10 +9,10 @@ from typing import Any
 from starlette.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from pipelines.catalog.tasks import Progress
-from server.api.problems import problem_of
-from server.api.replies import EVENT_STREAM, result_of
-from server.runs import Run
+from pipelines.tasks import Progress
+from server.api.errors import problem_of
+from server.api.responses import EVENT_STREAM, result_of
+from server.requests import Run
 
 HEARTBEAT = 2  # seconds; proxies close a silent connection
 KEEP_ALIVE = b":\n\n"

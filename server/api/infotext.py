@@ -3,9 +3,9 @@
 import json
 from collections.abc import Mapping
 
-from pipelines.catalog.parts import Model
-from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS
-from pipelines.catalog.tasks import Drawing, Filming, Lora
+from pipelines.sampling.names import SAMPLERS, SCHEDULERS
+from pipelines.specs.model import Model
+from pipelines.tasks import Drawing, Filming, Lora
 from server import VERSION
 
 _UPSCALER_LABELS = {

@@ -6,10 +6,10 @@ from typing import Any
 
 from PIL import Image
 
-from pipelines.catalog.compression import compress
-from pipelines.catalog.tasks import Output
-from server.api import problems
-from server.api.replies import EVENT_STREAM, media_types
+from pipelines.media.image_files import compress
+from pipelines.tasks import Output
+from server.api import errors
+from server.api.responses import EVENT_STREAM, media_types
 from server.api.schemas import Body, Img2Img, Img2Vid, Parameters, Reply, Txt2Img, Upscale
 
 _FILE = {"type": "string", "format": "binary"}
@@ -83,9 +83,9 @@ def _content(body: type[Body]) -> dict[str, Any]:
 
 
 def _described(content: dict[str, Any]) -> dict[str, Any]:
-    problem = _self_contained(problems.ProblemDetails.model_json_schema())
+    problem = _self_contained(errors.ProblemDetails.model_json_schema())
     responses = {
-        status: {"description": description, "content": {problems.MEDIA_TYPE: {"schema": problem}}}
+        status: {"description": description, "content": {errors.MEDIA_TYPE: {"schema": problem}}}
         for status, description in _ERRORS.items()
     }
     return {

@@ -9,7 +9,7 @@ from typing import Any
 
 from PIL import ExifTags, Image
 
-from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS, sampler_and_scheduler, scheduler_name
+from pipelines.sampling.names import SAMPLERS, SCHEDULERS, sampler_and_scheduler, scheduler_name
 from server.api.enlarging import native_upscaler
 
 _PAIR = re.compile(r'(?:^|,) *(\w[\w /-]{0,60}): *("(?:\\.|[^\\"])*"|[^,]*)')

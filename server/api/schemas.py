@@ -14,8 +14,8 @@ from pydantic import (
     model_validator,
 )
 
-from pipelines.catalog.samplers import SAMPLERS, SCHEDULERS, sampler_name, scheduler_name
-from pipelines.catalog.tasks import Preset, Rng
+from pipelines.sampling.names import SAMPLERS, SCHEDULERS, sampler_name, scheduler_name
+from pipelines.tasks import Preset, Rng
 
 MAX_PROMPT_CHARACTERS = 50_000
 

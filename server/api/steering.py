@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from pipelines.catalog import prompts
-from pipelines.catalog.compression import flattened
-from pipelines.catalog.configs import controlnets, extras
-from pipelines.catalog.errors import AdapterError, blaming
-from pipelines.catalog.folders import read_component
-from pipelines.catalog.tasks import WHEN_CHEAP, Control, Drawing, Identity, Lora, NamedFile, Pixels
+from pipelines.checkpoints.diffusers_folder import read_component
+from pipelines.configs import aux_configs, controlnets
+from pipelines.errors import AdapterError, blaming
+from pipelines.media.image_files import flattened
+from pipelines.tasks import WHEN_CHEAP, Control, Drawing, Identity, Lora, NamedFile, Pixels
+from pipelines.text import prompts
 from server.api import uploads
-from server.api.problems import BadInputError
+from server.api.errors import BadInputError
 from server.api.schemas import ControlOptions, LoraOptions, PhotoMakerOptions, Txt2Img
-from server.offers import Offer
+from server.registry.served_model import Offer
 
 _TAG = re.compile(r"\s?<(?:lora|lyco):([^<>]*)>", re.IGNORECASE)
 _MOST_WEIGHT = 100
@@ -80,7 +80,7 @@ def _embeddings(task: Drawing, offer: Offer) -> tuple[tuple[str, NamedFile], ...
     for field in ("prompt", "negative_prompt"):
         for word in prompts.words_in(getattr(task, field), files):
             with _field(field), blaming(field, files[word]):
-                extras.embedding(read_component(files[word].path)[0], offer.model)
+                aux_configs.embedding(read_component(files[word].path)[0], offer.model)
             found[word] = files[word]
     return tuple(found.items())
 
@@ -114,7 +114,7 @@ def _tiny_decoder(field: str, name: str | None, offer: Offer) -> NamedFile:
         if not name and (found := owners.get(file.name)) and found[1] != usual:
             raise AdapterError(f"{file.name!r} is for another family; this one needs {usual}")
         with blaming(field, file):
-            extras.tiny_decoder(read_component(file.path)[0], offer.model)
+            aux_configs.tiny_decoder(read_component(file.path)[0], offer.model)
     return file
 
 
@@ -133,7 +133,7 @@ def _identity(request: Txt2Img, prompt: str, offer: Offer) -> Identity | None:
     with _field("photomaker.name"):
         file = library.find(options.name)
         with blaming("photomaker", file):
-            extras.photomaker(read_component(file.path)[0], offer.model)
+            aux_configs.photomaker(read_component(file.path)[0], offer.model)
     if not prompts.has_one_trigger(prompt):
         raise BadInputError("prompt", 'must hold "img" once, after a word such as "man" or "woman"')
     photos = tuple(_photo(data, f"photos.{i}", offer) for i, data in enumerate(request.photos))

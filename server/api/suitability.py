@@ -1,13 +1,13 @@
 """Refuses prompts and options that the model on offer cannot honour."""
 
-from pipelines.catalog import prompts, sentences
-from pipelines.catalog.families import Flow
-from pipelines.catalog.parts import Model
-from pipelines.catalog.samplers import SAMPLERS
-from pipelines.catalog.tokenizers import tokenizer_of
-from server.api.problems import BadInputError
+from pipelines.sampling.names import SAMPLERS
+from pipelines.specs.family import Flow
+from pipelines.specs.model import Model
+from pipelines.text import llm_tokens, prompts
+from pipelines.text.tokenizers import tokenizer_of
+from server.api.errors import BadInputError
 from server.api.schemas import SkipLayerOptions, Txt2Img
-from server.offers import Offer
+from server.registry.served_model import Offer
 
 _MAX_WEIGHT = 100
 
@@ -20,7 +20,7 @@ def check_prompt(field: str, prompt: str, offer: Offer) -> None:
     if model.family.encoders[0].kind == "clip" and (count := len(prompts.chunks(prompt))) > most:
         raise BadInputError(field, f"must be at most {most} chunks of 75 tokens, not {count}")
     if model.tokenizer_kind:
-        count, most = len(tokenizer_of(model).encode(prompt).ids), sentences.MAX_TOKENS
+        count, most = len(tokenizer_of(model).encode(prompt).ids), llm_tokens.MAX_TOKENS
         if count > most:
             raise BadInputError(field, f"must be at most {most} tokens, not {count}")
 

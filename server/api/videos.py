@@ -6,16 +6,16 @@ from dataclasses import fields, replace
 import numpy as np
 from PIL import Image, ImageOps
 
-from pipelines.catalog.compression import flattened
-from pipelines.catalog.samplers import SAMPLERS
-from pipelines.catalog.tasks import Filming, Format, Output
+from pipelines.media.image_files import flattened
+from pipelines.sampling.names import SAMPLERS
+from pipelines.tasks import Filming, Format, Output
 from server.api import uploads
 from server.api.admission import at_most
+from server.api.errors import BadInputError
 from server.api.infotext import video_infotext
-from server.api.problems import BadInputError
 from server.api.schemas import Img2Vid
-from server.offers import Offer
-from server.runs import Admitted
+from server.registry.served_model import Offer
+from server.requests import Admitted
 
 _WIDE, _NARROW = 1024, 576
 

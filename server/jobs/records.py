@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from pipelines.catalog.tasks import Format
+from pipelines.tasks import Format
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 

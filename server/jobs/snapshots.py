@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from pipelines.catalog.tasks import Drawing, Filming, Task
-from server.api.problems import problem_of
+from pipelines.tasks import Drawing, Filming, Task
+from server.api.errors import problem_of
 from server.jobs.records import Glimpse, ImageFacts
-from server.runs import Admitted, Run
+from server.requests import Admitted, Run
 
 Fields = dict[str, Any]
 Files = dict[str, bytes]

@@ -8,12 +8,12 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from pipelines.catalog.tasks import Task, Upscaling
+from pipelines.tasks import Task, Upscaling
+from server.errors import JobError, QueueFullError, StartupError
 from server.metrics import Metrics
-from server.pool.jobs import Job, JobError, Listener, QueueFullError, Recipe, Result
-from server.pool.scheduling import Waiting, decide
+from server.pool.scheduler import Waiting, decide
 from server.pool.supervisor import Worker
-from server.settings import StartupError
+from server.pool.tasks import Job, Listener, Recipe, Result
 
 _MOST_CRASHES = 4  # the first may be a batch-mate's fault, and the next few bad luck
 

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from pipelines.catalog.parts import Prediction
-from server import children
+from pipelines.specs.model import Prediction
+from server.ipc import messages
+from server.ipc.child_process import Child
 from server.metrics import Metrics
-from server.pool import messages
-from server.pool.jobs import Job, Recipe, Result
-from server.pool.process import Child
-from server.pool.scheduling import Load
+from server.pool.scheduler import Load
+from server.pool.tasks import Job, Recipe, Result
+from server.worker import entrypoints
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ class Worker:
         """Why it could not load, how it ended, and whether it had been ready."""
         try:
             self.child = child = Child(
-                children.work,
+                entrypoints.work,
                 # Requests are waiting for a swap, and must not wait for a compiler too.
                 replace(self.assignment, warmup_sizes=()) if self.swapping else self.assignment,
                 node=self.assignment.plan.node,

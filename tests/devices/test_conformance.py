@@ -5,16 +5,19 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from devices import attention, conformance, fallbacks
-from devices.blocks import DECODERS
-from devices.checks import MismatchError
+from devices import conformance
+from devices.backends import fallbacks
 from devices.conformance import Bench
-from devices.device import OutOfMemoryError, Switches
-from devices.packed import Packed
-from devices.placing import Site, place
+from devices.device import Switches
+from devices.errors import OutOfMemoryError
+from devices.kernels import attention
+from devices.kernels.compare import MismatchError
+from devices.placement import Site, place
+from devices.quant.decoders import DECODERS
+from devices.quant.tensor import Packed
 from devices.runtime import Runtime
-from pipelines.catalog.stored import BLOCKS
-from pipelines.conversion.writing import encode
+from pipelines.convert.writer import encode
+from pipelines.formats.index import BLOCKS
 from tests.support.machine import every_device, inventory, portable_devices
 
 pytestmark = pytest.mark.device

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 from devices import host
-from devices.device import Device, Inventory, UnknownDeviceError, canonical_name
+from devices.device import Device, Inventory, canonical_name
 from devices.discovery import discover
+from devices.errors import UnknownDeviceError
 from devices.runtime import Runtime
 
 

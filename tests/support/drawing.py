@@ -8,16 +8,16 @@ from queue import SimpleQueue
 import numpy as np
 from PIL import Image
 
-from devices.backends import Cpu
-from devices.placing import Site
+from devices.backends.cpu import Cpu
+from devices.placement import Site
 from devices.runtime import Runtime
-from pipelines.calls import run_alone
-from pipelines.catalog import demo
-from pipelines.catalog.identify import identify
-from pipelines.catalog.samplers import SAMPLERS
-from pipelines.catalog.tasks import Drawing, NamedFile
-from pipelines.jobs import perform
-from pipelines.pipeline import load_pipeline
+from pipelines.checkpoints import demo
+from pipelines.checkpoints.identify import identify
+from pipelines.engine.calls import run_alone
+from pipelines.generate.dispatch import perform
+from pipelines.loading.pipeline import load_pipeline
+from pipelines.sampling.names import SAMPLERS
+from pipelines.tasks import Drawing, NamedFile
 
 SAME = 45  # dB
 [CPU] = Cpu().devices()

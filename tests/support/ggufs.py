@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import torch
 
-from pipelines.conversion.writing import encode
+from pipelines.convert.writer import encode
 
 
 def write_gguf(path, tensors, kind, maker="comfy", fields=lambda writer: None):

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from pipelines.catalog.identify import Source
-from pipelines.catalog.scales import with_scales
-from pipelines.catalog.stored import Header, Stored
+from pipelines.checkpoints.identify import Source
+from pipelines.formats.fp8_scales import with_scales
+from pipelines.formats.index import Header, Stored
 from tests.support.running import ROOT
 
 

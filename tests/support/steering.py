@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import save_file
 
 from benchmarks import weights
-from pipelines.networks.vision import IdentityEncoder
+from pipelines.models.vision import IdentityEncoder
 from tests.support import tiny, tiny_dits
 from tests.support.adapters import adapter_of
 from tests.support.drawing import named

@@ -8,8 +8,8 @@ from safetensors.torch import save_file
 
 from benchmarks import reference, weights
 from benchmarks.weights import Blueprint, clip, open_clip_heads, size_embedding, unet, vae
-from pipelines import esrgan
-from pipelines.catalog.identify import identify
+from pipelines.checkpoints.identify import identify
+from pipelines.models import esrgan
 from tests.support.drawing import load
 
 _VAE, _XL_VAE = vae([32] * 4, 1), vae([32] * 4, 1, scaling_factor=0.13025)

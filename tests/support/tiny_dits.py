@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import save_file
 
 from benchmarks import reference, weights
-from pipelines.catalog.families import FAMILIES
-from pipelines.catalog.identify import UNET, identify
+from pipelines.checkpoints.identify import UNET, identify
+from pipelines.families.registry import FAMILIES
 from tests.support import tiny_tokenizers
 from tests.support.drawing import load
 

@@ -5,8 +5,8 @@ from functools import cache
 import diffusers
 
 from benchmarks import weights
-from pipelines.catalog.configs.videos import CONDITIONING_VAE
-from pipelines.catalog.identify import UNET, VAE
+from pipelines.checkpoints.identify import UNET, VAE
+from pipelines.configs.video_unets import CONDITIONING_VAE
 from tests.support.steering import saved, vision_encoder
 
 

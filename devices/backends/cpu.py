@@ -1,0 +1,46 @@
+"""The CPU back end."""
+
+import torch
+from torch import Tensor
+
+from devices import host
+from devices.backends.base import Backend
+from devices.device import Device
+from devices.kernels import cpu as native
+from devices.native.library import library
+from devices.quant.tensor import Values
+
+
+class Cpu(Backend):
+    name = "cpu"
+    precision = "fp32"
+    kernels = ("channels_last", "fused_attention", "winograd", "native")
+
+    def devices(self) -> list[Device]:
+        description = f"{host.processor_name()}, {host.thread_quota()} threads"
+        return [
+            Device(
+                "cpu",
+                description,
+                host.memory_limit(),
+                host.free_memory(),
+                threads=host.thread_quota(),
+                native=not isinstance(library(), str),
+            )
+        ]
+
+    def upload(self, tensor: Tensor, device: Device, dtype: torch.dtype) -> Tensor:
+        return tensor.to(dtype)
+
+    def prepare(self, device: Device, kernel: str, wanted: bool) -> str | None:
+        found = library() if kernel == "native" and wanted else None
+        return found if isinstance(found, str) else None
+
+    def stored_product(self, x: Tensor, weight: Values, bias: Tensor | None) -> Tensor | None:
+        return native.linear(x, weight, bias)
+
+    def held_memory(self, device: Device) -> int:
+        return host.own_memory()
+
+    def has_bf16(self, device: Device) -> bool:
+        return True

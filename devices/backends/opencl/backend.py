@@ -1,0 +1,101 @@
+"""OpenCL as a back end."""
+
+from functools import cache
+from typing import Any
+
+import pyopencl as cl
+import torch
+from torch import Tensor
+
+from devices.backends.base import Backend, UnavailableError
+from devices.backends.opencl import arithmetic, matmul, reductions, tensor
+from devices.backends.opencl.clblast import ClBlast
+from devices.backends.opencl.session import Session
+from devices.device import Device, vendor_named
+from devices.quant.tensor import Values
+
+__all__ = ["OpenCl", "arithmetic", "indexing", "reductions"]  # they register their operators
+
+
+def _is_software(card: Any) -> bool:
+    return bool(card.type & cl.device_type.CPU) or "llvmpipe" in card.name
+
+
+@cache
+def _cards() -> list[Any]:
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        raise UnavailableError("no OpenCL driver is installed") from error
+    return sorted((card for each in platforms for card in each.get_devices()), key=_is_software)
+
+
+@cache
+def session_for(index: int) -> Session:
+    return Session(_cards()[index])
+
+
+class OpenCl(Backend):
+    name = "opencl"
+    kernels = ("clblast", "stored_product")
+    mended = True
+    out_of_memory_phrases = (
+        "mem_object_allocation_failure",
+        "out_of_host_memory",
+        "invalid_buffer_size",
+    )
+
+    def devices(self) -> list[Device]:
+        if not _cards():
+            raise UnavailableError("its drivers have no device")
+        return [
+            Device(
+                f"opencl:{i}",
+                card.name.strip(),
+                card.global_mem_size,
+                vendor=vendor_named(card.vendor),
+                software=_is_software(card),
+            )
+            for i, card in enumerate(_cards())
+        ]
+
+    def upload(self, values: Tensor, device: Device, dtype: torch.dtype) -> Tensor:
+        if isinstance(values, tensor.ClTensor):
+            return tensor.upload(values, session_for(device.index)).to(dtype)
+        return tensor.upload(values.to(dtype), session_for(device.index))
+
+    def download(self, values: Tensor) -> Tensor:
+        return tensor.download(values)
+
+    def stored_product(self, x: Tensor, weight: Values, bias: Tensor | None) -> Tensor | None:
+        return matmul.stored_linear(x, weight, bias)
+
+    def prepare(self, device: Device, kernel: str, wanted: bool) -> str | None:
+        if kernel != "clblast":
+            return None
+        session = session_for(device.index)
+        session.blas = None
+        if device.software:
+            return "ours is faster on a processor"
+        try:
+            session.blas = ClBlast(session) if wanted else None
+        except OSError as error:
+            return str(error)
+        return None
+
+    def limit_memory(self, device: Device, share: float) -> None:
+        session_for(device.index).limit = int(device.memory * share)
+
+    def held_memory(self, device: Device) -> int:
+        return int(session_for(device.index).pool.managed_bytes)
+
+    def peak_memory(self, device: Device) -> int:
+        session = session_for(device.index)
+        peak, session.peak_bytes = session.peak_bytes, session.pool.active_bytes
+        return peak
+
+    def release_memory(self, device: Device) -> None:
+        session = session_for(device.index)
+        session.tables.clear()
+        session.queue.finish()
+        session.pool.free_held()

@@ -1,0 +1,191 @@
+"""The back ends that are built into torch, or into a vendor's torch."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import cuda
+
+from devices import host
+from devices.backends.base import Backend, UnavailableError
+from devices.device import Device
+
+_AMD_WITHOUT_BF16 = ("gfx803", "gfx900", "gfx906", "gfx101", "gfx103")  # torch says all have it
+_LAUNCHING = ("compile", "cuda_graphs", "side_stream")
+_MPS_FUSED_HEADS = (32, 64, 72, 80, 96, 128, 256)
+
+
+class _CudaLike(Backend):
+    """Vendors whose torch module mirrors `torch.cuda`."""
+
+    torch_name: str
+    vendor: str
+    _copy_stream: Any = None
+    _side_stream: Any = None
+
+    @property
+    def api(self) -> Any:
+        return getattr(torch, self.torch_name)
+
+    def built_in(self) -> bool:
+        return getattr(torch.version, self.name, None) is not None
+
+    def devices(self) -> list[Device]:
+        if not self.built_in():
+            raise UnavailableError(f"torch {torch.__version__} is built without {self.name}")
+        if not self.api.is_available():
+            raise UnavailableError("no card is visible, or its driver is missing")
+        cards = [self.api.get_device_properties(i) for i in range(self.api.device_count())]
+        return [
+            Device(f"{self.name}:{i}", c.name, c.total_memory, self._free(i), vendor=self.vendor)
+            for i, c in enumerate(cards)
+        ]
+
+    def _free(self, index: int) -> int | None:
+        try:
+            return int(self.api.mem_get_info(index)[0])
+        except (RuntimeError, AttributeError):  # not every Intel card can tell
+            return None
+
+    def upload(self, tensor: Tensor, device: Device, dtype: torch.dtype) -> Tensor:
+        return tensor.to(f"{self.torch_name}:{device.index}", dtype)
+
+    def current(self, device: Device) -> AbstractContextManager[object]:
+        scope: AbstractContextManager[object] = self.api.device(device.index)
+        return scope
+
+    @contextmanager
+    def aside(self, device: Device) -> Iterator[None]:
+        with self.current(device):
+            self._side_stream = self._side_stream or self.api.Stream()
+            self._side_stream.wait_stream(self.api.current_stream())  # which uploaded the weights
+            with self.api.stream(self._side_stream):
+                yield
+
+    @contextmanager
+    def copying(self, device: Device) -> Iterator[None]:
+        with self.current(device):
+            # One stream for good, because the allocator keeps freed memory for the same stream.
+            self._copy_stream = self._copy_stream or self.api.Stream()
+            with self.api.stream(self._copy_stream):
+                yield
+            self._copy_stream.synchronize()
+
+    def finish(self, device: Device) -> None:
+        self.api.current_stream(device.index).synchronize()
+
+    def has_bf16(self, device: Device) -> bool:
+        return bool(self.api.is_bf16_supported(including_emulation=False))
+
+    def limit_memory(self, device: Device, share: float) -> None:
+        if hasattr(self.api, "set_per_process_memory_fraction"):  # an older XPU build may not
+            self.api.set_per_process_memory_fraction(float(share), device.index)
+
+    def held_memory(self, device: Device) -> int:
+        return int(self.api.memory_reserved(device.index))
+
+    def peak_memory(self, device: Device) -> int:
+        peak: int = self.api.max_memory_allocated(device.index)
+        self.api.reset_peak_memory_stats(device.index)
+        return peak
+
+    def release_memory(self, device: Device) -> None:
+        self.api.empty_cache()
+
+
+class Cuda(_CudaLike):
+    name = torch_name = "cuda"
+    vendor = "nvidia"
+    kernels = ("channels_last", "fused_attention", *_LAUNCHING)
+
+
+class Rocm(_CudaLike):
+    name, torch_name, vendor = "rocm", "cuda", "amd"
+    kernels = ("fused_attention", *_LAUNCHING)
+    mended = True
+    out_of_memory_phrases = ("miopenstatusallocfailed",)
+
+    def __init__(self) -> None:
+        self._fused: dict[tuple[object, ...], bool] = {}
+        if self.built_in():
+            # MIOpen's full search takes minutes at each new size. Most Radeons' fused attention is
+            # behind the other variable, and is compared with the plain kernel before it is used.
+            os.environ.setdefault("MIOPEN_FIND_MODE", "2")
+            os.environ.setdefault("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL", "1")
+
+    def built_in(self) -> bool:
+        return torch.version.hip is not None
+
+    def has_bf16(self, device: Device) -> bool:
+        architecture: str = self.api.get_device_properties(device.index).gcnArchName
+        return not architecture.startswith(_AMD_WITHOUT_BF16)
+
+    def fuses(self, query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> bool:
+        # The compiler cannot trace the question, but a plain pass has always asked it before.
+        case = query.dtype, query.shape[-1], mask is None, causal
+        if not torch.compiler.is_compiling():
+            call = cuda.SDPAParams(query, key, key, mask, 0, causal, query.shape[1] != key.shape[1])
+            fused = cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)
+            self._fused[case] = fused
+        return self._fused[case]
+
+
+class Musa(_CudaLike):
+    name = torch_name = "musa"
+    vendor = "mthreads"
+    mended = True
+
+    def built_in(self) -> bool:
+        return hasattr(torch, "musa")  # importing torch loads torch_musa where it is installed
+
+    def fuses(self, query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> bool:
+        card, head = self.api.get_device_properties(query.device.index), query.shape[-1]
+        recent: bool = (card.major, card.minor) >= (2, 2)
+        return recent and query.itemsize == 2 and (head <= 128 or head == 160)
+
+
+class Xpu(_CudaLike):
+    name = torch_name = "xpu"
+    vendor = "intel"
+    mended = True
+    fallback_warning = "fallback from XPU to CPU|XPU backend is falling back"
+    out_of_memory_phrases = ("out_of_device_memory",)
+
+    def fuses(self, query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> bool:
+        return query.shape[-1] <= 576 and query.stride(-1) == key.stride(-1) == 1
+
+
+class Mps(Backend):
+    name = "mps"
+    threads_may_overlap = False
+    mended = True
+    fallback_warning = "MPS backend and will fall back"
+    out_of_memory_phrases = ("invalid buffer size",)
+
+    def devices(self) -> list[Device]:
+        if not torch.backends.mps.is_available():
+            raise UnavailableError("needs macOS on Apple silicon")
+        memory = torch.mps.recommended_max_memory()
+        return [Device("mps", host.processor_name(), memory, vendor="apple")]
+
+    def upload(self, tensor: Tensor, device: Device, dtype: torch.dtype) -> Tensor:
+        return tensor.to(dtype).to("mps")
+
+    def has_bf16(self, device: Device) -> bool:
+        return bool(torch.backends.mps.is_macos_or_newer(14, 0))
+
+    def fuses(self, query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> bool:
+        # In half precision, some releases let a causal query see later tokens.
+        return torch.__version__ >= "2.13" and query.shape[-1] in _MPS_FUSED_HEADS and not causal
+
+    def held_memory(self, device: Device) -> int:
+        return torch.mps.driver_allocated_memory()
+
+    def limit_memory(self, device: Device, share: float) -> None:
+        torch.mps.set_per_process_memory_fraction(float(share))
+
+    def release_memory(self, device: Device) -> None:
+        torch.mps.empty_cache()

@@ -1,0 +1,1 @@
+"""Alternative implementations of attention, convolution, norms and activations."""

@@ -1,0 +1,1 @@
+"""Replacements for torch's layers that keep a weight as stored, and apply LoRAs."""

@@ -1,0 +1,1 @@
+"""Memory-mapped weights, offloading by blocks, and splitting over several devices."""

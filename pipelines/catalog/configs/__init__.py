@@ -1,1 +1,0 @@
-"""Recognises each kind of network by its tensors, and infers its config from their shapes."""

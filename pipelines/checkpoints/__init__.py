@@ -1,0 +1,1 @@
+"""Finds model files and identifies what they hold. It imports no torch."""

@@ -1,0 +1,1 @@
+"""Infers the configs of shared networks from their tensors' shapes. It imports no torch."""

@@ -1,0 +1,1 @@
+"""Continuous batching of forward calls, whatever the model."""

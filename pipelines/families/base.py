@@ -1,0 +1,29 @@
+"""What every family's model code provides."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Protocol, cast
+
+from torch import Tensor
+
+from pipelines.engine.calls import Work
+from pipelines.models.denoisers import Denoiser
+from pipelines.text.encoder import TextEncoder
+
+Inputs = dict[str, Tensor]
+
+
+class FamilyCode(Protocol):
+    DENOISER: type[Denoiser]
+
+    def condition(
+        self, encoders: Sequence[TextEncoder], prompt: str, clip_skip: int, negative: bool
+    ) -> Work[Inputs]:
+        """The denoiser's inputs that come from a prompt."""
+
+    def size_inputs(self, width: int, height: int, negative: bool) -> Inputs:
+        """Those that come from the picture's size."""
+
+
+def code_of(family: str) -> FamilyCode:
+    return cast(FamilyCode, import_module(f"{__package__}.{family}"))

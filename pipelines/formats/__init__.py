@@ -1,0 +1,1 @@
+"""Reads the tensor lists of safetensors, GGUF and pickle files. It imports no torch."""

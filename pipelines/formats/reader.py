@@ -1,0 +1,95 @@
+"""Opens a weights file by its content, whatever it is called, and says what is wrong with it."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from pipelines.errors import ModelError, one_line
+from pipelines.formats.fp8_scales import with_scales
+from pipelines.formats.gguf_file import read_gguf
+from pipelines.formats.index import Extent, Header, Stored
+from pipelines.formats.pickle_file import read_pickle
+
+_FOREIGN = {
+    b"version https://git-lfs": "it is a Git LFS pointer; fetch the model with `git lfs pull`",
+    b"<!doctype": "it is a web page, probably saved in place of the download",
+    b"<html": "it is a web page, probably saved in place of the download",
+}
+_SHARD = re.compile(r"(.*-)[0-9]{5}(-of-([0-9]{5})\..+)", re.IGNORECASE)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise ModelError(f"{path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ModelError(f"{path}: not valid JSON ({error})") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path}: not a JSON object")
+    return content
+
+
+def _read_safetensors(path: Path) -> Header:
+    # The library checks the file, but does not tell where its tensors lie.
+    with safe_open(path, framework="numpy"), path.open("rb") as file:
+        listed = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    metadata, tensors = listed.pop("__metadata__", None) or {}, {}
+    for name, entry in listed.items():
+        first, last = entry["data_offsets"]
+        extent = Extent(start + first, last - first)
+        tensors[name] = Stored(path, name, tuple(entry["shape"]), entry["dtype"], extent)
+    return Header(path, tensors, metadata)
+
+
+def _read_file(path: Path) -> Header:
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise ModelError(f"{path}: {error.strerror}") from error
+    for magic, cause in _FOREIGN.items():
+        if start.lstrip().lower().startswith(magic):
+            raise ModelError(f"{path}: {cause}")
+    zipped = start.startswith(b"PK\x03\x04")
+    try:
+        if start.startswith(b"GGUF"):
+            return read_gguf(path)
+        if start[8:9] == b"{" and start[5:8] == bytes(3):
+            return _read_safetensors(path)
+        if zipped or start.startswith(b"\x80"):
+            return Header(path, read_pickle(path, zipped=zipped))
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        cause = one_line(error)
+        raise ModelError(f"{path}: truncated, damaged or not a model file ({cause})") from error
+    cause = "it is not a safetensors file, a GGUF file or a checkpoint"
+    raise ModelError(f"{path}: {cause if start else 'the file is empty'}")
+
+
+def shard_names(name: str) -> list[str]:
+    """All the files of the set that this one belongs to."""
+    if not (shard := _SHARD.fullmatch(name)) or not int(shard[3]):
+        return [name]
+    return [f"{shard[1]}{number:05}{shard[2]}" for number in range(1, int(shard[3]) + 1)]
+
+
+def shards_of(path: Path) -> Sequence[str]:
+    if not path.name.lower().endswith(".index.json"):
+        return shard_names(path.name)
+    listed = read_json(path).get("weight_map")
+    if not isinstance(listed, dict) or not listed:
+        raise ModelError(f"{path}: it lists no shards")
+    return sorted({Path(str(name)).name for name in listed.values()})
+
+
+def read_header(path: Path) -> Header:
+    """Any one shard, or the shards' index, stands for them all."""
+    shards = [_read_file(path.parent / name) for name in shards_of(path)]
+    tensors = {name: stored for shard in shards for name, stored in shard.tensors.items()}
+    return with_scales(replace(shards[0], tensors=tensors))

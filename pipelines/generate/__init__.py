@@ -1,0 +1,1 @@
+"""The generation loops: images, videos and upscaling."""

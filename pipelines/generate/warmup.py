@@ -1,0 +1,79 @@
+"""Shows a pipeline the sizes that it will draw, so that no request waits for a compiler."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+from devices.compile.cuda_graphs import rung
+from devices.errors import OutOfMemoryError
+from devices.runner import Runner
+from pipelines.engine.calls import Call, Work, run_alone, run_together
+from pipelines.errors import NotFiniteError
+from pipelines.generate.dispatch import perform
+from pipelines.loading.pipeline import Pipeline
+from pipelines.media.images import Size
+from pipelines.tasks import Drawing
+
+log = logging.getLogger(__name__)
+
+
+def default_size(pipeline: Pipeline) -> Size:
+    model = pipeline.model
+    side = min(model.default_size, model.longest_side or model.default_size)
+    return side, side
+
+
+def _denoiser_calls(pipeline: Pipeline, size: Size) -> list[Call]:
+    """Draws one step, and returns its rows."""
+    defaults, found = pipeline.model.defaults, list[Call]()
+    task = Drawing(
+        prompt="",
+        width=size[0],
+        height=size[1],
+        steps=1,
+        cfg_scale=defaults.cfg_scale,
+        guidance=defaults.guidance,
+        sampler="euler",
+        scheduler="discrete",
+        seed=0,
+    )
+
+    def listening() -> Work[None]:
+        work = perform(pipeline, task)
+        try:
+            calls = next(work)
+            while True:
+                found.extend(call for call in calls if call.stage is pipeline.diffusion)
+                calls = work.send((yield calls))
+        except StopIteration:
+            return
+
+    run_alone(listening())
+    return found
+
+
+def warm_up(pipeline: Pipeline, sizes: Sequence[Size], pictures: int, *, compiling: bool) -> None:
+    """Each size is drawn, and recorded for every batch of up to that many pictures."""
+    runner = pipeline.diffusion.run
+    runtime = runner.runtime if isinstance(runner, Runner) else None
+    batches = isinstance(runner, Runner) and bool(runner.graphed or runner.compiled)
+    compiler = runtime.compiler if runtime and compiling and runtime.uses("compile") else None
+    with compiler.warm_up() if compiler else nullcontext():
+        for size in sizes:
+            log.info("%s for %dx%d", "Compiling" if compiler else "Warming up", *size)
+            try:
+                calls = _denoiser_calls(pipeline, size)
+                most = min(len(calls) * pictures, max(1, int(1 / calls[0].share))) * batches
+                # The largest go first, so that the graphs of the others fit in their memory.
+                for rows in sorted({rung(count + 1) for count in range(most)}, reverse=True):
+                    _repeat(calls[0], rows)
+            except (OutOfMemoryError, NotFiniteError) as error:  # other requests may still succeed
+                log.warning("Warm-up at %dx%d failed: %s", *size, error)
+
+
+def _repeat(call: Call, rows: int) -> None:
+    try:
+        for _ in range(2):  # a shape is recorded when it comes again
+            run_together([call] * rows)
+    except OutOfMemoryError:
+        log.info("A pass of %d rows does not fit", rows)

@@ -1,0 +1,1 @@
+"""Loads a model's components onto devices, and caches what requests name beside it."""

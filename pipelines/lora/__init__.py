@@ -1,0 +1,1 @@
+"""LoRA and LyCORIS adapters: from a file to the deltas that it adds to a model's layers."""

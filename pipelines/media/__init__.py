@@ -1,0 +1,1 @@
+"""Converts between tensors, Pillow images and image or video files."""

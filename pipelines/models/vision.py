@@ -1,0 +1,64 @@
+"""CLIP's vision encoder, alone and as PhotoMaker's encoder of identities (Li et al. 2023)."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pipelines.specs.model import Config
+
+_MEAN = torch.tensor([0.48145466, 0.4578275, 0.40821073])[:, None, None]
+_SPREAD = torch.tensor([0.26862954, 0.26130258, 0.27577711])[:, None, None]
+
+
+def standardised(pixels: Tensor) -> Tensor:
+    return (pixels - _MEAN) / _SPREAD
+
+
+def build_vision(config: Config) -> Any:
+    return transformers.CLIPVisionModelWithProjection(transformers.CLIPVisionConfig(**config))
+
+
+class VisionEncoder(nn.Module):
+    def __init__(self, network: Any) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        return (self.network(pixel_values=pixels).image_embeds,)
+
+
+class _Mlp(nn.Module):
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.layernorm = nn.LayerNorm(inputs)
+        self.fc1, self.fc2 = nn.Linear(inputs, width), nn.Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.fc2(functional.gelu(self.fc1(self.layernorm(x))))
+        return output
+
+
+class IdentityEncoder(nn.Module):
+    """From a photo and the state of the word that it shows, to a state that stands for both."""
+
+    def __init__(self, text_width: int, **config: Any) -> None:
+        super().__init__()
+        self.clip = build_vision(config)
+        rest = text_width - config["projection_dim"]
+        self.visual_projection_2 = nn.Linear(config["hidden_size"], rest, bias=False)
+        self.fuse_module = nn.ModuleDict(
+            {
+                "mlp1": _Mlp(2 * text_width, text_width),
+                "mlp2": _Mlp(text_width, text_width),
+                "layer_norm": nn.LayerNorm(text_width),
+            }
+        )
+
+    def forward(self, pixels: Tensor, word: Tensor) -> tuple[Tensor, ...]:
+        seen, fuse = self.clip.vision_model(pixel_values=pixels).pooler_output, self.fuse_module
+        both = [word, self.clip.visual_projection(seen), self.visual_projection_2(seen)]
+        state = word + fuse["mlp1"](torch.cat(both, dim=1))
+        return (fuse["layer_norm"](state + fuse["mlp2"](state)),)

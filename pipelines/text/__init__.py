@@ -1,0 +1,1 @@
+"""Prompt syntax, tokenizers and text encoding."""

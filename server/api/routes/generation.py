@@ -1,0 +1,79 @@
+"""The routes that make pictures while the client waits."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from pipelines.tasks import Format
+from server.api import openapi
+from server.api.admission import admit_drawing, admit_upscaling
+from server.api.events import EventStream, events
+from server.api.handling import (
+    Route,
+    require_room,
+    service_of,
+    start_run,
+    to_its_end,
+    while_connected,
+)
+from server.api.parsing import read_body
+from server.api.responses import as_file, as_json, negotiate, result_of
+from server.api.schemas import Img2Img, Img2Vid, MediaRequest, Txt2Img, Upscale
+from server.api.videos import admit_filming
+from server.requests import Admitted
+from server.service import Service
+
+router = APIRouter(tags=["pictures"], route_class=Route)
+
+
+async def admit(service: Service, body: MediaRequest, file_format: Format) -> Admitted:
+    offer = await service.offer(getattr(body, "model", None))
+    if isinstance(body, Upscale):
+        return await asyncio.to_thread(admit_upscaling, body, offer, file_format)
+    if isinstance(body, Img2Vid):
+        return await asyncio.to_thread(admit_filming, body, offer, file_format)
+    return await asyncio.to_thread(admit_drawing, body, offer, file_format)
+
+
+async def _answer(request: Request, schema: type[MediaRequest]) -> Response:
+    service = service_of(request)
+    require_room(request)
+    body = await read_body(request, schema)
+    file_format, manner = negotiate(request.headers.get("accept", ""), body)
+
+    async def make() -> Response:
+        admitted = await admit(service, body, file_format)
+        run = start_run(request, admitted, watched=manner == "events")
+        if manner == "events":
+            return EventStream(events(run), owned=run)
+        await to_its_end(run)
+        if manner == "bare":
+            [(task, result)] = run.results
+            return as_file(result.picture.data, file_format, getattr(task, "seed", None))
+        return await asyncio.to_thread(lambda: as_json(result_of(run)))
+
+    return await while_connected(request, make())
+
+
+@router.post("/txt2img", **openapi.describe(Txt2Img))
+async def txt2img(request: Request) -> Response:
+    """Draw from a prompt."""
+    return await _answer(request, Txt2Img)
+
+
+@router.post("/img2img", **openapi.describe(Img2Img))
+async def img2img(request: Request) -> Response:
+    """Redraw a picture, or the part of it that a mask marks in white."""
+    return await _answer(request, Img2Img)
+
+
+@router.post("/upscale", **openapi.describe(Upscale))
+async def upscale(request: Request) -> Response:
+    """Enlarge a picture. Transparency is kept."""
+    return await _answer(request, Upscale)
+
+
+@router.post("/img2vid", **openapi.describe(Img2Vid))
+async def img2vid(request: Request) -> Response:
+    """Set a picture in motion, with Stable Video Diffusion."""
+    return await _answer(request, Img2Vid)

@@ -1,0 +1,25 @@
+"""`latentd fetch`: fills the hub's cache, for a machine that will have no network."""
+
+from huggingface_hub import constants
+
+from pipelines.checkpoints import hub
+from pipelines.errors import ModelError
+from pipelines.text.tokenizers import HUB_REPOSITORIES
+from server.config.settings import Settings
+from server.registry.model_registry import Catalogue
+
+
+def fetch(settings: Settings) -> None:
+    """What the named model needs, or with none named, every tokenizer."""
+    catalogue, failures = Catalogue(settings), []
+    if settings.serves_demo:
+        for kind in HUB_REPOSITORIES:
+            try:
+                print(f"The {kind} tokenizer: {hub.tokenizer(kind)}")
+            except ModelError as error:  # the other may still come
+                failures.append(error)
+    else:
+        print(f"{catalogue.default.name} has all that it needs.")
+    if failures:
+        raise failures[0]
+    print(f"For another machine, copy {constants.HF_HUB_CACHE} to its HF_HUB_CACHE.")

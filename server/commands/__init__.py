@@ -1,1 +1,0 @@
-"""The subcommands of `latentd`, other than `serve`."""

@@ -1,0 +1,57 @@
+"""A `[models.NAME]` table of the settings."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from pipelines.sampling.names import SAMPLERS, SCHEDULERS, sampler_name, scheduler_name
+
+
+def _one_of(names: Any, normalise: Any) -> AfterValidator:
+    def check(given: str) -> str:
+        if (name := normalise(given)) not in names:
+            raise ValueError(f"must be one of: {', '.join(names)}")
+        return str(name)
+
+    return AfterValidator(check)
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class RequestFields(_Table):
+    negative_prompt: str | None = None
+    width: int | None = Field(None, ge=8, multiple_of=8)
+    height: int | None = Field(None, ge=8, multiple_of=8)
+    steps: int | None = Field(None, ge=1)
+    cfg_scale: float | None = Field(None, ge=0, le=100)
+    guidance: float | None = Field(None, ge=0, le=100)
+    sampler: Annotated[str, _one_of(SAMPLERS, sampler_name)] | None = None
+    scheduler: Annotated[str, _one_of(SCHEDULERS, scheduler_name)] | None = None
+    flow_shift: float | None = Field(None, ge=0.1, le=100)
+    clip_skip: int | None = Field(None, ge=1)
+
+
+class ModelSettings(_Table):
+    """All but the last two mean what they mean at the top level."""
+
+    model: str | None = None
+    diffusion_model: str | None = None
+    clip_l: str | None = None
+    clip_g: str | None = None
+    t5xxl: str | None = None
+    llm: str | None = None
+    clip_vision: str | None = None
+    vae: str | None = None
+    tokenizer: str | None = None
+    prediction: Literal["epsilon", "v"] | None = None
+    zero_snr: bool | None = None
+    latent_scale: float | None = Field(None, gt=0, le=100)
+    chroma_t5_mask: bool | None = None
+    chroma_dit_mask: bool | None = None
+    chroma_mask_pad: int | None = Field(None, ge=0)
+    max_native_size: int | None = Field(None, ge=8, multiple_of=8)
+
+    defaults: RequestFields = RequestFields()
+    pinned: RequestFields = RequestFields()  # these win over what a request says

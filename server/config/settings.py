@@ -1,0 +1,194 @@
+"""The server's settings: flags over the environment over a TOML file."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationError, field_validator
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    NoDecode,
+    SettingsConfigDict,
+    SettingsError,
+)
+
+from devices.device import LoraMode, PrecisionName, Switch
+from pipelines.checkpoints.model_folders import models_root
+from server.config.model_settings import ModelSettings
+from server.config.placement import ByComponent, MemoryLimits, Placement, Weights, WorkerSettings
+from server.errors import StartupError
+from server.logs import Logs
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="LATENTD_", env_ignore_empty=True, extra="forbid")
+
+    model: str | None = Field(None, description="a checkpoint, a diffusers folder or a hub id")
+    diffusion_model: str | None = Field(None, description="a denoiser in a file of its own")
+    clip_l: str | None = Field(None, description="a CLIP-L text encoder, or SD 2's CLIP-H")
+    clip_g: str | None = Field(None, description="a CLIP-G text encoder")
+    t5xxl: str | None = Field(None, description="a T5 text encoder")
+    llm: str | None = Field(None, description="a Qwen2.5-VL or Qwen3 text encoder")
+    clip_vision: str | None = Field(None, description="a video model's CLIP vision encoder")
+    vae: str | None = Field(None, description="a VAE")
+    tokenizer: str | None = Field(None, description="T5's or Qwen's tokenizer.json")
+    upscaler: str | None = Field(None, description="an ESRGAN or Real-ESRGAN file")
+    models_dir: Path | None = Field(None, description="a models folder, as A1111's or ComfyUI's")
+    models: dict[str, ModelSettings] = {}
+    idle_unload: float | None = Field(None, gt=0, description="seconds until an idle model goes")
+    model_turn: float = Field(30, ge=0, description="seconds that a loaded model may keep its turn")
+    lora_dir: Path | None = Field(None, description="a folder of LoRAs")
+    embeddings_dir: Path | None = Field(None, description="a folder of textual inversions")
+    controlnet_dir: Path | None = Field(None, description="a folder of ControlNets")
+    controlnet: str | None = Field(None, description="one ControlNet")
+    taesd: str | None = Field(None, description="a tiny decoder, or a folder of them")
+    photomaker: str | None = Field(None, description="a PhotoMaker v1 file, or a folder of them")
+    lora_mode: LoraMode = Field("auto", description="apply LoRAs at run time, or merge them")
+    lora_cache_mb: int = Field(2048, ge=0, description="loaded LoRAs that each worker keeps")
+    prediction: Literal["epsilon", "v"] | None = Field(None, description="what the model predicts")
+    zero_snr: bool | None = Field(None, description="the model was trained to zero terminal SNR")
+    latent_scale: float | None = Field(None, gt=0, le=100, description="the VAE's scaling factor")
+    chroma_t5_mask: bool | None = Field(None, description="hide Chroma's padding from T5")
+    chroma_dit_mask: bool | None = Field(None, description="hide it from the denoiser")
+    chroma_mask_pad: int | None = Field(None, ge=0, description="padding that the denoiser sees")
+    max_native_size: int | None = Field(
+        None, ge=8, multiple_of=8, description="draw no side larger than this, and upscale instead"
+    )
+
+    host: str = Field("127.0.0.1", description="the address to listen on")
+    port: int = Field(7860, ge=0, le=65535, description="the port to listen on; 0 picks a free one")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        "info", description="the least serious messages to show"
+    )
+    log_format: Literal["text", "json"] = Field("text", description="json is an object to a line")
+    log_prompts: bool = Field(False, description="put prompts in the log")
+    api_keys: Annotated[list[str], NoDecode] = Field(
+        [], repr=False, description="require one of these; use commas"
+    )
+    cors_origins: Annotated[list[str], NoDecode] = Field(
+        [], description="the web origins that may call it; use commas"
+    )
+    drain_seconds: float = Field(25, ge=0, description="for accepted work to finish, after SIGTERM")
+    hang_seconds: float = Field(120, gt=0, description="the least that a worker gets for one pass")
+    state_dir: Path | None = Field(None, description="where the SQLite file of jobs goes")
+    redis_url: str | None = Field(None, repr=False, description="keep jobs there, for all replicas")
+    lease_seconds: float = Field(15, gt=0, description="until a dead replica's jobs are taken over")
+    ray_address: str | None = Field(None, description="the Ray cluster, for devices as NODE/cuda:0")
+
+    device: Annotated[list[str], NoDecode] = Field(
+        [], description="run a worker on this device; repeat it for more workers"
+    )
+    place: Annotated[Placement, NoDecode] = Field(
+        Placement(), description="where every worker's components sit, such as te=cpu,vae=cuda:1"
+    )
+    weights: Annotated[Weights, NoDecode] = Field(
+        Weights(), description="where weights wait (device, ram or disk), such as te=disk"
+    )
+    max_memory: Annotated[MemoryLimits, NoDecode] = Field(
+        MemoryLimits({}), description="the most to use of each device, such as cuda:0=6GiB"
+    )
+    low_memory: bool = Field(False, description="hold as little as possible, and run more slowly")
+    workers: list[WorkerSettings] = []
+    precision: PrecisionName = Field("auto", description="auto is fp32 on a CPU and fp16 on a GPU")
+    dtype: Annotated[ByComponent[PrecisionName], NoDecode] = Field(
+        ByComponent[PrecisionName](), description="in place of the precision, such as vae=fp16"
+    )
+    flash_attention: Annotated[ByComponent[Switch], NoDecode] = Field(
+        ByComponent[Switch](), description="auto, on or off; by component, such as diffusion=on"
+    )
+    conv_direct: Annotated[ByComponent[Switch], NoDecode] = Field(
+        ByComponent[Switch](), description="auto, on or off; by component, such as vae=on"
+    )
+    tuned: bool = Field(True, description="use the tuned kernels")
+    warmup_sizes: Annotated[list[str], NoDecode] = Field(
+        [], description="compile these before ready, such as 512x512,512x768; or none"
+    )
+    threads: int | None = Field(None, ge=1, description="CPU threads, shared among the workers")
+    max_batch: int = Field(8, ge=1, description="pictures that one worker draws at once")
+
+    job_ttl: float = Field(3600, gt=0, description="seconds that a job is kept after it ends")
+    job_store_mb: int = Field(2048, ge=1, description="the size of all kept jobs")
+    max_queue: int = Field(256, ge=1, description="waiting pictures at which requests get 429")
+    max_count: int = Field(64, ge=1, description="pictures per request")
+    max_steps: int = Field(250, ge=1, description="steps per pass")
+    max_size: int = Field(4096, ge=8, le=16376, description="the longest side of a drawn picture")
+    max_megapixels: int = Field(72, ge=1, le=170, description="of an uploaded or upscaled picture")
+    max_prompt_chunks: int = Field(128, ge=1, description="75-token chunks per prompt")
+    max_loras: int = Field(16, ge=0, description="LoRAs per request")
+    max_controlnets: int = Field(3, ge=1, description="ControlNets per request, and kept loaded")
+    max_frames: int = Field(50, ge=1, description="frames per video")
+    max_body_mb: int = Field(64, ge=1, description="the size of a request's body")
+
+    @property
+    def serves_demo(self) -> bool:
+        return not (self.model or self.diffusion_model)
+
+    @property
+    def logs(self) -> Logs:
+        return Logs(self.log_level, self.log_format == "json")
+
+    @property
+    def nodes(self) -> list[str]:
+        """The other machines that devices are named on."""
+        names = self.device + [each.device for each in self.workers]
+        for placement in (self.place, *(each.placement for each in self.workers)):
+            for given in placement.model_dump(exclude_none=True).values():
+                names += [given] if isinstance(given, str) else given
+        return sorted({name.strip().rpartition("/")[0] for name in names} - {""})
+
+    @property
+    def models_root(self) -> Path | None:
+        return self.models_dir and models_root(self.models_dir.expanduser())
+
+    @property
+    def sizes_to_warm(self) -> tuple[tuple[int, int], ...] | None:
+        sides = (size.partition("x") for size in self.warmup_sizes if size != "none")
+        return tuple((int(w), int(h or w)) for w, _, h in sides) if self.warmup_sizes else None
+
+    @field_validator("warmup_sizes")
+    @classmethod
+    def _sizes(cls, given: list[str]) -> list[str]:
+        for size in (sizes := [each.lower() for each in given]):
+            if not re.fullmatch(r"none|[1-9][0-9]{1,3}(x[1-9][0-9]{1,3})?", size):
+                raise ValueError(f"{size!r} is not a size such as 512x768, or none")
+        return sizes
+
+    @field_validator("device", "api_keys", "cors_origins", "warmup_sizes", mode="before")
+    @classmethod
+    def _split(cls, given: Any) -> Any:
+        listed = [given] if isinstance(given, str) else given
+        if not isinstance(listed, list):
+            return given
+        return [name.strip() for each in listed for name in str(each).split(",") if name.strip()]
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise StartupError(f"{path}: {error.strerror}") from error
+    except ValueError as error:
+        raise StartupError(f"{path}: not valid TOML in UTF-8 ({error})") from error
+
+
+def load_settings(flags: dict[str, Any], config: Path | None = None) -> Settings:
+    try:
+        environment = EnvSettingsSource(Settings)()
+        # Kubernetes sets LATENTD_PORT=tcp://... in every pod beside a Service called latentd.
+        if str(environment.get("port")).startswith("tcp://"):
+            del environment["port"]
+        values = {"port": Settings.model_fields["port"].default}
+        for source in (_read_toml(config) if config else {}, environment, flags):
+            if "workers" in source:  # `device` wins over `workers`, but not from a weaker source
+                values.pop("device", None)
+            values |= source
+        return Settings(**values)
+    except SettingsError as error:
+        raise StartupError(f"{error}: it must be JSON") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        unknown = first["type"] == "extra_forbidden"
+        message = "no such setting" if unknown else first["msg"].removeprefix("Value error, ")
+        raise StartupError(f"setting {'.'.join(map(str, first['loc']))}: {message}") from error

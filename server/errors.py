@@ -1,0 +1,20 @@
+"""The errors that the server reports. It imports no FastAPI."""
+
+from typing import Literal
+
+Cause = Literal["bad_input", "not_finite", "out_of_memory", "internal", "crashed", "unavailable"]
+
+
+class QueueFullError(Exception):
+    def __init__(self, message: str = "the queue is full; try again shortly") -> None:
+        super().__init__(message)
+
+
+class JobError(Exception):
+    def __init__(self, cause: Cause, message: str, field: str = "") -> None:
+        super().__init__(message)
+        self.cause, self.field = cause, field
+
+
+class StartupError(Exception):
+    """The server cannot start. The message is one line that names the cause."""

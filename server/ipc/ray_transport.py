@@ -1,0 +1,114 @@
+"""Ray as a transport: an actor starts the usual child on its node, and relays the pipe."""
+
+import logging
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from server.ipc.transport import LocalLink, Target
+
+_CONNECTING = threading.Lock()
+# Ray would hide the cards from an actor that reserves none.
+_KEEP_CARDS = {
+    f"RAY_EXPERIMENTAL_NOSET_{variable}": "1"
+    for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+}
+
+
+class Relay:
+    def __init__(self, target: Target, folder: Path) -> None:
+        with suppress(OSError):
+            os.chdir(folder)  # so that relative paths mean the same on every node
+        self._link = LocalLink(target)
+
+    def pid(self) -> int | None:
+        return self._link.pid
+
+    def send(self, data: bytes) -> None:
+        with suppress(OSError):  # `receive` tells of it
+            self._link.send(data)
+
+    def receive(self) -> bytes | None:
+        with suppress(EOFError, OSError):
+            return self._link.receive()
+        return None
+
+
+def _name(node: dict[str, Any]) -> str:
+    return str(node.get("Labels", {}).get("latentd") or node["NodeManagerHostname"])
+
+
+def _start_relay(target: Target, name: str, address: str | None) -> Any:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    with _CONNECTING:
+        if not ray.is_initialized():
+            ray.init(address, logging_level=logging.ERROR, configure_logging=False)
+    nodes = {_name(node): node["NodeID"] for node in ray.nodes() if node["Alive"]}
+    if name not in nodes:
+        raise LookupError(f"the cluster has no such node; it has: {', '.join(sorted(nodes))}")
+    # Without Ray's restarts and retries: the pool has its own.
+    relay = ray.remote(Relay).options(
+        num_cpus=0,
+        max_concurrency=2,
+        scheduling_strategy=NodeAffinitySchedulingStrategy(nodes[name], soft=False),
+        runtime_env={"env_vars": _KEEP_CARDS},
+    )
+    return relay.remote(target, Path.cwd())
+
+
+class RayLink:
+    """It connects at its first use."""
+
+    def __init__(self, target: Target, node: str, address: str | None) -> None:
+        self.pid: int | None = None
+        self.failure: str | None = None
+        self._target, self._node, self._address = target, node, address
+        self._relay: Any = None
+        self._starting = threading.Lock()
+        self._killed = False
+
+    def _call(self, method: Callable[[Any], Any]) -> Any:
+        try:
+            import ray
+
+            with self._starting:
+                if self.failure or self._killed:
+                    raise EOFError
+                if self._relay is None:
+                    self._relay = _start_relay(self._target, self._node, self._address)
+                    self.pid = ray.get(self._relay.pid.remote())
+            return ray.get(method(self._relay))
+        except Exception as error:  # Ray has many kinds, and all mean that the child is lost
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            self.failure = self.failure or f"cannot reach the Ray node {self._node!r}: {cause}"
+            raise OSError(self.failure) from error
+
+    def send(self, data: bytes) -> None:
+        self._call(lambda relay: relay.send.remote(data))
+
+    def receive(self) -> bytes:
+        data: bytes | None = self._call(lambda relay: relay.receive.remote())
+        if data is None:
+            raise EOFError
+        return data
+
+    def kill(self) -> None:
+        self._killed = True
+        threading.Thread(target=self._kill_relay, daemon=True).start()
+
+    def _kill_relay(self) -> None:
+        """The child follows it."""
+        with suppress(Exception), self._starting:
+            if self._relay is not None:
+                import ray
+
+                ray.kill(self._relay)
+
+    def wait(self) -> int | None:
+        return None

@@ -1,0 +1,1 @@
+"""The job stores: SQLite for one machine, Redis for several replicas."""

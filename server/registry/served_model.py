@@ -1,0 +1,173 @@
+"""Finds the model that the settings name, downloading what is not here."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pipelines.checkpoints import demo, hub
+from pipelines.checkpoints.describe import flag
+from pipelines.checkpoints.diffusers_folder import NETWORK_FOLDERS, read_component
+from pipelines.checkpoints.file_index import Library, Stamps, stamp
+from pipelines.checkpoints.identify import identify
+from pipelines.checkpoints.memory import Needs, weights_needs
+from pipelines.checkpoints.model_folders import shelves_for
+from pipelines.configs.upscalers import identify_upscaler
+from pipelines.errors import ModelError
+from pipelines.formats.index import Header, Stored
+from pipelines.specs.family import Family, Flow
+from pipelines.specs.model import Model, Upscaler, components
+from pipelines.text.tokenizers import tokenizer_of
+from server.config.model_settings import ModelSettings
+from server.config.settings import Settings
+from server.errors import StartupError
+from server.pool.tasks import Recipe
+
+# By setting: its label in a picture's parameters, and the folders that may hold it on the hub.
+PARTS = {
+    "clip_l": ("TE", ("text_encoder", ".")),
+    "clip_g": ("TE", ("text_encoder_2", ".")),
+    "t5xxl": ("TE", ("text_encoder", "text_encoder_2", "text_encoder_3", ".")),
+    "llm": ("TE", ("text_encoder", ".")),
+    "clip_vision": ("TE", ("image_encoder", ".")),
+    "diffusion_model": ("Unet", ("unet", "transformer", ".")),
+    "vae": ("VAE", ("vae", ".")),
+}
+_CHROMA = ("chroma_t5_mask", "chroma_dit_mask", "chroma_mask_pad")
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What requests may ask for."""
+
+    model: Model
+    upscaler: Upscaler | None
+    settings: Settings
+    loras: Library
+    embeddings: Library
+    controlnets: Library
+    decoders: Library
+    photomakers: Library
+    upscalers: Library  # beside `upscaler`, which is always loaded
+    stamps: Stamps  # of the model's files, when their headers were read
+    table: ModelSettings = field(default_factory=ModelSettings)
+    recipe: Recipe = field(default_factory=lambda: Recipe([]))  # empty until it is planned
+
+    @property
+    def libraries(self) -> dict[str, Library]:
+        return {name: each for name, each in vars(self).items() if isinstance(each, Library)}
+
+    def later_needs(self) -> dict[str, Needs]:
+        """Of the networks that requests will load: the largest that are there now."""
+        found = {}
+        for component, library, count in (
+            ("controlnet", self.controlnets, self.settings.max_controlnets),
+            ("clip_vision", self.photomakers, 1),
+            *[("upscaler", self.upscalers, 1)] * (self.upscaler is None),
+        ):
+            tensors: dict[str, Stored] = {}
+            for file in sorted(library.files(), key=lambda file: -file.stamp[1])[:count]:
+                with suppress(ModelError):  # whoever names it will hear why
+                    listed = read_component(file.path)[0].tensors.items()
+                    tensors |= {f"{name} of {file.name}": stored for name, stored in listed}
+            if library and (component == "upscaler" or not self.model.family.video):
+                needs = weights_needs(Header(Path(), tensors), self.model.compact)
+                found[component] = replace(needs, wide_range=self.model.overflows(component))
+        return found
+
+
+def _library(settings: Settings, kind: str, *names: str) -> Library:
+    """Settings that end in `_dir` name a folder of files. The others may name one network."""
+    folders, singles = [], []
+    for name in names:
+        if not (given := getattr(settings, name)):
+            continue
+        if name.endswith("_dir") and not given.expanduser().is_dir():
+            raise StartupError(f"{given}: no such folder for {flag(name)}")
+        path, label = hub.locate(str(given), (".",))
+        if path.is_dir() and (name.endswith("_dir") or not (path / "config.json").exists()):
+            folders.append(path)
+        else:
+            read_component(path)  # a damaged file should stop the start
+            singles.append((label or (path.resolve().name if path.is_dir() else path.stem), path))
+    if settings.serves_demo and (demo.FOLDER / kind).is_dir():
+        folders.append(demo.FOLDER / kind)
+    flags, shelves = (
+        " or ".join(map(flag, (*names, "models_dir"))),
+        shelves_for(kind, settings.models_root),
+    )
+    return Library(flags, tuple(folders), tuple(singles), shelves)
+
+
+def _assembled(settings: Settings) -> Model:
+    main: tuple[Path | None, str | None] = (demo.FOLDER if settings.serves_demo else None), None
+    if settings.model:
+        main = hub.locate(settings.model, NETWORK_FOLDERS)
+    found = {
+        slot: hub.locate(source, folders)
+        for slot, (_, folders) in PARTS.items()
+        if (source := getattr(settings, slot))
+    }
+    model = identify(main[0], **{slot: path for slot, (path, _) in found.items()})
+    names = tuple((PARTS[slot][0], name or path.name) for slot, (path, name) in found.items())
+    name = found.get("diffusion_model", main)[1] or model.name
+    return replace(model, name=name, part_names=names)
+
+
+def _refuse_idle_settings(settings: Settings, model: Model) -> None:
+    idle = [] if model.family.name == "chroma" else [*_CHROMA]
+    idle += ["prediction", "zero_snr"] if isinstance(model.family.noise, Flow) else []
+    idle += [] if model.tokenizer_kind else ["tokenizer"]
+    for name in idle:
+        if getattr(settings, name) is not None:
+            raise StartupError(f"{model.name}: {model.family.label} has no use for {flag(name)}")
+
+
+def _adjusted(family: Family, settings: Settings) -> Family:
+    if settings.serves_demo:
+        family = replace(family, defaults=demo.DEFAULTS)
+    if family.name == "chroma":
+        [t5] = family.encoders
+        padding = t5.kept_padding if settings.chroma_mask_pad is None else settings.chroma_mask_pad
+        kept = None if settings.chroma_dit_mask is False else padding
+        masked = settings.chroma_t5_mask is not False
+        family = replace(family, encoders=(replace(t5, masked=masked, kept_padding=kept),))
+    return replace(family, latent_scale=settings.latent_scale or family.latent_scale)
+
+
+def with_tokenizer(offer: Offer) -> Offer:
+    model, given = offer.model, offer.settings.tokenizer
+    if not model.tokenizer_kind:
+        return offer
+    named = hub.locate(given)[0] if given else None
+    model = replace(
+        model, tokenizer=named or model.tokenizer or hub.tokenizer(model.tokenizer_kind)
+    )
+    tokenizer_of(model)  # admission needs it, and a wrong one should stop the start
+    return replace(offer, model=model)
+
+
+def find_models(settings: Settings, lazy: bool = False) -> Offer:
+    """`lazy` leaves the tokenizer, which may need a download, for later."""
+    model = _assembled(settings)
+    _refuse_idle_settings(settings, model)
+    model = replace(
+        model,
+        family=_adjusted(model.family, settings),
+        prediction=settings.prediction or model.prediction,
+        zero_snr=model.zero_snr if settings.zero_snr is None else settings.zero_snr,
+    )
+    upscaler = identify_upscaler(hub.locate(settings.upscaler)[0]) if settings.upscaler else None
+    paths = (part.header.path for part in components(model, None).values())
+    offer = Offer(
+        model,
+        upscaler,
+        settings,
+        loras=_library(settings, "loras", "lora_dir"),
+        embeddings=_library(settings, "embeddings", "embeddings_dir"),
+        controlnets=_library(settings, "controlnets", "controlnet", "controlnet_dir"),
+        decoders=_library(settings, "decoders", "taesd"),
+        photomakers=_library(settings, "photomakers", "photomaker"),
+        upscalers=_library(settings, "upscalers"),
+        stamps={path: stamp(path) for path in paths},
+    )
+    return offer if lazy else with_tokenizer(offer)

@@ -1,0 +1,178 @@
+"""The C kernels against torch's, on seeded random shapes."""
+
+import ctypes
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from devices.backends import base
+from devices.backends.cpu import Cpu
+from devices.kernels import activations, cpu
+from devices.native import library
+from devices.placement import Site, place
+from devices.quant.tensor import Packed, dense
+from devices.runtime import Runtime
+from tests.support.drawing import CPU
+
+pytestmark = pytest.mark.needs("native")
+KINDS = [torch.float32, torch.float16, torch.bfloat16, "Q8_0", "Q4_0"]
+
+
+@pytest.fixture(scope="module", params=["installed", pytest.param("wide", marks=pytest.mark.slow)])
+def build(request, tmp_path_factory):
+    """`wide` has AVX-512's 16 lanes, in instructions that any of these processors can run."""
+    if request.param == "installed":
+        return library.library()
+    built = tmp_path_factory.mktemp("native") / "wide.so"
+    source = Path(library.__file__).with_name("avx512.c")
+    flags = ["-shared", "-fPIC", "-O1", "-w", "-fopenmp", "-mavx2", "-mfma", "-mf16c"]
+    subprocess.run(["cc", *flags, source, "-o", built], check=True)
+    return ctypes.CDLL(built)
+
+
+@pytest.fixture(params=range(10))
+def rng(request, build, monkeypatch):
+    monkeypatch.setattr(cpu, "library", lambda: build)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + request.param % 3)
+    torch.manual_seed(request.param)
+    return random.Random(request.param)
+
+
+def stored(kind, *shape):
+    values = torch.randn(shape)
+    if isinstance(kind, torch.dtype):
+        return values.to(kind)
+    size = {"Q8_0": 34, "Q4_0": 18}[kind]
+    blocks = torch.randint(256, (values.numel() // 32, size), dtype=torch.uint8)
+    blocks[:, :2] = torch.randn(len(blocks), 1).half().view(torch.uint8)
+    return Packed(kind, blocks, shape)
+
+
+def assert_close(found, expected, tolerance=2e-6):
+    assert found.shape == expected.shape
+    assert (found - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+def test_linear(rng):
+    for kind in KINDS:
+        rows, outputs = (rng.choice([1, 3, 7, 8, 13, 35, 160, 1601]) for _ in range(2))
+        inputs = rng.choice([32, 96, 416, 800] + [8, 40] * isinstance(kind, torch.dtype))
+        x, weight = torch.randn(inputs, rows).T, stored(kind, outputs, inputs)
+        bias = rng.choice([None, torch.randn(outputs)])
+        expected = functional.linear(x, dense(weight).float(), bias)
+        assert_close(cpu.linear(x, weight, bias), expected)
+
+
+def test_large_linear_keeps_each_pictures_rows_to_itself(rng):
+    tokens, inputs = rng.choice([256, 270, 800]), rng.choice([256, 288, 672])
+    weight = stored(rng.choice(KINDS), outputs := rng.choice([256, 320, 704]), inputs)
+    x, bias = torch.randn(3, tokens, inputs), rng.choice([None, torch.randn(outputs)])
+    x[1] = torch.nan
+    expected = functional.linear(x[::2], dense(weight).float(), bias)
+    assert_close(cpu.linear(x, weight, bias)[::2], expected, 4e-6)
+
+
+def test_convolutions(rng):
+    for kind in KINDS:
+        inputs, outputs = rng.choice([16, 48, 80, 144]), rng.choice([2, 6, 16, 42])
+        x = torch.randn(rng.randint(1, 3), inputs, rng.randint(1, 40), rng.randint(1, 40))
+        weight, bias = stored(kind, outputs, inputs, 3, 3), rng.choice([None, torch.randn(outputs)])
+        if pairs := rng.random() < 0.4:
+            x = functional.interpolate(x, scale_factor=2)
+        expected = functional.conv2d(x, dense(weight).float(), bias, padding=1)
+        assert_close(cpu.convolve(x, weight, bias, pairs), expected, 3e-5)
+        x, geometry = x[:1, :, :3, :2], ((2, rng.randint(1, 2)), (1, rng.randint(1, 2)))
+        expected = functional.conv2d(x, dense(weight).float(), bias, *geometry)
+        assert_close(cpu.convolve_unfolded(x, weight, bias, *geometry), expected)
+
+
+@pytest.mark.parametrize("nudge, rows", [(0, [1, 1]), (1, [4])])
+def test_rows_that_come_in_equal_pairs_are_computed_once(monkeypatch, nudge, rows):
+    x = torch.randn(2, 64, 64, 64).repeat_interleave(2, 0)
+    x[-1, -1, -1, -1] += nudge
+    matrix, filters, seen, call = torch.randn(8, 64), torch.randn(8, 64, 3, 3), [], cpu._call
+    monkeypatch.setattr(cpu, "_call", lambda *a: (seen.append(len(a[1])), call(*a)))
+    assert_close(cpu.linear(x, matrix, None), functional.linear(x, matrix))
+    expected = functional.conv2d(x, filters, padding=1)
+    assert_close(cpu.convolve(x, filters, None), expected, 3e-5)
+    assert seen == 2 * rows
+
+
+def test_attention(rng):
+    size, heads = rng.choice([8, 40, 64, 512]), rng.randint(1, 3)
+    queries, keys = (rng.choice([1, 5, 77, 96, 193, 420]) for _ in range(2))
+    query = rng.choice([1, 8]) * torch.randn(4, queries, heads, size).transpose(1, 2)
+    key, value = torch.randn(2, 4, heads, keys, size)
+    for each in (query, key, value):
+        each[1:] = each[:1].clone()
+    rng.choice([query, key, value])[2:, -1, -1, -1] += 1  # so that rows all but repeat
+    scale = rng.choice([None, 0.1])
+    expected = functional.scaled_dot_product_attention(query, key, value, scale=scale)
+    assert_close(cpu.attend(query, key, value, scale), expected, 3e-5)
+    key[3, 0, 0, 0] = torch.nan
+    assert cpu.attend(query, key, value, scale)[3, 0].isnan().all()
+
+
+def test_group_norm_far_from_zero(rng):
+    channels, groups = rng.choice([(16, 16), (48, 4), (320, 32)])
+    x = torch.randn(2, rng.randint(2, 30), rng.randint(2, 30), channels).permute(0, 3, 1, 2) + 100
+    weight, bias = torch.randn(2, channels)
+    expected = functional.group_norm(x.double(), groups, weight.double(), bias.double(), 1e-3)
+    assert_close(cpu.group_norm(x, groups, weight, bias, 1e-3), expected, 1e-5)
+    weight *= rng.choice([1, 200])
+    expected = activations.normed_silu(x.double(), groups, weight.double(), bias.double(), 1e-3)
+    assert_close(cpu.group_norm(x, groups, weight, bias, 1e-3, silu=True), expected, 1e-5)
+
+
+def test_gated_gelu(rng):
+    x = rng.choice([1, 5, 100]) * torch.randn(rng.randint(1, 9), 128 * rng.randint(1, 3))
+    assert_close(cpu.gated_gelu(x), activations.gated_gelu(x))
+
+
+def test_what_the_kernels_cannot_take_is_left_to_torch():
+    x, weight = torch.randn(3, 16), torch.randn(16, 16)
+    assert cpu.linear(x, weight, None) is not None
+    for arguments in (
+        (x[:, :12], weight[:, :12].contiguous(), None),
+        (x[:, :8], weight, None),
+        (x, weight.T, None),
+        (x.half(), weight, None),
+        (x.to("meta"), weight, None),
+        (x, weight, torch.randn(8)),
+        (x[:0], weight, None),
+    ):
+        assert cpu.linear(*arguments) is None
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.linear = nn.Conv2d(64, 64, 3, padding=1), nn.Linear(16, 8)
+
+    def forward(self, x):
+        return (self.linear(self.conv(x)),)
+
+
+def test_a_placed_network_computes_from_the_weights_that_it_was_given():
+    net, x = Net().half(), torch.randn(1, 64, 16, 16)
+    weights = [net.conv.weight.data, net.linear.weight.data]
+    run = place(net, [Site(Runtime(CPU))])
+    assert run(x=x)[0].std() > 0.1
+    for weight in weights:
+        weight.zero_()
+    assert_close(run(x=x)[0][0, 0, 0], net.linear.bias)
+
+
+def test_an_install_without_the_kernels_says_so_and_works(monkeypatch):
+    monkeypatch.setattr(library, "find_spec", lambda name: None)
+    monkeypatch.setattr(base, "library", library.library.__wrapped__)
+    net, x, runtime = Net(), torch.randn(1, 64, 16, 16), Runtime(CPU)
+    expected = net(x)[0].detach()
+    assert_close(place(net, [Site(runtime)])(x=x)[0], expected, 1e-4)
+    assert "without a C compiler" in runtime.kernels["native"]
+    assert net.conv.transformed is not None and not Cpu().devices()[0].native

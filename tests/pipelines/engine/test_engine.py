@@ -1,0 +1,271 @@
+import random
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.reference import psnr
+from devices.errors import OutOfMemoryError
+from devices.placement import Site
+from devices.runtime import Runtime
+from pipelines.checkpoints.identify import identify
+from pipelines.checkpoints.memory import activations_per_value
+from pipelines.configs.upscalers import identify_upscaler
+from pipelines.engine import watchdog
+from pipelines.engine.calls import Call, Stage
+from pipelines.engine.engine import Engine
+from pipelines.errors import NotFiniteError
+from pipelines.generate.dispatch import perform
+from pipelines.loading.pipeline import load_pipeline
+from pipelines.sampling.names import SAMPLERS, SCHEDULERS
+from pipelines.tasks import Control, Hires, Identity, Lora, SkipLayers, Upscaling
+from pipelines.weights.state_dict import build_empty
+from tests.support import steering
+from tests.support.drawing import CPU, SAME, Recorder, draw, load, opened, photo, task
+
+PROMPTS = [
+    "a red circle",
+    "",
+    "a (blue:1.4) [square]",
+    "one BREAK two",
+    "cat " * 170,
+    "dog BREAK " * 5,
+]
+
+
+@pytest.fixture
+def heard():
+    return Recorder()
+
+
+@pytest.fixture
+def engine(heard):
+    running = Engine(heard)
+    yield running
+    running.close()
+
+
+def random_task(rng, model, files):
+    """Every option of a task belongs here."""
+    if rng.random() < 0.1:
+        image = np.asarray(photo(20, 12, rng.randrange(99)))
+        return Upscaling(
+            image=image, upscaler=rng.choice(["lanczos", "Double"]), repeats=1, width=40, height=24
+        )
+    sampler, family = rng.choice(list(SAMPLERS)), model.family
+    slg = SkipLayers(rng.uniform(1, 3), (rng.randrange(3),), 0, rng.uniform(0.3, 1))
+    work = task(
+        sampler,
+        prompt=rng.choice(PROMPTS),
+        negative_prompt=rng.choice(PROMPTS),
+        width=rng.choice([64, 64, 64, 64 + family.size_multiple]),
+        height=48,
+        steps=rng.randint(1, 6),
+        preset=rng.choice(["exact", "fast"]),
+        cfg_scale=rng.choice([1, 2.5, 7]),
+        scheduler=rng.choice([name for name in SCHEDULERS if family.ays or name != "ays"]),
+        eta=None if SAMPLERS[sampler].eta is None else rng.choice([0, 0.5, 1]),
+        seed=rng.randrange(2**63),
+        clip_skip=rng.randint(1, min(3, model.max_clip_skip)),
+        guidance=model.defaults.guidance and rng.uniform(1, 5),
+        flow_shift=rng.choice([None, 2.5]) if model.prediction == "flow" else None,
+        slg=rng.choice([None, slg]) if family.skips_layers else None,
+        rng=rng.choice(["cuda", "cpu"]),
+        vae_tiling=rng.random() < 0.3,
+    )
+    chosen = rng.sample(files["loras"], rng.choice([0, 0, 1, 2]))
+    work = replace(
+        work, loras=tuple(Lora(file, rng.uniform(-1, 1), rng.random()) for file in chosen)
+    )
+    if "controlnet" in files and rng.random() < 0.3:
+        canny = rng.choice([None, (20, 40)])
+        control = Control(
+            files["controlnet"], np.asarray(photo()), rng.random(), 0, rng.uniform(0.4, 1), canny
+        )
+        work = replace(work, controls=(control,))
+    if "embedding" in files and rng.random() < 0.3:
+        work = replace(work, embeddings=(("cat", files["embedding"]),))
+    if "decoder" in files and rng.random() < 0.2:
+        work = replace(work, decoder=files["decoder"])
+    if "photomaker" in files and work.prompt == PROMPTS[0]:
+        identity = Identity(files["photomaker"], (np.asarray(photo()),) * rng.randint(1, 2), 0.2)
+        work = replace(work, prompt="a red man img", identity=identity)
+    if rng.random() < 0.3:
+        upscaler = rng.choice(["latent", "latent_bicubic", "lanczos", "Double"])
+        work = replace(work, hires=Hires(80, 64, rng.randint(1, 3), rng.uniform(0.2, 1), upscaler))
+    if rng.random() < 0.4:
+        image = photo(*work.final_size, rng.randrange(99))
+        mask = np.asarray(image.convert("L").point(lambda v: 255 * (v > 128)))
+        work = replace(
+            work, image=np.asarray(image), strength=rng.random(), mask=rng.choice([None, mask])
+        )
+    return work
+
+
+UNETS = ["sd1", "sd2_inpaint", "sdxl"]
+DITS = ["sd35", "flux", "chroma", "pixart_alpha", "qwen_image", "z_image"]
+
+
+@pytest.mark.parametrize("name", UNETS + DITS)
+def test_any_mix_of_jobs_with_joins_and_cancels_equals_the_solo_runs(
+    zoo, dits, name, engine, heard
+):
+    model = dits.model(name) if name in DITS else replace(identify(zoo.file(name)), prediction="v")
+    pipeline, rng = load(model, identify_upscaler(zoo.upscaler())), random.Random(name)
+    files = steering.files_for(name, zoo.root)
+    tasks = dict(
+        enumerate(random_task(rng, model, files) for _ in range(8 if name in DITS else 24))
+    )
+    if name in DITS:  # company, which so few random jobs might not find among themselves
+        guidance = model.defaults.guidance
+        tasks |= {i: task(height=48, steps=8, seed=i, guidance=guidance) for i in (8, 9)}
+    waiting, doomed, cancelled = list(tasks), rng.sample(list(tasks)[:-2], len(tasks) // 4), []
+
+    def between_passes():
+        if waiting and rng.random() < 0.6:
+            job = waiting.pop()
+            engine.submit(job, perform(pipeline, tasks[job]))
+        if rng.random() < 0.3 and engine.cancel(job := rng.choice(doomed)):
+            cancelled.append(job)
+            heard.endings.put((job, None))
+
+    def keep_the_passes_coming():
+        while waiting:
+            yield [Call(Stage("tick", "cpu", lambda x: (x,)), {"x": torch.zeros(1)})]
+
+    heard.on_pass = between_passes
+    engine.submit(-1, keep_the_passes_coming())
+    results = heard.wait(len(tasks) + 1)
+    for job in tasks.keys() - cancelled:
+        assert psnr(opened(results[job].data), draw(pipeline, tasks[job])) >= SAME, tasks[job]
+    assert cancelled and heard.endings.empty()
+    assert max(rows for stage, rows in heard.passes if stage == "diffusion") > (
+        2 if name in DITS else 4
+    )
+
+
+def test_different_prompts_samplers_and_step_counts_share_passes(zoo, engine, heard):
+    tasks = [
+        task("euler", steps=20),
+        task("heun", prompt="cat " * 100, steps=9),
+        task("unipc", steps=14),
+    ]
+    for job, work in enumerate(tasks):
+        engine.submit(job, perform(zoo.pipeline("sd1"), work))
+    heard.wait(3)
+    assert ("diffusion", 6) in heard.passes
+
+
+def test_a_nan_fails_its_own_job_only(zoo, engine, heard):
+    pipeline = zoo.pipeline("sd1")
+    engine.submit(1, perform(pipeline, task(steps=8)))
+    engine.submit(2, perform(pipeline, task(cfg_scale=1e38)))
+    results = heard.wait(2)
+    assert isinstance(results[2], NotFiniteError)
+    assert psnr(opened(results[1].data), draw(pipeline, task(steps=8))) >= SAME
+
+
+def counting(stage, passes, rows=1, width=1):
+    x = torch.zeros(1, width)
+    for _ in range(passes):
+        outputs = yield [Call(stage, {"x": x}, 1 / 8)] * rows
+        x = outputs[-1][0]
+    return x[0, 0].item()
+
+
+def test_keys_take_turns(engine, heard):
+    widths, both_in = [], threading.Barrier(2)
+
+    def run(x):
+        widths.append(x.shape[1])
+        return (x + 1,)
+
+    def job(width):
+        both_in.wait()
+        return (yield from counting(stage, 2000, width=width))
+
+    stage = Stage("net", "cpu", run)
+    engine.submit(1, job(1))
+    engine.submit(2, job(2))
+    assert heard.wait(2) == {1: 2000, 2: 2000}
+    assert "12" * 100 in "".join(map(str, widths))
+
+
+def test_stages_on_different_devices_overlap(engine, heard):
+    meeting = threading.Barrier(2, timeout=20)
+
+    def run(x):
+        meeting.wait()
+        return (x + 1,)
+
+    for job, device in enumerate("ab"):
+        engine.submit(job, counting(Stage("net", device, run), 3))
+    assert heard.wait(2) == {0: 3, 1: 3}
+
+
+def test_a_cancelled_job_gets_no_further_pass(engine, heard):
+    heard.on_pass = lambda: engine.cancel(1) and engine.submit(2, counting(stage, 3))
+    stage = Stage("net", "cpu", lambda x: (x + 1,))
+    engine.submit(1, counting(stage, 100))
+    assert heard.wait(1) == {2: 3}
+    assert heard.passes == [("net", 1)] * 4
+
+
+@pytest.mark.parametrize("fitting", [2, 0])
+def test_out_of_memory_shrinks_the_batch_and_then_fails_the_job(fitting, engine, heard):
+    def run(x):
+        if len(x) > fitting:
+            raise OutOfMemoryError
+        return (x + 1,)
+
+    engine.submit(1, counting(Stage("net", "cpu", run), 3, rows=8))
+    result = heard.wait(1)[1]
+    assert result == 3 if fitting else isinstance(result, OutOfMemoryError)
+
+
+def test_any_other_device_error_breaks_the_engine(engine, heard):
+    engine.submit(1, counting(Stage("net", "cpu", lambda x: 1 / 0), 1))
+    assert isinstance(heard.wait(1)["broke"], ZeroDivisionError)
+
+
+def test_building_a_network_leaves_other_threads_weights_alone():
+    def build():
+        with ThreadPoolExecutor(1) as other:
+            return torch.nn.Sequential(torch.nn.Linear(1, 1), other.submit(torch.nn.PReLU).result())
+
+    assert [layer.weight.is_meta for layer in build_empty(build)] == [True, False]
+
+
+def test_on_the_cpu_batches_and_tiles_are_chosen_before_memory_runs_out(zoo, engine, heard):
+    model = replace(identify(zoo.file("sd1")), prediction="v")
+    row = 4 * (4 * 32 * 32) * activations_per_value("diffusion", model)
+    sites = [Site(Runtime(CPU), room=int(3.5 * row))]
+    small_tile = 4 * (4 * 16 * 16) * activations_per_value("vae_decode", model)
+    vae = {"vae": [replace(sites[0], room=int(2 * small_tile))]}
+    pipeline = load_pipeline(model, defaultdict(lambda: sites, vae))
+    for job, side in enumerate((256, 256, 256, 1024)):
+        engine.submit(job, perform(pipeline, task(width=side, height=side, steps=1 + (job < 2))))
+    results = heard.wait(4)
+    assert max(rows for stage, rows in heard.passes if stage == "diffusion") in (2, 3)
+    assert heard.passes.count(("vae_decode", 1)) > 3 and results[0].width == 256
+    assert isinstance(results[3], OutOfMemoryError)
+
+
+def test_a_pass_is_overdue_by_what_its_like_took_before(monkeypatch):
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    watch, stage = watchdog.Deadlines(patience=2), Stage("unet", "cpu", None)
+
+    def late(size, seconds):
+        with watch.timing([Call(stage, {"latent": torch.zeros(size)})]):
+            clock.now += seconds
+            return watch.overdue(True)
+
+    assert [late(8, 1), late(8, 11), late(32, 1500)] == [None, "unet on cpu has hung", None]
+    clock.now += 21
+    assert watch.overdue(True) and not watch.overdue(False)

@@ -1,0 +1,95 @@
+"""Published adapters', ControlNets' and video models' names and shapes."""
+
+from dataclasses import replace
+from functools import cache, partial
+
+import diffusers
+import pytest
+import torch
+
+from pipelines.checkpoints.identify import assemble
+from pipelines.configs import aux_configs, controlnets
+from pipelines.errors import AdapterError
+from pipelines.loading.pipeline import empty_networks
+from pipelines.lora.key_map import Targets
+from pipelines.lora.loader import match
+from pipelines.models.controlnets import FluxControl, UNetControl
+from pipelines.models.vision import IdentityEncoder
+from pipelines.specs.model import components
+from pipelines.weights.state_dict import build_empty
+from tests.pipelines.families.test_layouts import MODELS, assert_agrees, assert_fills
+from tests.support.shared import config, layout, shared, source
+
+BASES = {  # by a word in the adapter's name
+    "flux": "flux1_dev_bfl",
+    "sd15": "sd15_unet_diffusers",
+    "sdxl": "sdxl_single_file",
+    "sd35": "sd35_medium_single_file",
+    "qwen": "qwen_image_transformer",
+    "z_image": "z_image_single_file",
+}
+
+
+@cache
+def model_for(word):
+    others = next(others for main, others, *_ in MODELS if main == BASES[word])
+    return assemble(source(BASES[word]), {slot: source(name) for slot, name in others.items()})
+
+
+@cache
+def targets_for(word):
+    return Targets(model_for(word), empty_networks(model_for(word), None))
+
+
+def ones(stored):
+    return torch.ones(()).expand(stored.shape)
+
+
+@pytest.mark.parametrize("word", BASES)
+def test_every_layer_of_every_lora_lands_and_on_no_other_family(word):
+    names = [path.stem for path in shared("layouts").glob(f"lo*_{word}*.json")]
+    assert names
+    for name in names:
+        if name == "lora_flux_bfl_control":  # it turns the model into FLUX.1 Depth
+            with pytest.raises(AdapterError, match=r"norm\.scale"):
+                match(layout(name), targets_for(word), ones)
+            continue
+        header = layout(name)
+        layers = {key.partition(".")[0] for key in header.tensors}
+        assert len(match(header, targets_for(word), ones)) >= len(layers)
+        with pytest.raises(AdapterError, match="another family"):
+            match(header, targets_for("sdxl" if word == "sd15" else "sd15"), ones)
+
+
+@pytest.mark.parametrize("name", ["sd15_ldm", "flux_instantx_union", "flux_xlabs"])
+def test_controlnets(name):
+    word, kind = ("flux", FluxControl) if "flux" in name else ("sd15", UNetControl)
+    part = controlnets.controlnet(layout(f"controlnet_{name}"), None, model_for(word))
+    assert_fills(network := build_empty(partial(kind.build, part.config)), part)
+    if word == "sd15":
+        assert_agrees(network.config, config("controlnet_sd15"))
+    with pytest.raises(AdapterError, match="another family"):
+        controlnets.controlnet(layout(f"controlnet_{name}"), None, model_for("sdxl"))
+
+
+def test_taesd_an_embedding_and_photomaker():
+    part = aux_configs.tiny_decoder(layout("taesd_decoder"), model_for("sd15"))
+    assert_fills(build_empty(lambda: diffusers.AutoencoderTiny(**part.config).decoder), part)
+    [vectors] = aux_configs.embedding(layout("textual_inversion_sd15"), model_for("sd15"))
+    assert vectors.shape == (5, 768)
+    header = layout("photomaker_v1_id_encoder")
+    header = replace(
+        header, tensors=header.tensors | layout("lora_sdxl_kohya", prefix="lora_weights.").tensors
+    )
+    part = aux_configs.photomaker(header, model_for("sdxl")).encoder
+    assert (part.config["num_attention_heads"], part.config["image_size"]) == (16, 224)
+    assert_fills(build_empty(partial(IdentityEncoder, **part.config)), part)
+
+
+def test_stable_video_diffusion():
+    model = assemble(source("svd_single_file"), {})
+    built = empty_networks(model, None)
+    for name, part in components(model, None).items():
+        assert_fills(built[name], part)
+    assert_agrees(built["diffusion"].config, config("svd/unet"), ["sample_size"])
+    assert built["clip_vision"].config.num_attention_heads == 16

@@ -1,0 +1,136 @@
+"""What a card's compiler and graphs are given, on the CPU: whole graphs, and only in warm-up."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks.reference import psnr
+from devices import placement
+from devices.backends.vendors import Rocm
+from devices.compile.compiler import Compiler
+from devices.placement import Site
+from devices.quant.tensor import Packed
+from devices.runtime import Runtime
+from pipelines.checkpoints import demo
+from pipelines.checkpoints.identify import identify
+from pipelines.engine.calls import run_together
+from pipelines.generate.warmup import _denoiser_calls, warm_up
+from pipelines.loading.pipeline import load_pipeline
+from pipelines.tasks import Lora
+from tests.support import tiny_dits
+from tests.support.drawing import CPU, SAME, demo_pipeline, draw, named, task
+from tests.support.ggufs import write_gguf
+
+
+class Counting:
+    """A compiler's back end. `fullgraph` makes a graph break an error before it gets here."""
+
+    def __init__(self, error=0):
+        self.graphs, self.runs, self.error = 0, 0, error
+
+    def __call__(self, graph, inputs):
+        self.graphs += 1
+
+        def run(*arguments):
+            self.runs += 1
+            return [each + self.error for each in graph(*arguments)]
+
+        return run
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    yield
+    torch.compiler.set_stance("default")
+    torch.compiler.reset()
+
+
+def compiling_pipeline(model, backend, **kernels):
+    runtime = Runtime(CPU, tuned=False)
+    runtime.kernels |= {"compile": "on", "fused_attention": "on"} | kernels
+    runtime.compiler = Compiler(lambda error: runtime.turn_off("compile", error), backend)
+    return load_pipeline(model, defaultdict(lambda: [Site(runtime)])), runtime
+
+
+def test_no_request_compiles_and_a_warm_size_runs_compiled_in_any_batch():
+    pipeline, runtime = compiling_pipeline(identify(demo.FOLDER), backend := Counting())
+    warm_up(pipeline, [(64, 64)], 3, compiling=True)
+    graphs, runs = backend.graphs, backend.runs
+    assert runtime.uses("compile") and 0 < graphs <= 2 * len(
+        pipeline.diffusion.run.module.regions()
+    )
+    lora = Lora(named(demo.FOLDER / "loras/hollow.safetensors"))
+    for work in (task(width=48), task(loras=(lora,))):
+        assert psnr(draw(pipeline, work), draw(demo_pipeline(), work)) >= SAME
+    assert (backend.graphs, backend.runs) == (graphs, runs)
+    assert psnr(draw(pipeline, task()), draw(demo_pipeline(), task())) >= SAME
+    call = _denoiser_calls(pipeline, (64, 64))[0]
+    per_pass = len(pipeline.diffusion.run.module.regions())
+    for rows in range(1, 7):
+        before = backend.runs
+        assert len(run_together([call] * rows)) == rows and backend.runs == before + per_pass
+    assert backend.graphs == graphs
+
+
+def test_warm_up_records_a_ladder_of_batches_and_no_batch_needs_another(monkeypatch):
+    recorded = []
+
+    def record(run):
+        recorded.append(len((outputs := run())[0]))
+        return lambda: outputs[0].copy_(run()[0]), outputs
+
+    monkeypatch.setattr(placement, "CudaRecorder", lambda: record)
+    pipeline, _ = compiling_pipeline(identify(demo.FOLDER), None, cuda_graphs="on", compile="off")
+    warm_up(pipeline, [(64, 64)], 4, compiling=True)
+    assert recorded == [8, 6, 4, 3, 2, 1]
+    call = _denoiser_calls(pipeline, (64, 64))[0]
+    calls = [replace(call, inputs=call.inputs | {"timestep": torch.tensor([t])}) for t in range(7)]
+    for count in (5, 7, 7):
+        for each, (output,) in zip(calls, run_together(calls[:count]), strict=False):
+            torch.testing.assert_close(output, run_together([each])[0][0], atol=1e-4, rtol=0)
+    assert len(recorded) == 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "kind"), [("flux", "Q4_K"), ("sd35", "F16")])
+def test_a_transformers_blocks_compile_whole_with_their_decoders(name, kind, dits, tmp_path):
+    write_gguf(path := tmp_path / "dit.gguf", tiny_dits.part_tensors(name)["diffusion_model"], kind)
+    pipeline, runtime = compiling_pipeline(dits.model(name, diffusion_model=path), b := Counting())
+    warm_up(pipeline, [(32, 32)], 1, compiling=True)
+    assert runtime.kernels["compile"] == "on" and pipeline.diffusion.run.compiled._warm
+    graphs, runs = b.graphs, b.runs
+    defaults = pipeline.model.defaults
+    work = task(width=32, height=32, cfg_scale=defaults.cfg_scale, guidance=defaults.guidance)
+    draw(pipeline, work)
+    assert b.graphs == graphs and b.runs >= runs + 5 * len(pipeline.diffusion.run.module.regions())
+
+
+def test_a_wrong_compilation_turns_compiling_off():
+    pipeline, runtime = compiling_pipeline(identify(demo.FOLDER), Counting(error=1))
+    warm_up(pipeline, [(64, 64)], 1, compiling=True)
+    assert runtime.kernels["compile"].startswith("off: differs")
+    assert psnr(draw(pipeline, task()), draw(demo_pipeline(), task())) >= SAME
+
+
+def test_one_fused_decoder_serves_weights_of_every_size():
+    def weight(rows):
+        return Packed("Q5_K", torch.randint(60, (rows, 176), dtype=torch.uint8), (rows, 256))
+
+    compiler = Compiler(pytest.fail, backend := Counting())
+    compiler.widen(weight(4), torch.float32)
+    assert backend.graphs == 0
+    with compiler.warm_up():
+        compiler.widen(weight(4), torch.float32)
+    for each in map(weight, (3, 50)):
+        assert torch.equal(compiler.widen(each, torch.float32), each.to(torch.float32))
+    assert (backend.graphs, backend.runs) == (1, 3)
+
+
+@pytest.mark.slow
+def test_rocms_choice_of_attention_does_not_break_the_graph():
+    pipeline, runtime = compiling_pipeline(identify(demo.FOLDER), backend := Counting())
+    runtime.backend.mended, runtime.backend.fuses = True, Rocm().fuses
+    warm_up(pipeline, [(64, 64)], 1, compiling=True)
+    assert runtime.kernels["compile"] == "on" and backend.graphs

@@ -1,0 +1,144 @@
+"""Samplers on Gaussian data, where the ideal denoiser and the exact solution are known."""
+
+import math
+from itertools import pairwise, product
+
+import numpy as np
+import pytest
+import torch
+
+from pipelines.families.registry import FAMILIES
+from pipelines.sampling.base import Run
+from pipelines.sampling.names import SAMPLERS, SCHEDULERS, sampler_name, scheduler_name
+from pipelines.sampling.noise import Philox, noise_source
+from pipelines.sampling.noise_schedule import FlowLevels, NoiseLevels
+from pipelines.sampling.samplers import IMPLEMENTATIONS
+from pipelines.sampling.schedules import schedule
+from pipelines.specs.family import Betas
+
+LEVELS, AYS, SPREAD = NoiseLevels(Betas()), FAMILIES["sd1"].ays, 0.8
+
+
+def solve(name, sigmas, eta, size=1):
+    """What became of a start with unit variance at its own noise level."""
+    noise = noise_source("cpu", 0, (size,))
+    start = torch.ones(1, dtype=torch.float64) if size == 1 else noise()
+    sampling = IMPLEMENTATIONS[name](
+        start * math.hypot(SPREAD, sigmas[0]), Run(sigmas, noise, eta, LEVELS)
+    )
+    x, sigma = next(sampling)
+    try:
+        while True:
+            x, sigma = sampling.send(x * SPREAD**2 / (SPREAD**2 + sigma**2))
+    except StopIteration as end:
+        return end.value / SPREAD
+
+
+@pytest.mark.parametrize(
+    ("name", "order"),
+    [
+        ("euler", 1),
+        ("ddim", 1),
+        ("heun", 2),
+        ("dpm2", 2),
+        ("dpm++2s_a", 2),
+        ("dpm++2m", 2),
+        ("dpm++2mv2", 2),
+        ("dpm++sde", 2),
+        ("dpm++3m_sde", 2),
+        ("unipc", 2),
+        ("ipndm", 2),
+        ("ipndm_v", 2),
+    ],
+)
+def test_the_error_falls_at_the_solvers_order(name, order):
+    errors = [abs(solve(name, [*np.geomspace(14, 1e-4, n).tolist(), 0], 0) - 1) for n in (200, 400)]
+    assert errors[0] / errors[1] > 0.9 * 2**order
+
+
+# TCD is left out: its jumps stay long however many steps there are, so it does not converge.
+@pytest.mark.parametrize("name", [n for n, facts in SAMPLERS.items() if facts.eta and n != "tcd"])
+def test_samplers_that_add_noise_reach_the_datas_spread(name):
+    sigmas = schedule("karras", 200, LEVELS, AYS)
+    assert solve(name, sigmas, SAMPLERS[name].eta, 20_000).std() == pytest.approx(1, abs=0.06)
+
+
+@pytest.mark.parametrize("zero_snr", [False, True])
+@pytest.mark.parametrize("name", SCHEDULERS)
+def test_schedules_fall_strictly_to_zero(name, zero_snr):
+    levels = NoiseLevels(Betas(), zero_snr)
+    for steps in (1, 2, 3, 10, 20, 21, 50, 250, 2000):
+        sigmas = schedule(name, steps, levels, AYS)
+        assert all(a > b for a, b in pairwise(sigmas)) and sigmas[-1] == 0
+        assert sigmas[0] == pytest.approx(levels.highest, rel=1e-4) or name == "ays"
+        assert len(sigmas) == steps + 1 or steps > 50
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_every_sampler_stays_finite_on_every_schedule(name):
+    for scheduler in SCHEDULERS:
+        for steps in (1, 2, 3, 120):
+            sigmas = schedule(scheduler, steps, LEVELS, AYS)
+            assert solve(name, sigmas, SAMPLERS[name].eta or 0, 4).isfinite().all(), (
+                scheduler,
+                steps,
+            )
+
+
+def flow(name, sigmas, size):
+    """The spread that pure noise ends with, on a flow to Gaussian data."""
+    noise = noise_source("cpu", 0, (size,))
+    run = Run(sigmas, noise, SAMPLERS[name].eta or 0, FlowLevels(3))
+    sampling = IMPLEMENTATIONS[name](noise(), run)
+    x, t = next(sampling)
+    try:
+        while True:
+            assert 0 < t <= 1
+            x, t = sampling.send(x * (1 - t) * SPREAD**2 / ((1 - t) ** 2 * SPREAD**2 + t**2))
+    except StopIteration as end:
+        return end.value.std() / SPREAD
+
+
+# Consistency samplers expect a distilled model, which jumps to a sample and not to the mean.
+# 2M v2 loses spread wherever steps lengthen quickly in log sigma, as a flow's last ones do.
+@pytest.mark.parametrize("name", sorted(SAMPLERS.keys() - {"lcm", "tcd", "dpm++2mv2"}))
+def test_every_sampler_follows_a_flow(name):
+    sigmas = schedule("simple", 200, FlowLevels(3), ())
+    assert flow(name, sigmas, 20_000) == pytest.approx(1, abs=0.05)
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_every_sampler_stays_in_bounds_on_every_schedule_of_a_flow(name):
+    for scheduler, steps in product(SCHEDULERS.keys() - {"ays"}, (1, 2, 3, 8, 120)):
+        for levels in (FlowLevels(3, last_sigma=0.02), FlowLevels(0.1), FlowLevels(100)):
+            sigmas = schedule(scheduler, steps, levels, ())
+            assert sigmas[0] == pytest.approx(1) and flow(name, sigmas, 64) < 100, (
+                scheduler,
+                steps,
+            )
+
+
+def test_philox_gives_the_noise_that_cuda_gives():
+    # torch.manual_seed(0); torch.randn(3, 4, device="cuda")
+    first_row = [-0.92466259, -0.42534415, -2.6438457, 0.14518388]
+    noise = Philox(0, (3, 4))
+    assert noise()[0].tolist() == pytest.approx(first_row, abs=1e-5)
+    assert noise()[0].tolist() != pytest.approx(first_row, abs=0.1)
+    assert not torch.equal(Philox(2**40, (4,))(), Philox(0, (4,))())
+
+
+def test_names_are_read_in_other_programs_spellings():
+    spelt = ["Euler a", "DPM++ 2M", "dpmpp_2m_sde", "dpm++2s_a", "DPM++ 2M v2", "ddim_trailing"]
+    assert list(map(sampler_name, spelt)) == [
+        "euler_a",
+        "dpm++2m",
+        "dpm++2m_sde",
+        "dpm++2s_a",
+        "dpm++2mv2",
+        "ddim",
+    ]
+    assert list(map(scheduler_name, ["Karras", "align_your_steps", "SGM Uniform"])) == [
+        "karras",
+        "ays",
+        "sgm_uniform",
+    ]

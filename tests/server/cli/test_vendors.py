@@ -1,0 +1,111 @@
+"""Which devices are chosen, stable-diffusion.cpp's flags, and the doctor's advice."""
+
+import pytest
+
+from devices.device import Device, Inventory, Switches
+from pipelines.checkpoints.identify import identify
+from server.cli import parser
+from server.cli.doctor import advice
+from server.errors import StartupError
+from server.planning.planner import plan_workers
+from tests.support.running import environment, run
+
+
+def machine(*cards):
+    """Each as name/vendor, where the vendor "soft" is a software driver."""
+    pairs = (card.split("/") for card in cards)
+    found = [Device(n, "", 2**34, vendor=vendor, software=vendor == "soft") for n, vendor in pairs]
+    return Inventory([*found, Device("cpu", "", 2**36)], {"xpu": "built without it"})
+
+
+@pytest.fixture
+def plan(zoo):
+    def planned(inventory, *flags):
+        given = vars(parser._parser().parse_args(["serve", *flags]))
+        del given["command"], given["list_devices"]
+        return plan_workers(parser._settings(given), inventory, identify(zoo.file("sd1")), None, 2)
+
+    return planned
+
+
+@pytest.mark.parametrize(
+    ("cards", "chosen"),
+    [
+        (["vulkan:0/soft", "opencl:0/soft"], ["cpu"]),
+        (["vulkan:0/amd", "vulkan:1/soft", "opencl:0/amd"], ["vulkan:0"]),
+        (["cuda:0/nvidia", "vulkan:0/nvidia", "vulkan:1/amd"], ["cuda:0", "vulkan:1"]),
+        (["vulkan:0/intel", "opencl:0/QUALCOMM"], ["vulkan:0", "opencl:0"]),
+    ],
+)
+def test_each_real_card_gets_one_worker(plan, cards, chosen):
+    assert [worker.device.name for worker in plan(machine(*cards))] == chosen
+
+
+CARDS = machine("cuda:0/nvidia", "cuda:1/nvidia", "vulkan:0/amd", "opencl:0/soft")
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--backend", "CUDA1"], "cuda:1 cuda:1 cuda:1"),
+        (["--backend", "all=cpu,Diffusion=cuda0&cuda1"], "cpu cuda:0+cuda:1 cpu"),
+        (["--backend", "*=vulkan0,first_stage=opencl0", "--clip-on-cpu"], "cpu vulkan:0 opencl:0"),
+        (["--backend", "gpu", "--device=cuda:0", "--vae-on-cpu"], "cuda:0 cuda:0 cpu"),
+    ],
+)
+def test_placement_flags(plan, flags, expected):
+    [worker] = plan(CARDS, *flags)
+    seats = worker.seats.values()
+    assert " ".join("+".join(d.name for d in seat.devices) for seat in seats) == expected
+
+
+def test_switches_are_by_component(plan):
+    flags = (
+        "--diffusion-fa",
+        "--fa",
+        "--flash-attention=off",
+        "--vae-conv-direct",
+        "--dtype=te=bf16",
+    )
+    assert [seat.switches for seat in plan(CARDS, *flags)[0].seats.values()] == [
+        Switches("bf16", "off"),
+        Switches("auto", "on"),
+        Switches("auto", "off", "on"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--backend=yolo=cpu", "no module 'yolo'"),
+        ("--backend=cpu,dit=gpu", "name the one for dit"),
+        ("--dtype=vae=int8", "dtype.vae"),
+        ("--place=dit=cuda:0+vulkan:0", "vulkan:0 needs a process of its own"),
+    ],
+)
+def test_wrong_flags_are_named(plan, flag, message):
+    with pytest.raises(StartupError, match=message):
+        plan(CARDS, flag)
+
+
+def test_the_doctor_follows_a_card_from_the_bus_to_torch(tmp_path, monkeypatch):
+    for slot, kind, vendor in (("a", "0x030000", "0x8086"), ("b", "0x020000", "0x10de")):
+        (folder := tmp_path / "sys/bus/pci/devices" / slot).mkdir(parents=True)
+        (folder / "class").write_text(f"{kind}\n")
+        (folder / "vendor").write_text(f"{vendor}\n")
+    [told] = advice(machine(), tmp_path)
+    assert "there is no /dev/dri/renderD*" in told and "latentd[vulkan]" in told
+    (tmp_path / "dev/dri").mkdir(parents=True)
+    (tmp_path / "dev/dri/renderD128").touch()
+    monkeypatch.setenv("ZE_AFFINITY_MASK", "3")
+    [told] = advice(machine("vulkan:0/intel"), tmp_path)
+    assert "ZE_AFFINITY_MASK" in told and "/whl/xpu" in told and "it is vulkan:0" in told
+    assert not list(advice(Inventory([]), tmp_path))
+
+
+def test_a_driver_that_crashes_hides_no_other_device(tmp_path):
+    (record := tmp_path / "bad-1.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: bad\nVersion: 1\n")
+    (record / "entry_points.txt").write_text("[latentd.backends]\nbad = os:abort\n")
+    listing = run("--list-devices", env=environment(tmp_path)).stdout
+    assert "cpu" in [line.split("\t")[0] for line in listing.splitlines()]

@@ -1,0 +1,204 @@
+"""Both stores, under keepers whose workers the test plays."""
+
+import asyncio
+import json
+from types import SimpleNamespace
+
+import pytest
+from starlette.exceptions import HTTPException
+
+from benchmarks.services import redis_server
+from pipelines.tasks import Picture, Progress
+from server.api.schemas import Txt2Img
+from server.config.settings import Settings
+from server.errors import QueueFullError
+from server.jobs import queries
+from server.jobs.manager import Keeper, StoreError
+from server.jobs.store.base import decoded
+from server.jobs.store.redis_store import RedisStore
+from server.jobs.store.sqlite_store import SqliteStore
+from server.metrics import Metrics
+from server.pool.tasks import Job, Result
+from server.requests import Admitted, Caller
+from tests.support.drawing import task
+from tests.support.running import free_port
+
+ME = Caller("me", True)
+WORK = Admitted(
+    [task(width=448, height=448)], {"seed": 7, "model": "\udcff"}, None, Txt2Img(prompt="a")
+)
+
+
+@pytest.fixture(params=["sqlite", pytest.param("redis", marks=pytest.mark.needs("redis-server"))])
+def open_store(request, tmp_path):
+    if request.param == "sqlite":
+        yield lambda: SqliteStore(tmp_path / "jobs")
+    else:
+        with redis_server() as url:
+            yield lambda: RedisStore(url)
+
+
+class Replica(Keeper):
+    def __init__(self, store, **settings):
+        self.jobs, self.requests = [], []
+        pool = SimpleNamespace(submit=self.play, queue=[], takes_jobs=True, closed=False)
+        super().__init__(store, pool, Settings(**{"lease_seconds": 0.9} | settings), Metrics())
+        self.sweeping = asyncio.create_task(self.sweep_for_ever(self.readmit))
+
+    def play(self, recipe, tasks, listener, **_):
+        self.jobs.append(
+            Job(1, tasks[0], recipe, asyncio.get_running_loop().create_future(), listener, worker=0)
+        )
+        return self.jobs[-1:]
+
+    async def readmit(self, request):
+        self.requests.append(request)
+        return WORK
+
+    def finish(self, data):
+        self.jobs[-1].outcome.set_result(Result(Picture(data, 1, 1), {}))
+
+
+async def soon(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+def test_a_live_lease_holds_and_any_replica_watches_and_cancels(open_store):
+    async def play():
+        owner, other = Replica(open_store()), Replica(open_store())
+        job = await owner.submit(WORK, ME)
+        watching = asyncio.ensure_future(
+            anext(c async for c in queries.changes(other, job, 9) if type(c) is tuple)
+        )
+        owner.jobs[0].watcher(0, Progress(2, 5, Picture(b"glimpse", 1, 1)))
+        _, progress = await watching
+        assert progress.step == 2 and bool(progress.preview) == other.store.SHARED
+        await asyncio.sleep(1.3)
+        assert not other.jobs
+        await other.cancel(job.id)
+        await soon(owner.jobs[0].outcome.cancelled)
+        assert [each.state for each in await queries.listed(other, ME, None, 0, 9)] == ["cancelled"]
+
+    asyncio.run(play())
+
+
+def test_a_stalled_replicas_job_is_taken_over_and_ends_once(open_store):
+    async def play():
+        stalled, other = Replica(open_store()), Replica(open_store())
+        stalled._settings = Settings(lease_seconds=0.05)
+        job = await stalled.submit(WORK, ME)
+        stalled._settings = Settings(lease_seconds=999)
+        await soon(lambda: other.jobs)
+        assert other.requests[0]["fields"] == {"prompt": "a", "seed": 7, "model": "\udcff"}
+        stalled.finish(b"late")
+        await soon(lambda: not stalled.held)
+        other.finish(b"right")
+        done = await queries.ended(stalled, job)
+        assert (done.lapses, await queries.image(stalled, done, 0)) == (1, b"right")
+        assert other.store.file(job.id, "request") is None
+
+    asyncio.run(play())
+
+
+def test_racing_submits_with_one_id_make_one_job(open_store):
+    async def play():
+        replicas = [Replica(open_store()) for _ in range(4)]
+        records = await asyncio.gather(
+            *(each.submit(WORK, ME, "same", "digest") for each in replicas)
+        )
+        assert len({record.owner for record in records}) == 1
+        assert sorted(each.jobs[0].outcome.cancelled() for each in replicas) == [False] + [True] * 3
+
+    asyncio.run(play())
+
+
+def test_a_full_store_refuses_until_a_job_expires(open_store):
+    async def play():
+        replica = Replica(open_store(), job_store_mb=1, job_ttl=0.7, lease_seconds=0.3)
+        job = await replica.submit(WORK, ME)
+        replica.finish(bytes(600_000))
+        await queries.ended(replica, job)
+        with pytest.raises(QueueFullError, match="store is full"):
+            await replica.submit(WORK, ME)
+        await soon(lambda: not replica.store.total_size())
+        with pytest.raises(HTTPException, match="410"):
+            await queries.read(replica, job.id)
+        await soon(lambda: replica.store.read(job.id) is None)
+        assert await replica.submit(WORK, ME)
+
+    asyncio.run(play())
+
+
+def test_a_deleted_jobs_run_does_not_end_a_new_job_with_its_id(open_store):
+    async def play():
+        owner, other = (Replica(open_store(), lease_seconds=99) for _ in range(2))
+        await owner.submit(WORK, ME, "same", "first")
+        await other.cancel("same")
+        other.store.delete("same")
+        job = await owner.submit(WORK, ME, "same", "second")
+        await soon(owner.jobs[0].outcome.cancelled)
+        other.store.delete("same")  # a sweep, or a second DELETE, that comes late
+        owner.finish(b"second")
+        assert await queries.image(owner, await queries.ended(owner, job), 0) == b"second"
+
+    asyncio.run(play())
+
+
+def test_a_job_that_is_being_written_at_the_hand_over_is_handed_over_too(open_store):
+    async def play():
+        leaving, other = (Replica(open_store(), lease_seconds=99) for _ in range(2))
+        leaving.sweeping.cancel()
+        submitting = asyncio.create_task(leaving.submit(WORK, ME))
+        while not leaving.jobs:
+            await asyncio.sleep(0)
+        await leaving.hand_over()
+        leaving.jobs[0].fail("unavailable", "the server is stopping")
+        job = await submitting
+        await soon(lambda: other.jobs)
+        other.finish(b"kept")
+        assert (await queries.ended(other, job)).state == "done"
+
+    asyncio.run(play())
+
+
+def test_a_second_replicas_sweep_leaves_a_job_that_has_just_expired(open_store):
+    async def play():
+        replica = Replica(open_store())
+        replica.sweeping.cancel()
+        await replica.cancel(job := (await replica.submit(WORK, ME)).id)
+        replica.store.update(job, lambda old: old.model_copy(update={"due": 0.0}))
+        for _ in range(2):
+            await replica._settle(job, replica.readmit)
+        with pytest.raises(HTTPException, match="410"):
+            await queries.read(replica, job)
+
+    asyncio.run(play())
+
+
+def test_an_unreachable_store_accepts_nothing():
+    async def play():
+        replica = Replica(RedisStore(f"redis://127.0.0.1:{free_port()}"))
+        with pytest.raises(StoreError):
+            await replica.submit(WORK, ME)
+        assert not replica.jobs
+
+    asyncio.run(play())
+
+
+def test_a_record_of_format_1_opens():
+    stored = {
+        "format": 1,
+        "id": "a",
+        "caller": "b",
+        "has_key": False,
+        "count": 1,
+        "settings": {},
+        "size": 9,
+    }
+    stored |= {"due": 3.0, "created": 1.0, "finished": 2.0, "state": "done", "steps": {"0": [5, 5]}}
+    record = decoded(
+        json.dumps(stored | {"images": [{"seed": 1, "width": 8, "height": 8, "format": "png"}]})
+    )
+    assert (record.steps[0], record.images[0].seed) == ((5, 5), 1)
