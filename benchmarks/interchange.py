@@ -10,9 +10,9 @@ from pathlib import Path
 from benchmarks import peers, weights
 from benchmarks.reference import psnr
 from devices import host
-from devices.quant.tensor import Packed, dense
+from devices.quant.tensor import QuantizedTensor, to_dense
 from pipelines.formats.reader import read_header
-from pipelines.weights.tensor_reader import Files
+from pipelines.weights.tensor_reader import TensorReader
 
 # stable-diffusion.cpp rounds a quantised layer's input to eight bits, so it agrees no better.
 ENOUGH_DB = 35
@@ -32,12 +32,12 @@ CASES = [  # who converts, to what kind of file, and with which flags
 
 def quantisation_errors(original: Path, converted: Path) -> str:
     """The mean relative error of each type's matrices."""
-    files, source, errors = Files(), read_header(original), dict[str, list[float]]()
+    files, source, errors = TensorReader(), read_header(original), dict[str, list[float]]()
     for name, stored in read_header(converted).tensors.items():
         if name in source and len(stored.shape) == 2:
-            values, exact = files.read(stored), dense(files.read(source[name])).float()
-            if isinstance(values, Packed):
-                error = float((dense(values) - exact).norm() / exact.norm())
+            values, exact = files.read(stored), to_dense(files.read(source[name])).float()
+            if isinstance(values, QuantizedTensor):
+                error = float((to_dense(values) - exact).norm() / exact.norm())
                 errors.setdefault(stored.dtype, []).append(error)
     return ", ".join(f"{k} {math.fsum(v) / len(v):.4f}" for k, v in sorted(errors.items()))
 

@@ -17,8 +17,8 @@ from PIL import Image
 from benchmarks import peers
 from benchmarks.races import fresh
 from benchmarks.reports import table, verdict
-from pipelines.media.image_files import compress
-from pipelines.tasks import Output
+from pipelines.media.image_files import encode_image
+from pipelines.tasks import OutputOptions
 
 _CLIENTS = 8
 
@@ -33,7 +33,7 @@ def crowd_seconds(draw: peers.Draw, order: peers.Order, clients: int, first: int
 def _encoding_seconds(data: str) -> float:
     picture = Image.open(io.BytesIO(base64.b64decode(data))).convert("RGB")
     started = time.perf_counter()
-    compress(picture, Output())
+    encode_image(picture, OutputOptions())
     return time.perf_counter() - started
 
 

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 
 from pipelines.checkpoints.identify import UNET, VAE
 from pipelines.families.registry import FAMILIES
-from pipelines.formats.index import Header
+from pipelines.formats.index import CheckpointIndex
 from pipelines.models.denoisers import UNet
 from pipelines.models.text_encoders import build_encoder
-from pipelines.specs.family import Family
-from pipelines.specs.model import Config, Naming, Part
-from pipelines.weights.key_maps import origin_of
+from pipelines.specs.family import FamilySpec
+from pipelines.specs.model import ComponentSpec, Config, KeyMap
+from pipelines.weights.key_maps import tensor_source
 from pipelines.weights.state_dict import build_empty
 
 
@@ -32,7 +32,7 @@ class Blueprint:
     clips: tuple[Config, ...]
 
     @property
-    def family(self) -> Family:
+    def family(self) -> FamilySpec:
         return FAMILIES[self.family_name]
 
 
@@ -143,13 +143,13 @@ def build(blueprint: Blueprint, dtype: torch.dtype = torch.float32) -> dict[str,
     return {name: randomise(build_empty(each), name, dtype) for name, each in builders.items()}
 
 
-def renamed(network: nn.Module, config: Config, naming: Naming) -> dict[str, Tensor]:
+def renamed(network: nn.Module, config: Config, key_map: KeyMap) -> dict[str, Tensor]:
     """A network's tensors as a file with that naming holds them."""
-    part, state = Part(config, Header(Path(), {}), naming), network.state_dict()
+    part, state = ComponentSpec(config, CheckpointIndex(Path(), {}), key_map), network.state_dict()
     pieces: dict[str, list[Tensor]] = {}
-    for origin, name in sorted((origin_of(name, part), name) for name in state):
+    for origin, name in sorted((tensor_source(name, part), name) for name in state):
         tensor = state[name].T if origin.transposed else state[name]
-        if naming == "ldm_vae" and tensor.ndim == 2:
+        if key_map == "ldm_vae" and tensor.ndim == 2:
             tensor = tensor[..., None, None]
         halves = tensor.half().chunk(2)[::-1] if origin.swapped else [tensor.half()]
         pieces.setdefault(origin.name, []).extend(halves)

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from devices.backends import fallbacks
-from devices.device import Device, PrecisionName, Switches
+from devices.device import Device, KernelOptions, PrecisionName
 from devices.kernels.compare import MismatchError, require_close
-from devices.placement import Site, place
-from devices.quant.tensor import Packed
+from devices.placement import DeviceAssignment, place
+from devices.quant.tensor import QuantizedTensor
 from devices.runtime import Runtime
 
 
@@ -30,7 +30,7 @@ class _Probe(nn.Module):
 @dataclass(frozen=True)
 class Bench:
     runtime: Runtime
-    switches: Switches = Switches()
+    switches: KernelOptions = KernelOptions()
 
     def compare(self, compute: Callable[..., Tensor], *given: nn.Module | Tensor) -> None:
         """Layers come first, then tensors. A fallback to the host fails too."""
@@ -39,7 +39,7 @@ class Bench:
         with torch.no_grad():
             (expected,) = _dense(probe)(**inputs)
         before = fallbacks.counted()
-        runner = place(probe, [Site(self.runtime, switches=self.switches)])
+        runner = place(probe, [DeviceAssignment(self.runtime, switches=self.switches)])
         (found,) = runner((), **inputs)
         if found.shape != expected.shape:
             raise MismatchError(f"gives the shape {found.shape}, not {expected.shape}")
@@ -51,7 +51,7 @@ class Bench:
 def _dense(module: nn.Module) -> nn.Module:
     twin = copy.deepcopy(module)
     for layer in twin.modules():
-        if isinstance(packed := vars(layer).get("weight"), Packed):
+        if isinstance(packed := vars(layer).get("weight"), QuantizedTensor):
             layer.weight = packed.to(torch.float32)
     return twin
 
@@ -70,7 +70,7 @@ def quantised(bench: Bench) -> None:
         layer, blocks = nn.Linear(160, 72), torch.randint(256, (360, size), dtype=torch.uint8)
         blocks[:, :2] = (torch.rand(360, 1) / 100).half().view(torch.uint8)
         del layer.weight
-        layer.weight = Packed(kind, blocks, (72, 160))  # type: ignore[assignment]
+        layer.weight = QuantizedTensor(kind, blocks, (72, 160))  # type: ignore[assignment]
         bench.compare(_apply, layer, torch.randn(2, 33, 160))
 
 

@@ -9,7 +9,7 @@ from devices.errors import UnknownDeviceError
 
 PrecisionName = Literal["auto", "fp32", "fp16", "bf16"]
 LoraMode = Literal["auto", "runtime", "merged"]
-Home = Literal["device", "ram", "disk"]  # where weights wait between uses
+Residency = Literal["device", "ram", "disk"]  # where weights wait between uses
 Switch = Literal["auto", "on", "off"]
 
 PCI_VENDORS = {
@@ -55,7 +55,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Switches:
+class KernelOptions:
     """How one component computes."""
 
     dtype: PrecisionName = "auto"
@@ -64,14 +64,14 @@ class Switches:
 
 
 @dataclass(frozen=True)
-class Inventory:
+class DeviceInventory:
     """The machine's devices, best first, and why each remaining back end has none."""
 
     devices: list[Device]
     unavailable: dict[str, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, answers: Mapping[str, list[Device] | str]) -> "Inventory":
+    def of(cls, answers: Mapping[str, list[Device] | str]) -> "DeviceInventory":
         """From each back end's devices, or its reason for having none."""
         found = [d for answer in answers.values() if not isinstance(answer, str) for d in answer]
         reasons = {name: answer for name, answer in answers.items() if isinstance(answer, str)}
@@ -87,7 +87,7 @@ class Inventory:
         names = ", ".join(device.name for device in self.devices)
         raise UnknownDeviceError(f"no device {spelling!r}{reason}; this machine has: {names}")
 
-    def seen_from(self, node: str) -> "Inventory":
+    def seen_from(self, node: str) -> "DeviceInventory":
         """This machine's own devices have no name there."""
         if not node:
             return self
@@ -96,7 +96,9 @@ class Inventory:
             for name, why in self.unavailable.items()
             if "/" in name
         }
-        return Inventory([each.seen_from(node) for each in self.devices if each.node], reasons)
+        return DeviceInventory(
+            [each.seen_from(node) for each in self.devices if each.node], reasons
+        )
 
     def cards(self) -> list[Device]:
         """Those that may be used unasked. A vendor's all come from the first back end with any."""

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from devices.backends.base import Backend, UnavailableError
 from devices.backends.cpu import Cpu
 from devices.backends.vendors import Cuda, Mps, Musa, Rocm, Xpu
-from devices.device import Device, Inventory
+from devices.device import Device, DeviceInventory
 
 PLUGIN_GROUP = "latentd.backends"
 _EXTRAS = {
@@ -47,5 +47,5 @@ def devices_of(name: str) -> list[Device] | str:
         return " ".join(str(error).split()) or type(error).__name__
 
 
-def discover(names: Iterable[str] = ()) -> Inventory:
-    return Inventory.of({name: devices_of(name) for name in names or backends()})
+def discover(names: Iterable[str] = ()) -> DeviceInventory:
+    return DeviceInventory.of({name: devices_of(name) for name in names or backends()})

@@ -9,42 +9,48 @@ from torch.nn import functional
 
 from devices.backends.base import Backend
 from devices.kernels import cpu as native
-from devices.kernels.activations import gated_gelu, normed_silu
-from devices.kernels.attention import in_chunks
+from devices.kernels.activations import geglu, group_norm_silu
+from devices.kernels.attention import chunked_attention
 from devices.kernels.compare import require_close
-from devices.layers.modules import Allowance, Conv, Kernels
-from devices.quant.tensor import Packed
+from devices.layers.modules import Conv, LayerConfig, MemoryBudget
+from devices.quant.tensor import QuantizedTensor
 
 
 @dataclass(frozen=True)
-class Checks:
+class KernelChecks:
     """One method per kernel. Each raises if the kernel is wrong."""
 
     upload: Callable[[Tensor], Tensor]
     backend: Backend
     dtype: torch.dtype
 
-    def _convolution(self, kernels: Kernels) -> None:
+    def _convolution(self, kernels: LayerConfig) -> None:
         plain, x = nn.Conv2d(64, 72, 3, padding=1), torch.randn(2, 64, 18, 17)
         tuned = Conv(plain, kernels)(self.upload(x))
         require_close(self.backend.download(tuned), plain(x), self.dtype)
 
     def channels_last(self) -> None:
-        self._convolution(Kernels(self.upload, channels_last=True))
+        self._convolution(LayerConfig(self.upload, channels_last=True))
 
     def winograd(self) -> None:
-        self._convolution(Kernels(self.upload, winograd=Allowance(2**30)))
+        self._convolution(LayerConfig(self.upload, winograd=MemoryBudget(2**30)))
 
     def native(self) -> None:
-        self._convolution(Kernels(self.upload, winograd=Allowance(0), native=True))
+        self._convolution(LayerConfig(self.upload, winograd=MemoryBudget(0), native=True))
         self.stored_product()
         heads, x = torch.randn(3, 2, 3, 110, 40), torch.randn(2, 9, 7, 48).permute(0, 3, 1, 2)
         weight, bias = torch.randn(2, 48)
         for tuned, plain in (
-            (native.attend(heads[0], heads[1], heads[2]), in_chunks(heads[0], heads[1], heads[2])),
+            (
+                native.attend(heads[0], heads[1], heads[2]),
+                chunked_attention(heads[0], heads[1], heads[2]),
+            ),
             (native.group_norm(x, 4, weight, bias), functional.group_norm(x, 4, weight, bias)),
-            (native.group_norm(x, 4, weight, bias, 1, True), normed_silu(x, 4, weight, bias, 1)),
-            (native.gated_gelu(wide := 3 * torch.randn(5, 256)), gated_gelu(wide)),
+            (
+                native.group_norm(x, 4, weight, bias, 1, True),
+                group_norm_silu(x, 4, weight, bias, 1),
+            ),
+            (native.geglu(wide := 3 * torch.randn(5, 256)), geglu(wide)),
         ):
             assert tuned is not None
             require_close(tuned, plain, self.dtype)
@@ -61,7 +67,7 @@ class Checks:
                     query, key, value, placed, 0, causal
                 )
                 query, key, value = (each.transpose(1, 2) for each in given)
-                plain = in_chunks(query, key, value, mask, 0, causal)
+                plain = chunked_attention(query, key, value, mask, 0, causal)
                 require_close(self.backend.download(tuned), plain, self.dtype)
 
     def clblast(self) -> None:
@@ -74,7 +80,7 @@ class Checks:
         for kind, size in (("Q4_0", 18), ("Q8_0", 34)):
             blocks = torch.randint(256, (120, size), dtype=torch.uint8)
             blocks[:, :2] = torch.rand(120, 1).half().view(torch.uint8)
-            weight = Packed(kind, blocks, (40, 96))
+            weight = QuantizedTensor(kind, blocks, (40, 96))
             tuned = self.backend.stored_product(self.upload(x), weight.moved(self.upload), None)
             assert tuned is not None
             require_close(self.backend.download(tuned), x @ weight.to(x.dtype).T, self.dtype)

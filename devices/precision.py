@@ -9,16 +9,21 @@ from devices.device import PrecisionName
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 @dataclass(frozen=True)
-class Policy:
+class PrecisionPolicy:
     usual: torch.dtype
     wide_range: torch.dtype  # for networks whose activations outgrow fp16
 
     def describe(self) -> dict[str, str]:
-        return {name: str(dtype).removeprefix("torch.") for name, dtype in vars(self).items()}
+        """Return the dtypes under the keys that `/devices` shows."""
+        return {"usual": dtype_name(self.usual), "wide_range": dtype_name(self.wide_range)}
 
 
-def policy(name: PrecisionName, *, has_bf16: bool) -> Policy:
+def policy(name: PrecisionName, *, has_bf16: bool) -> PrecisionPolicy:
     if name == "fp16":
-        return Policy(torch.float16, torch.bfloat16 if has_bf16 else torch.float32)
-    return Policy(DTYPES[name], DTYPES[name])
+        return PrecisionPolicy(torch.float16, torch.bfloat16 if has_bf16 else torch.float32)
+    return PrecisionPolicy(DTYPES[name], DTYPES[name])

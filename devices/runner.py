@@ -9,32 +9,32 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from devices.compile.compiler import Compiled
-from devices.compile.cuda_graphs import Graphed, Outputs, rung
+from devices.compile.compiler import CompiledModule
+from devices.compile.cuda_graphs import CudaGraphRunner, Outputs, padded_batch_size
 from devices.device import Switch
 from devices.errors import OutOfMemoryError
 from devices.kernels import cpu as native
-from devices.kernels.attention import in_chunks
-from devices.kernels.overrides import Mending
-from devices.layers.lora import Adapter, Patches
+from devices.kernels.attention import chunked_attention
+from devices.kernels.overrides import OpOverrideMode
+from devices.layers.lora import LoraManager, LoraPatches
 from devices.runtime import Runtime
 
 
 @dataclass(frozen=True, eq=False)
-class Runner:
+class ModelRunner:
     """Host tensors go in; fp32 host tensors, the caller's own, come out."""
 
     module: nn.Module
     runtimes: Sequence[Runtime]  # inputs go to the first
     dtype: torch.dtype
     exact_inputs: Collection[str]
-    compiled: Compiled | None
-    graphed: Graphed | None
-    adapter: Adapter
+    compiled: CompiledModule | None
+    graph_runner: CudaGraphRunner | None
+    adapter: LoraManager
     after_pass: Sequence[Callable[[], None]]
     flash_attention: Switch
     convolution: str
-    aside: bool = False  # it runs beside the device's other networks, on a stream of its own
+    side_stream: bool = False  # it runs beside the device's other networks, on a stream of its own
 
     @property
     def runtime(self) -> Runtime:
@@ -77,17 +77,17 @@ class Runner:
             or (len(backends) == 1 and self.runtime.backend.fuses(query, key, attn_mask, is_causal))
         ):
             return functional.scaled_dot_product_attention(*call, **more)
-        return in_chunks(*call, **more, whole=self.attention == "plain")
+        return chunked_attention(*call, **more, whole=self.attention == "plain")
 
-    def __call__(self, patches: Sequence[Patches] = (), **inputs: Any) -> Outputs:
+    def __call__(self, patches: Sequence[LoraPatches] = (), **inputs: Any) -> Outputs:
         """`patches` has each row's, if any row has some."""
         runtimes = self.runtimes
         narrow = any(runtime.backend.mended for runtime in runtimes)
         as_it_is = self.attention == "fused" and not narrow and not self._native
-        mending = nullcontext() if as_it_is else Mending(self._attend, narrow, self._native)
+        mending = nullcontext() if as_it_is else OpOverrideMode(self._attend, narrow, self._native)
         backend = self.runtime.backend
-        current = (backend.aside if self.aside else backend.current)(self.runtime.device)
-        main = nullcontext() if self.aside else self.runtime.main_stream
+        current = (backend.aside if self.side_stream else backend.current)(self.runtime.device)
+        main = nullcontext() if self.side_stream else self.runtime.main_stream
         with self.runtime.turn, main, current, torch.inference_mode(), mending:
             while True:
                 try:
@@ -107,13 +107,13 @@ class Runner:
     def _run(self, inputs: dict[str, Any], recorded: bool) -> Outputs:
         """Adapters hook into the layers, where neither a graph nor compiled code would see them."""
         runtime, uploaded = self.runtime, dict(inputs)
-        graphed = self.graphed if runtime.uses("cuda_graphs") else None
-        tuned = (graphed or self.compiled) if recorded else None
+        graph_runner = self.graph_runner if runtime.uses("cuda_graphs") else None
+        tuned = (graph_runner or self.compiled) if recorded else None
         spare = 0
         for name, value in inputs.items():
             if isinstance(value, Tensor):
                 if tuned:  # always a copy, as compiled code tells the caller's tensors from ours
-                    spare = rung(len(value)) - len(value)
+                    spare = padded_batch_size(len(value)) - len(value)
                     value = torch.cat([value, *[value[-1:]] * spare])
                 dtype = torch.float32 if name in self.exact_inputs else self.dtype
                 uploaded[name] = runtime.upload(dtype, value)

@@ -14,10 +14,10 @@ from torch import Tensor
 from devices import discovery, precision
 from devices.backends import fallbacks
 from devices.compile.compiler import Compiler
-from devices.device import Device, Home, LoraMode, PrecisionName, Switch
-from devices.kernel_checks import Checks
-from devices.layers.modules import Allowance, Kernels
-from devices.layers.weight import Storage
+from devices.device import Device, LoraMode, PrecisionName, Residency, Switch
+from devices.kernel_checks import KernelChecks
+from devices.layers.modules import LayerConfig, MemoryBudget
+from devices.layers.weight import WeightStorage
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Runtime:
         self.device = device
         self.backend = backend = discovery.backends()[device.backend]()
         most = int(device.memory * memory_share * FAST_WEIGHTS_SHARE)
-        self.allowance = Allowance(most if spare is None else min(most, spare))
+        self.allowance = MemoryBudget(most if spare is None else min(most, spare))
         self.kernels = dict.fromkeys(backend.kernels, "on" if tuned else "off: by setting")
         for kernel in backend.kernels:
             if reason := backend.prepare(device, kernel, tuned):
@@ -80,8 +80,8 @@ class Runtime:
         return self.backend.upload(tensor, self.device, tensor.dtype)
 
     def kernels_for(
-        self, dtype: torch.dtype, home: Home, compact: bool, conv_direct: Switch = "auto"
-    ) -> Kernels:
+        self, dtype: torch.dtype, residency: Residency, compact: bool, conv_direct: Switch = "auto"
+    ) -> LayerConfig:
         self._check_kernels(dtype)
         on_host = self.device.name == "cpu"
         # A card has less memory to spare than the host, and widens a weight in next to no time.
@@ -89,16 +89,18 @@ class Runtime:
         widens = on_host and not compact and not native
         piece = _HOST_PIECE if on_host else _CARD_PIECE
         product = self.backend.stored_product if native or self.uses("stored_product") else None
-        storage = Storage(self.move, self.backend.download, dtype, widens, home, piece, product)
+        storage = WeightStorage(
+            self.move, self.backend.download, dtype, widens, residency, piece, product
+        )
         if self.uses("compile"):
-            storage = replace(storage, widen=self.compiler.widen)
+            storage = replace(storage, dequantize=self.compiler.dequantize)
         allowance = None
         if self.uses("winograd") and dtype == torch.float32 and conv_direct != "on":
-            allowance = self.allowance if widens else Allowance(0)
+            allowance = self.allowance if widens else MemoryBudget(0)
         unfolds = conv_direct == "off"
         channels_last = self.uses("channels_last") and not unfolds
         upload = partial(self.upload, dtype)
-        return Kernels(upload, channels_last, allowance, storage, unfolds, native)
+        return LayerConfig(upload, channels_last, allowance, storage, unfolds, native)
 
     def free_memory(self) -> bool:
         """Say whether more was freed than the allocator frees by itself before it gives up."""
@@ -111,7 +113,7 @@ class Runtime:
         if dtype in self._checked:
             return
         self._checked.add(dtype)
-        checks = Checks(partial(self.upload, dtype), self.backend, dtype)
+        checks = KernelChecks(partial(self.upload, dtype), self.backend, dtype)
         for kernel in filter(self.uses, self.kernels):
             # Graphs and compiled code have no check here, as each is checked when it is made.
             if hasattr(checks, kernel) and (kernel not in _FP32_ONLY or dtype == torch.float32):

@@ -23,7 +23,7 @@ def one_line(error: BaseException) -> str:
 
 
 @contextmanager
-def blaming(field: str, file: NamedFile) -> Iterator[None]:
+def attributed_to(field: str, file: NamedFile) -> Iterator[None]:
     """A client hears of a file by its name, never by its path."""
     try:
         yield

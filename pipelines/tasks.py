@@ -22,7 +22,7 @@ LATENT_UPSCALERS = {
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputOptions:
     format: Format = "png"
     quality: int = 90
     parameters: str = ""
@@ -32,7 +32,10 @@ class Output:
 class NamedFile:
     name: str
     path: Path
-    stamp: tuple[int, int] = (0, 0)  # its time and size, so that a changed file is another one
+    fingerprint: tuple[int, int] = (
+        0,
+        0,
+    )  # its time and size, so that a changed file is another one
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Control:
 
 
 @dataclass(frozen=True)
-class Identity:
+class PhotoMakerInput:
     """For PhotoMaker. The steps up to the fraction `start` see the prompt alone."""
 
     file: NamedFile
@@ -93,13 +96,13 @@ class Canvas:
 
 
 @dataclass(frozen=True)
-class Caches:
+class CacheLimits:
     lora_bytes: int = 2**31
     controlnets: int = 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Drawing:
+class ImageTask:
     """txt2img, or img2img when there is an image. Image and mask have the final size."""
 
     prompt: str
@@ -129,11 +132,11 @@ class Drawing:
     loras: tuple[Lora, ...] = ()
     embeddings: tuple[tuple[str, NamedFile], ...] = ()  # with the words that stand for them
     controls: tuple[Control, ...] = ()
-    identity: Identity | None = None
+    identity: PhotoMakerInput | None = None
     decoder: NamedFile | None = None  # a tiny one, in place of the VAE's
     previewer: NamedFile | None = None
     previews: int = 0  # steps between them
-    output: Output = Output()
+    output: OutputOptions = OutputOptions()
 
     @property
     def final_size(self) -> tuple[int, int]:
@@ -146,7 +149,7 @@ class Drawing:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Upscaling:
+class UpscaleTask:
     image: Pixels  # RGB or RGBA
     upscaler: str
     upscaler_file: NamedFile | None = None
@@ -154,11 +157,11 @@ class Upscaling:
     width: int
     height: int
     canvas: Canvas | None = None
-    output: Output = Output()
+    output: OutputOptions = OutputOptions()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Filming:
+class VideoTask:
     image: Pixels  # of the video's size
     width: int
     height: int
@@ -174,14 +177,14 @@ class Filming:
     seed: int
     rng: Rng = "cuda"
     decode_frames: int
-    output: Output = Output("mp4")
+    output: OutputOptions = OutputOptions("mp4")
 
 
-Task = Drawing | Upscaling | Filming
+Task = ImageTask | UpscaleTask | VideoTask
 
 
 @dataclass(frozen=True)
-class Picture:
+class EncodedImage:
     data: bytes
     width: int
     height: int
@@ -191,4 +194,4 @@ class Picture:
 class Progress:
     step: int  # from 1, and on through the hires fix
     steps: int
-    preview: Picture | None = None
+    preview: EncodedImage | None = None

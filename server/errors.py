@@ -10,7 +10,7 @@ class QueueFullError(Exception):
         super().__init__(message)
 
 
-class JobError(Exception):
+class TaskError(Exception):
     def __init__(self, cause: Cause, message: str, field: str = "") -> None:
         super().__init__(message)
         self.cause, self.field = cause, field

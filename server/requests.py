@@ -11,18 +11,18 @@ from pipelines.tasks import Progress, Task
 from server.api.schemas import MediaRequest
 from server.jobs.records import State
 from server.pool.pool import Pool
-from server.pool.tasks import Job, Recipe, Result
+from server.pool.tasks import ModelPlan, PoolTask, TaskResult
 
 
 @dataclass(frozen=True)
-class Admitted:
+class ResolvedRequest:
     tasks: list[Task]
     settings: dict[str, Any]
-    recipe: Recipe
+    model_plan: ModelPlan
     request: MediaRequest
     labelled: bool = True  # its pictures carry their parameters
 
-    def unlabelled(self) -> "Admitted":
+    def unlabelled(self) -> "ResolvedRequest":
         tasks = [replace(task, output=replace(task.output, parameters="")) for task in self.tasks]
         return replace(self, tasks=tasks, labelled=False)
 
@@ -33,12 +33,17 @@ class Caller:
     has_key: bool
 
 
-class Run:
+class GenerationRequest:
     def __init__(
-        self, admitted: Admitted, caller: Caller, pool: Pool, watched: bool, accepted: bool = False
+        self,
+        resolved: ResolvedRequest,
+        caller: Caller,
+        pool: Pool,
+        watched: bool,
+        accepted: bool = False,
     ) -> None:
         """One that another replica has `accepted` is not refused for a full queue."""
-        self.id, self.caller, self.settings = secrets.token_hex(12), caller, admitted.settings
+        self.id, self.caller, self.settings = secrets.token_hex(12), caller, resolved.settings
         self.created = time.time()
         self.finished: float | None = None
         self.error: BaseException | None = None
@@ -47,8 +52,8 @@ class Run:
         self.ended = asyncio.Event()
         self._pool, self._changed = pool, asyncio.Event()
         self.jobs = pool.submit(
-            admitted.recipe,
-            admitted.tasks,
+            resolved.model_plan,
+            resolved.tasks,
             self._hear if watched else None,
             caller=caller.name,
             accepted=accepted,
@@ -57,7 +62,7 @@ class Run:
             job.outcome.add_done_callback(self._job_ended)
 
     @property
-    def results(self) -> list[tuple[Task, Result]]:
+    def results(self) -> list[tuple[Task, TaskResult]]:
         """Of the pictures that were finished."""
         return [(job.task, job.outcome.result()) for job in self.jobs if job.succeeded]
 
@@ -99,7 +104,7 @@ class Run:
             timings |= {k: max(seconds, timings.get(k, 0)) for k, seconds in result.timings.items()}
         return {stage: round(seconds, 4) for stage, seconds in timings.items()}
 
-    def cancel(self, only: list[Job] | None = None) -> None:
+    def cancel(self, only: list[PoolTask] | None = None) -> None:
         for job in self.jobs if only is None else only:
             job.outcome.cancel()
 
@@ -113,7 +118,7 @@ class Run:
             self.previews[index] = progress
         self._tell()
 
-    def _job_ended(self, outcome: asyncio.Future[Result]) -> None:
+    def _job_ended(self, outcome: asyncio.Future[TaskResult]) -> None:
         if not outcome.cancelled() and outcome.exception():
             self.error = self.error or outcome.exception()
             self.cancel()  # one failure makes the rest pointless

@@ -13,56 +13,56 @@ from typing import TypeVar
 import numpy as np
 
 from devices import host
-from devices.device import Inventory
+from devices.device import DeviceInventory
 from pipelines.checkpoints import demo
 from pipelines.errors import ModelError
-from pipelines.tasks import LANCZOS, Caches, Upscaling
+from pipelines.tasks import LANCZOS, CacheLimits, UpscaleTask
 from server.config.settings import Settings
-from server.errors import JobError, QueueFullError, StartupError
-from server.ipc.messages import Assignment
-from server.jobs.manager import Keeper
+from server.errors import QueueFullError, StartupError, TaskError
+from server.ipc.messages import WorkerConfig
+from server.jobs.manager import JobManager
 from server.jobs.store.factory import open_store
 from server.metrics import Metrics
 from server.planning.export import as_toml
 from server.planning.planner import WorkerPlan, plan_workers
 from server.pool.discovery import find_devices
-from server.pool.pool import Pool, Rules
-from server.pool.tasks import Recipe
-from server.registry.model_registry import Catalogue, Listed
-from server.registry.served_model import Offer, with_tokenizer
+from server.pool.pool import Pool, PoolConfig
+from server.pool.tasks import ModelPlan
+from server.registry.model_registry import ModelRegistry, RegistryEntry
+from server.registry.served_model import ServedModel, with_tokenizer
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _NODES_JOIN_WITHIN = 600  # seconds
-_NOTHING = Upscaling(
+_NOTHING = UpscaleTask(
     image=np.zeros((1, 1, 3), np.uint8), upscaler=LANCZOS, repeats=1, width=1, height=1
 )
 
 
-def plan_for(offer: Offer, inventory: Inventory) -> list[WorkerPlan]:
-    threads = offer.settings.threads or host.thread_quota()
+def plan_for(served: ServedModel, inventory: DeviceInventory) -> list[WorkerPlan]:
+    threads = served.settings.threads or host.thread_quota()
     return plan_workers(
-        offer.settings, inventory, offer.model, offer.upscaler, threads, offer.later_needs()
+        served.settings, inventory, served.model, served.upscaler, threads, served.aux_memory()
     )
 
 
-def _with_recipe(offer: Offer, inventory: Inventory) -> Offer:
-    offer = with_tokenizer(offer)
-    settings, model, plans = offer.settings, offer.model, plan_for(offer, inventory)
+def _with_recipe(served: ServedModel, inventory: DeviceInventory) -> ServedModel:
+    served = with_tokenizer(served)
+    settings, model, plans = served.settings, served.model, plan_for(served, inventory)
     log.info(
         "%s is %s (latent scale %g)", model.name, model.family.label, model.family.latent_scale
     )
     log.info("The plan, as settings that can be kept:\n%s", as_toml(plans, settings))
     assign = partial(
-        Assignment,
+        WorkerConfig,
         model=model,
-        stamps=offer.stamps,
-        upscaler=offer.upscaler,
+        fingerprints=served.fingerprints,
+        upscaler=served.upscaler,
         precision=settings.precision,
         tuned=settings.tuned,
         lora_mode=settings.lora_mode,
-        caches=Caches(settings.lora_cache_mb * 2**20, settings.max_controlnets),
+        caches=CacheLimits(settings.lora_cache_mb * 2**20, settings.max_controlnets),
         max_native_size=settings.max_native_size
         or (demo.NATIVE_SIZE * settings.serves_demo or None),
         logs=settings.logs,
@@ -72,7 +72,7 @@ def _with_recipe(offer: Offer, inventory: Inventory) -> Offer:
         low_memory=settings.low_memory,
         warmup_sizes=settings.sizes_to_warm,
     )
-    return replace(offer, recipe=Recipe([assign(plan) for plan in plans]))
+    return replace(served, model_plan=ModelPlan([assign(plan) for plan in plans]))
 
 
 async def _in_background(call: Callable[[], T]) -> T:
@@ -93,45 +93,45 @@ async def _in_background(call: Callable[[], T]) -> T:
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.metrics = settings, Metrics()
-        rules = Rules(
+        rules = PoolConfig(
             settings.max_batch, settings.max_queue, settings.model_turn, settings.idle_unload
         )
         self.pool = Pool(rules, self.metrics)
-        self.keeper = Keeper(open_store(settings), self.pool, settings, self.metrics)
-        self.inventory = Inventory([])
-        self._catalogue: Catalogue | None = None
-        self._planned: dict[str, tuple[Listed, Offer]] = {}  # by name
+        self.job_manager = JobManager(open_store(settings), self.pool, settings, self.metrics)
+        self.inventory = DeviceInventory([])
+        self._catalogue: ModelRegistry | None = None
+        self._planned: dict[str, tuple[RegistryEntry, ServedModel]] = {}  # by name
         self._planning = threading.Lock()
         self._started = asyncio.Event()
         self._early_requests = 0
 
-    async def start(self) -> Offer:
+    async def start(self) -> ServedModel:
         """Returns the default model's offer, once a worker has loaded it."""
-        self._catalogue = await _in_background(lambda: Catalogue(self.settings))
+        self._catalogue = await _in_background(lambda: ModelRegistry(self.settings))
         self.inventory = await find_devices(self.settings, _NODES_JOIN_WITHIN)
         for device in self.inventory.devices:
             self.metrics.device_memory.labels(device.name).set(device.memory)
-        offer = self._plan(self._catalogue.default)
-        await self.pool.start(offer.recipe)
+        served = self._plan(self._catalogue.default)
+        await self.pool.start(served.model_plan)
         self._started.set()
-        return offer
+        return served
 
     async def drain(self, hurry: asyncio.Event) -> None:
         """Take nothing new, and finish what was accepted for as long as the settings allow."""
         self.pool.closed, deadline = True, time.monotonic() + self.settings.drain_seconds
         while (
-            (self.pool.jobs or self.keeper.held)
+            (self.pool.jobs or self.job_manager.held)
             and time.monotonic() < deadline
             and not hurry.is_set()
         ):
             await asyncio.sleep(0.05)
         left = self.pool.jobs
-        await self.keeper.hand_over()
+        await self.job_manager.hand_over()
         for job in left:
             job.fail("unavailable", "the server is stopping")
         self._started.set()
 
-    async def catalogue(self) -> Catalogue:
+    async def registry(self) -> ModelRegistry:
         """Requests that arrive before the first model has loaded wait here, within a bound."""
         if not self._started.is_set():
             if self._early_requests >= self.settings.max_queue:
@@ -142,38 +142,40 @@ class Service:
             finally:
                 self._early_requests -= 1
         if self._catalogue is None or not self._planned:
-            raise JobError("unavailable", "the server is stopping")
+            raise TaskError("unavailable", "the server is stopping")
         return self._catalogue
 
-    async def listing(self) -> list[Listed]:
-        return await asyncio.to_thread(list, (await self.catalogue()).listing())
+    async def listing(self) -> list[RegistryEntry]:
+        return await asyncio.to_thread(list, (await self.registry()).listing())
 
-    def _plan(self, listed: Listed) -> Offer:
+    def _plan(self, listed: RegistryEntry) -> ServedModel:
         with self._planning:
             if self._planned.get(listed.name, (None,))[0] is not listed:
-                assert listed.offer is not None
-                self._planned[listed.name] = listed, _with_recipe(listed.offer, self.inventory)
+                assert listed.served is not None
+                self._planned[listed.name] = listed, _with_recipe(listed.served, self.inventory)
             return self._planned[listed.name][1]
 
-    async def find(self, name: str | None) -> Listed:
-        catalogue = await self.catalogue()
+    async def find(self, name: str | None) -> RegistryEntry:
+        registry = await self.registry()
         try:
-            return await asyncio.to_thread(catalogue.find, name)
+            return await asyncio.to_thread(registry.find, name)
         except ModelError as error:
-            raise JobError("bad_input", str(error), "model") from error
+            raise TaskError("bad_input", str(error), "model") from error
 
-    async def offer(self, name: str | None = None) -> Offer:
+    async def served_model(self, name: str | None = None) -> ServedModel:
         listed = await self.find(name)
         try:
-            known, offer = self._planned.get(listed.name, (None, None))
-            if known is not listed or offer is None:
-                offer = await asyncio.to_thread(self._plan, listed)
+            known, served = self._planned.get(listed.name, (None, None))
+            if known is not listed or served is None:
+                served = await asyncio.to_thread(self._plan, listed)
         except ModelError as error:
-            raise JobError("unavailable", f"{listed.name} cannot be used: {error}") from error
+            raise TaskError("unavailable", f"{listed.name} cannot be used: {error}") from error
         except StartupError as error:
-            raise JobError("out_of_memory", str(error)) from error
-        if offer.model.prediction is None and offer.model.family.probes_prediction:
-            if offer.recipe.prediction is None:  # its default size waits for a worker's probe
-                await self.pool.submit(offer.recipe, [_NOTHING], any_model=False)[0].outcome
-            return replace(offer, model=replace(offer.model, prediction=offer.recipe.prediction))
-        return offer
+            raise TaskError("out_of_memory", str(error)) from error
+        if served.model.prediction is None and served.model.family.probes_prediction:
+            if served.model_plan.prediction is None:  # its default size waits for a worker's probe
+                await self.pool.submit(served.model_plan, [_NOTHING], any_model=False)[0].outcome
+            return replace(
+                served, model=replace(served.model, prediction=served.model_plan.prediction)
+            )
+        return served

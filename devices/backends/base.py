@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from devices.device import Device, PrecisionName
-from devices.quant.tensor import Values
+from devices.quant.tensor import WeightData
 
 
 class UnavailableError(RuntimeError):
@@ -73,7 +73,7 @@ class Backend(ABC):
         """Whether torch's attention is right for these, and needs no matrix of all the scores."""
         return True
 
-    def stored_product(self, x: Tensor, weight: Values, bias: Tensor | None) -> Tensor | None:
+    def stored_product(self, x: Tensor, weight: WeightData, bias: Tensor | None) -> Tensor | None:
         """A linear layer on a weight in its stored form, if there is a kernel for that form."""
         return None
 

@@ -8,7 +8,7 @@ from devices.backends.base import Backend
 from devices.device import Device
 from devices.kernels import cpu as native
 from devices.native.library import library
-from devices.quant.tensor import Values
+from devices.quant.tensor import WeightData
 
 
 class Cpu(Backend):
@@ -36,7 +36,7 @@ class Cpu(Backend):
         found = library() if kernel == "native" and wanted else None
         return found if isinstance(found, str) else None
 
-    def stored_product(self, x: Tensor, weight: Values, bias: Tensor | None) -> Tensor | None:
+    def stored_product(self, x: Tensor, weight: WeightData, bias: Tensor | None) -> Tensor | None:
         return native.linear(x, weight, bias)
 
     def held_memory(self, device: Device) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from devices.compile.cuda_graphs import Outputs, shapes_of
 from devices.kernels.compare import require_close
 from devices.quant.decoders import DECODERS
-from devices.quant.tensor import Packed, Values
+from devices.quant.tensor import QuantizedTensor, WeightData
 
 _VARIANTS = 1024  # of one function: blocks of each width, at each size
 _Forward = Callable[..., Any]
@@ -68,9 +68,9 @@ class Compiler:
             self._give_up(error)
         return self.on
 
-    def widen(self, values: Values, dtype: torch.dtype) -> Tensor:
+    def dequantize(self, values: WeightData, dtype: torch.dtype) -> Tensor:
         """In one kernel, where a plain decoder takes a dozen. A compiled block has its own."""
-        if not isinstance(values, Packed) or values.scale is not None:
+        if not isinstance(values, QuantizedTensor) or values.scale is not None:
             return values.to(dtype)
         if torch.compiler.is_compiling() or not self.on:
             return values.to(dtype)
@@ -90,7 +90,7 @@ class Compiler:
         return plain
 
 
-class Compiled:
+class CompiledModule:
     """A module whose regions run compiled for the shapes of input that warm-up has shown it."""
 
     def __init__(self, module: nn.Module, regions: Iterable[nn.Module], compiler: Compiler) -> None:

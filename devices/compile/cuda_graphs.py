@@ -12,7 +12,7 @@ from devices.kernels.compare import require_close
 
 Outputs = tuple[Tensor, ...]
 Replay = Callable[[], None]
-Recorder = Callable[[Callable[[], Outputs]], tuple[Replay, Outputs]]
+Capturer = Callable[[Callable[[], Outputs]], tuple[Replay, Outputs]]
 
 MAX_GRAPHS = 64
 _SHAPES_REMEMBERED = 4096
@@ -22,7 +22,7 @@ def shapes_of(inputs: dict[str, Any]) -> Hashable:
     return tuple((k, v.shape if isinstance(v, Tensor) else v) for k, v in inputs.items())
 
 
-def rung(rows: int) -> int:
+def padded_batch_size(rows: int) -> int:
     """The batch size that so many rows are padded to. Guided rows come in pairs, and lose least."""
     step = 1 if rows <= 4 else 2 if rows <= 16 else 4 if rows <= 32 else 8
     return -(-rows // step) * step
@@ -34,7 +34,7 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class CudaRecorder:
+class CudaGraphCapturer:
     """Graphs share one memory pool, so a replay's outputs must be copied before the next."""
 
     def __init__(self) -> None:
@@ -65,17 +65,17 @@ class _Graph:
     outputs: Outputs
 
 
-class Graphed:
+class CudaGraphRunner:
     """Runs a new shape plainly, records it when it comes again, and replays it from then on."""
 
     def __init__(
         self,
         forward: Callable[..., Outputs],
-        new_recorder: Callable[[], Recorder],
+        new_recorder: Callable[[], Capturer],
         give_up: Callable[[Exception], None],
     ) -> None:
         self._forward, self._new_recorder, self._give_up = forward, new_recorder, give_up
-        self._record: Recorder | None = None
+        self._record: Capturer | None = None
         self._graphs: dict[Hashable, _Graph] = {}
         self._recordable: dict[Hashable, bool] = {}  # the shapes seen so far
 

@@ -9,7 +9,7 @@ SCORES_AT_ONCE = 2**24
 _HIDDEN = -1e30  # finite, so that a query that may see nothing gives no NaN
 
 
-def in_chunks(
+def chunked_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,

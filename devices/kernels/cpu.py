@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from devices.kernels import activations
 from devices.native.library import library
-from devices.quant.tensor import Packed, Values, bytes_of
+from devices.quant.tensor import QuantizedTensor, WeightData, bytes_of
 
 Pair = tuple[int, ...]
 
@@ -35,12 +35,12 @@ def _plain(*tensors: Tensor | None) -> bool:
     )
 
 
-def _kind(x: Tensor, weight: Values, bias: Tensor | None) -> int | None:
+def _kind(x: Tensor, weight: WeightData, bias: Tensor | None) -> int | None:
     if not (_plain(x, bias) and x.numel() and bytes_of(weight).is_contiguous()):
         return None
     if bias is not None and (bias.shape != weight.shape[:1] or not bias.is_contiguous()):
         return None
-    if isinstance(weight, Packed):
+    if isinstance(weight, QuantizedTensor):
         return _KINDS.get(weight.kind) if weight.scale is None else None
     return _KINDS.get(weight.dtype)
 
@@ -56,7 +56,7 @@ def _into_rows(call: Callable[[Tensor, Tensor], None], x: Tensor, out: Tensor) -
         out[row + 1] = out[row]
 
 
-def linear(x: Tensor, weight: Values, bias: Tensor | None) -> Tensor | None:
+def linear(x: Tensor, weight: WeightData, bias: Tensor | None) -> Tensor | None:
     kind, outputs, inputs = _kind(x, weight, bias), *weight.shape[:2]
     if kind is None or inputs % 8 or inputs != x.shape[-1]:
         return None
@@ -72,7 +72,9 @@ def linear(x: Tensor, weight: Values, bias: Tensor | None) -> Tensor | None:
     return out
 
 
-def convolve(x: Tensor, weight: Values, bias: Tensor | None, pairs: bool = False) -> Tensor | None:
+def convolve(
+    x: Tensor, weight: WeightData, bias: Tensor | None, pairs: bool = False
+) -> Tensor | None:
     """3x3, with stride 1 and padding 1. `pairs` promises that each pixel is repeated 2x2."""
     kind, (images, inputs, height, width) = _kind(x, weight, bias), x.shape
     if kind is None or inputs % 16 or tuple(weight.shape[1:]) != (inputs, 3, 3):
@@ -87,7 +89,7 @@ def convolve(x: Tensor, weight: Values, bias: Tensor | None, pairs: bool = False
 
 
 def convolve_unfolded(
-    x: Tensor, weight: Values, bias: Tensor | None, stride: Pair, padding: Pair
+    x: Tensor, weight: WeightData, bias: Tensor | None, stride: Pair, padding: Pair
 ) -> Tensor | None:
     """As a linear layer on each output's patch, where those take less copying than the weight."""
     outputs, inputs, high, wide = weight.shape
@@ -133,7 +135,7 @@ def group_norm(
     return out.movedim(-1, 1)
 
 
-def gated_gelu(x: Tensor) -> Tensor | None:
+def geglu(x: Tensor) -> Tensor | None:
     if not (_plain(x) and x.numel()) or x.shape[-1] % 128:
         return None
     out = x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
@@ -141,8 +143,8 @@ def gated_gelu(x: Tensor) -> Tensor | None:
     return out
 
 
-STAND_INS: dict[object, Callable[..., Tensor | None]] = {
+OVERRIDES: dict[object, Callable[..., Tensor | None]] = {
     functional.group_norm: group_norm,
-    activations.gated_gelu: gated_gelu,
-    activations.normed_silu: partial(group_norm, silu=True),
+    activations.geglu: geglu,
+    activations.group_norm_silu: partial(group_norm, silu=True),
 }

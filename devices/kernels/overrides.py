@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from devices.kernels.cpu import STAND_INS
+from devices.kernels.cpu import OVERRIDES
 
 _PRODUCTS = (torch.mul, Tensor.mul, Tensor.__mul__)
 
@@ -18,13 +18,13 @@ def _complex_product(a: Tensor, b: Tensor) -> Tensor:
     return torch.view_as_complex(torch.stack([p * r - q * s, p * s + q * r], dim=-1))
 
 
-class Mending(TorchFunctionMode):
+class OpOverrideMode(TorchFunctionMode):
     """`narrow` avoids fp64 and complex arithmetic, which rotary embeddings use."""
 
     def __init__(self, attend: Callable[..., Tensor], narrow: bool, native: bool) -> None:
         super().__init__()
         self._attend, self._narrow = attend, narrow
-        self._own = STAND_INS if native else {}
+        self._own = OVERRIDES if native else {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -61,12 +61,12 @@ class Kronecker(_Tensors):
         return product if self.rows is None else product[self.rows]
 
 
-Form = Full | LowRank | Hadamard | Kronecker
+DeltaKind = Full | LowRank | Hadamard | Kronecker
 
 
 @dataclass(frozen=True)
-class Change(_Tensors):
-    form: Form | None
+class WeightDelta(_Tensors):
+    form: DeltaKind | None
     scale: float = 1.0
     bias: Tensor | None = None
     magnitude: Tensor | None = None  # DoRA: the new lengths of the rows [n, 1] or inputs [1, n]

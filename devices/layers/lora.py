@@ -13,23 +13,23 @@ from weakref import WeakKeyDictionary, WeakSet
 from torch import Tensor, nn
 
 from devices.device import LoraMode
-from devices.layers.deltas import Change, LowRank
-from devices.layers.modules import Kernels, Layer
+from devices.layers.deltas import LowRank, WeightDelta
+from devices.layers.modules import Layer, LayerConfig
 
 _PASSES_BEFORE_MERGING = 2  # jobs that take turns with other adapters never get this far
 
 
 @dataclass(frozen=True, eq=False)
-class Patch:
+class LoraPatch:
     """One adapter's changes to the layers and norms of one placed module."""
 
-    changes: Mapping[nn.Module, Change]
+    changes: Mapping[nn.Module, WeightDelta]
     alone: bool = False  # it changes a layer whose input does not keep the rows of a pass apart
     source: object = None  # by which another process can make the same one
 
 
-Patches = tuple[tuple[Patch, float], ...]  # with their strengths
-_Weighted = list[tuple[Change, float]]
+LoraPatches = tuple[tuple[LoraPatch, float], ...]  # with their strengths
+_Weighted = list[tuple[WeightDelta, float]]
 
 
 def _weight(module: Any) -> Tensor:
@@ -75,16 +75,18 @@ def _add_rows(module: nn.Module, changes: _Weighted, x: Tensor, output: Tensor) 
             output.add_(change.bias.view(module.BIAS_SHAPE), alpha=strength)
 
 
-class Adapter:
+class LoraManager:
     """`spare` is the memory that a merged copy may take when the mode is `auto`."""
 
-    def __init__(self, kernels: Mapping[nn.Module, Kernels], mode: LoraMode, spare: int) -> None:
+    def __init__(
+        self, kernels: Mapping[nn.Module, LayerConfig], mode: LoraMode, spare: int
+    ) -> None:
         self._kernels, self._mode, self._spare = kernels, mode, spare
-        self._uploaded = WeakKeyDictionary[Patch, dict[nn.Module, Change]]()
-        self._merged: tuple[Patches, dict[nn.Module, Callable[..., Tensor]]] = (), {}
-        self._merging: Patches = ()
-        self._in_use = WeakSet[Patch]()
-        self._streak: tuple[Patches, int] = (), 0
+        self._uploaded = WeakKeyDictionary[LoraPatch, dict[nn.Module, WeightDelta]]()
+        self._merged: tuple[LoraPatches, dict[nn.Module, Callable[..., Tensor]]] = (), {}
+        self._merging: LoraPatches = ()
+        self._in_use = WeakSet[LoraPatch]()
+        self._streak: tuple[LoraPatches, int] = (), 0
 
     def drop(self) -> bool:
         """Free what can be made again, and say whether the same pass would now need less."""
@@ -94,7 +96,7 @@ class Adapter:
         self._spare, self._merging = 0 if merged else self._spare, ()
         return idle or (bool(merged) and self._mode == "auto")
 
-    def _on_device(self, patches: Patches) -> dict[nn.Module, _Weighted]:
+    def _on_device(self, patches: LoraPatches) -> dict[nn.Module, _Weighted]:
         found: dict[nn.Module, _Weighted] = {}
         for patch, strength in patches:
             if patch not in self._uploaded:
@@ -104,7 +106,7 @@ class Adapter:
                 found.setdefault(module, []).append((change, strength))
         return found
 
-    def _merging_pays(self, patches: Patches) -> bool:
+    def _merging_pays(self, patches: LoraPatches) -> bool:
         if self._mode != "auto":
             return self._mode == "merged"
         layers = {m for patch, _ in patches for m in patch.changes if isinstance(m, Layer)}
@@ -113,7 +115,7 @@ class Adapter:
         return resident and size <= self._spare and self._streak[1] >= _PASSES_BEFORE_MERGING
 
     @contextmanager
-    def applying(self, rows: Sequence[Patches]) -> Iterator[None]:
+    def applying(self, rows: Sequence[LoraPatches]) -> Iterator[None]:
         self._in_use = WeakSet(patch for row in rows for patch, _ in row)
         common = rows[0] if len(set(rows)) == 1 else ()
         self._streak = common, (self._streak[1] + 1 if common == self._streak[0] else 1)
@@ -133,7 +135,9 @@ class Adapter:
                     undo.enter_context(module.register_forward_hook(hook, prepend=True))
             yield
 
-    def _runs(self, rows: Sequence[Patches]) -> dict[nn.Module, list[tuple[int, int, _Weighted]]]:
+    def _runs(
+        self, rows: Sequence[LoraPatches]
+    ) -> dict[nn.Module, list[tuple[int, int, _Weighted]]]:
         runs: dict[nn.Module, list[tuple[int, int, _Weighted]]] = {}
         stop = 0
         for patches, alike in groupby(rows):

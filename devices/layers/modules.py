@@ -13,15 +13,15 @@ from torch.nn import functional
 
 from devices.kernels import cpu as native
 from devices.kernels import im2col, winograd
-from devices.layers.weight import Storage, Weight
+from devices.layers.weight import StoredWeight, WeightStorage
 from devices.memory import mmap_files
-from devices.quant.tensor import Packed, Values
+from devices.quant.tensor import QuantizedTensor, WeightData
 
 _SMALLEST_VOCABULARY = 256  # smaller tables hold positions, and the libraries read them directly
 
 
 @dataclass
-class Allowance:
+class MemoryBudget:
     """Memory that kernels may spend on faster forms of weights."""
 
     remaining: int
@@ -34,13 +34,13 @@ class Allowance:
 
 
 @dataclass(frozen=True)
-class Kernels:
+class LayerConfig:
     """What the layers of one module may use."""
 
     upload: Callable[[Tensor], Tensor]  # a stored tensor, to the module's device and precision
     channels_last: bool = False
-    winograd: Allowance | None = None
-    storage: Storage = field(default_factory=Storage)
+    winograd: MemoryBudget | None = None
+    storage: WeightStorage = field(default_factory=WeightStorage)
     unfolds: bool = False
     native: bool = False
 
@@ -54,9 +54,9 @@ class Kernels:
         return converted
 
 
-def _stored(source: nn.Module) -> Values:
+def _stored(source: nn.Module) -> WeightData:
     weight: Any = source.weight
-    stored: Values = weight if isinstance(weight, Packed) else weight.data
+    stored: WeightData = weight if isinstance(weight, QuantizedTensor) else weight.data
     return stored
 
 
@@ -64,16 +64,16 @@ class Layer(nn.Module, ABC):
     """A matrix, below, has any number of rows, and the weight's other axes flattened."""
 
     BIAS_SHAPE: ClassVar[tuple[int, ...]]  # in which a bias can be added to the output
-    kept: Weight | None = None  # None where the weight was converted once
+    kept: StoredWeight | None = None  # None where the weight was converted once
 
-    def __init__(self, source: nn.Linear | nn.Conv2d, kernels: Kernels) -> None:
+    def __init__(self, source: nn.Linear | nn.Conv2d, kernels: LayerConfig) -> None:
         super().__init__()
         self.kernels, self.shape = kernels, tuple(source.weight.shape)
         self.bias = None if source.bias is None else kernels.upload(source.bias.data)
 
-    def _resident(self, weight: Tensor) -> Weight:
-        storage = replace(self.kernels.storage, home="device", upload=lambda placed: placed)
-        return Weight(weight.contiguous(), storage)
+    def _resident(self, weight: Tensor) -> StoredWeight:
+        storage = replace(self.kernels.storage, residency="device", upload=lambda placed: placed)
+        return StoredWeight(weight.contiguous(), storage)
 
     @abstractmethod
     def dense_weight(self) -> Tensor: ...
@@ -93,7 +93,7 @@ class Layer(nn.Module, ABC):
 class Linear(Layer):
     BIAS_SHAPE = (-1,)
 
-    def __init__(self, source: nn.Linear, kernels: Kernels) -> None:
+    def __init__(self, source: nn.Linear, kernels: LayerConfig) -> None:
         super().__init__(source, kernels)
         self.in_features, self.out_features = source.in_features, source.out_features
         stored = _stored(source)
@@ -104,7 +104,7 @@ class Linear(Layer):
         ):
             self.weight = kernels.convert(stored)
         else:
-            self.kept = Weight(stored, kernels.storage)
+            self.kept = StoredWeight(stored, kernels.storage)
             self.weight = kernels.upload(torch.empty(0))  # some networks ask it for their dtype
 
     def forward(self, x: Tensor) -> Tensor:
@@ -125,10 +125,10 @@ class Linear(Layer):
         return partial(self._resident(weight).linear, bias=bias)
 
 
-class Vocabulary(nn.Module):
-    def __init__(self, source: nn.Embedding, kernels: Kernels) -> None:
+class Embedding(nn.Module):
+    def __init__(self, source: nn.Embedding, kernels: LayerConfig) -> None:
         super().__init__()
-        self.table = Weight(_stored(source), kernels.storage)
+        self.table = StoredWeight(_stored(source), kernels.storage)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.table.look_up(tokens.flatten()).view(*tokens.shape, -1)
@@ -137,7 +137,7 @@ class Vocabulary(nn.Module):
 class Conv(Layer):
     BIAS_SHAPE = (-1, 1, 1)
 
-    def __init__(self, source: nn.Conv2d, kernels: Kernels) -> None:
+    def __init__(self, source: nn.Conv2d, kernels: LayerConfig) -> None:
         """An attribute `follows_doubling` says that its input comes from nearest upsampling."""
         super().__init__(source, kernels)
         if source.padding_mode != "zeros":
@@ -156,7 +156,7 @@ class Conv(Layer):
         self.native = kernels.native and simple and (self.allowance is not None or not regular)
         self.follows_doubling = hasattr(source, "follows_doubling")
         if self.native or not kernels.storage.converts_once(self.stored):
-            self.kept = Weight(self.stored, kernels.storage)
+            self.kept = StoredWeight(self.stored, kernels.storage)
         elif self.allowance is None:
             self.stored = self._direct_weight()
 
@@ -181,7 +181,7 @@ class Conv(Layer):
             return winograd.transform_weight(self._direct_weight())
         return self.transformed
 
-    def _natively(self, x: Tensor, weight: Values) -> Tensor | None:
+    def _natively(self, x: Tensor, weight: WeightData) -> Tensor | None:
         if self.allowance is not None:
             # Upsampling to an odd size does not repeat every pixel.
             pairs = self.follows_doubling and x.shape[2] % 2 == x.shape[3] % 2 == 0
@@ -223,11 +223,13 @@ class Conv(Layer):
             twin.kept = self._resident(weight)
         else:
             twin.stored = twin.direct = weight.contiguous(memory_format=self.layout)
-        twin.allowance = self.allowance and Allowance(0)  # the copy would never give its share back
+        twin.allowance = self.allowance and MemoryBudget(
+            0
+        )  # the copy would never give its share back
         return twin.forward
 
 
-def holds_packed(module: nn.Module, weight: Packed) -> bool:
+def supports_quantized(module: nn.Module, weight: QuantizedTensor) -> bool:
     """Whether `install` has a layer that can use this module's weight as it is."""
     if isinstance(module, nn.Embedding):
         return module.num_embeddings >= _SMALLEST_VOCABULARY and weight.row_step == 1
@@ -236,7 +238,7 @@ def holds_packed(module: nn.Module, weight: Packed) -> bool:
 
 def own_bytes(module: nn.Module) -> int:
     """Of a module that is not yet installed, without its children."""
-    packed = [value for value in vars(module).values() if isinstance(value, Packed)]
+    packed = [value for value in vars(module).values() if isinstance(value, QuantizedTensor)]
     return sum(each.nbytes for each in packed) + sum(p.nbytes for p in module.parameters(False))
 
 
@@ -244,9 +246,9 @@ def stored_bytes(module: nn.Module) -> int:
     return sum(map(own_bytes, module.modules()))
 
 
-def install(
+def replace_layers(
     module: nn.Module,
-    kernels: Kernels,
+    kernels: LayerConfig,
     progress: Callable[[int], object],
     leave: Container[nn.Module] = (),
 ) -> nn.Module:
@@ -261,9 +263,9 @@ def install(
     large = type(module) is nn.Embedding and module.num_embeddings >= _SMALLEST_VOCABULARY
     if large and not kernels.storage.converts_once(_stored(module)):
         assert isinstance(module, nn.Embedding)
-        return Vocabulary(module, kernels)
+        return Embedding(module, kernels)
     for name, child in list(module.named_children()):
-        setattr(module, name, install(child, kernels, progress, leave))
+        setattr(module, name, replace_layers(child, kernels, progress, leave))
     for name, parameter in list(module.named_parameters(recurse=False)):
         setattr(module, name, nn.Parameter(kernels.convert(parameter.data), requires_grad=False))
     for name, buffer in list(module.named_buffers(recurse=False)):

@@ -8,51 +8,51 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from devices.device import Home
+from devices.device import Residency
 from devices.memory import mmap_files
-from devices.quant.tensor import Packed, Values, bytes_of
+from devices.quant.tensor import QuantizedTensor, WeightData, bytes_of
 
 
 @dataclass(frozen=True)
-class Storage:
+class WeightStorage:
     """How one module's weights are kept."""
 
     upload: Callable[[Tensor], Tensor] = lambda tensor: tensor  # in the tensor's own dtype
     download: Callable[[Tensor], Tensor] = lambda tensor: tensor
     dtype: torch.dtype = torch.float32  # that it computes in
     widens: bool = True  # dense weights may grow to that dtype for good
-    home: Home = "device"
+    residency: Residency = "device"
     piece: int = 2**22  # values that are widened at a time
-    product: Callable[[Tensor, Values, Tensor | None], Tensor | None] | None = None
-    widen: Callable[[Values, torch.dtype], Tensor] = lambda values, dtype: values.to(dtype)
+    product: Callable[[Tensor, WeightData, Tensor | None], Tensor | None] | None = None
+    dequantize: Callable[[WeightData, torch.dtype], Tensor] = lambda values, dtype: values.to(dtype)
 
-    def converts_once(self, stored: Values) -> bool:
-        if isinstance(stored, Packed) or self.home != "device":
+    def converts_once(self, stored: WeightData) -> bool:
+        if isinstance(stored, QuantizedTensor) or self.residency != "device":
             return False
         return self.widens or stored.itemsize >= self.dtype.itemsize
 
 
-class Weight:
-    def __init__(self, stored: Values, storage: Storage) -> None:
+class StoredWeight:
+    def __init__(self, stored: WeightData, storage: WeightStorage) -> None:
         self.stored, self.storage = stored, storage
-        self._placed: Values | None = None
-        if storage.home == "device":
+        self._placed: WeightData | None = None
+        if storage.residency == "device":
             self.load()
-        elif storage.home == "ram":
+        elif storage.residency == "ram":
             mmap_files.fetch(bytes_of(stored))
 
     @property
     def dense_and_resident(self) -> bool:
-        return isinstance(self.stored, Tensor) and self.storage.home == "device"
+        return isinstance(self.stored, Tensor) and self.storage.residency == "device"
 
-    def _upload(self, values: Values) -> Values:
-        if isinstance(values, Packed):
+    def _upload(self, values: WeightData) -> WeightData:
+        if isinstance(values, QuantizedTensor):
             return values.moved(self.storage.upload)
         too_wide = values.itemsize > self.storage.dtype.itemsize
         return self.storage.upload(values.to(self.storage.dtype) if too_wide else values)
 
     def _release_pages(self) -> None:
-        if self.storage.home != "ram":
+        if self.storage.residency != "ram":
             mmap_files.release(bytes_of(self.stored))
 
     def load(self) -> None:
@@ -65,11 +65,11 @@ class Weight:
         self._placed = None
         self._release_pages()
 
-    def on_device(self) -> Values:
+    def on_device(self) -> WeightData:
         return self._upload(self.stored) if self._placed is None else self._placed
 
     def whole(self) -> Tensor:
-        return self.storage.widen(self.on_device(), self.storage.dtype)
+        return self.storage.dequantize(self.on_device(), self.storage.dtype)
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         placed, product = self.on_device(), self.storage.product
@@ -82,17 +82,17 @@ class Weight:
         ]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
 
-    def _pieces(self, placed: Values) -> Iterator[tuple[slice, Tensor]]:
+    def _pieces(self, placed: WeightData) -> Iterator[tuple[slice, Tensor]]:
         """A few rows at a time, so that the widened copy stays small."""
         if isinstance(placed, Tensor) and placed.dtype == self.storage.dtype:
             yield slice(None), placed
             return
-        step = math.lcm(64, placed.row_step if isinstance(placed, Packed) else 1)
+        step = math.lcm(64, placed.row_step if isinstance(placed, QuantizedTensor) else 1)
         count = math.ceil(math.prod(placed.shape) / self.storage.piece)
         height = math.ceil(placed.shape[0] / count / step) * step
         for start in range(0, placed.shape[0], height):
             rows = slice(start, start + height)
-            yield rows, self.storage.widen(placed[rows], self.storage.dtype)
+            yield rows, self.storage.dequantize(placed[rows], self.storage.dtype)
 
     def look_up(self, rows: Tensor) -> Tensor:
         """A table that is not on the device is read on the host, and only the rows are sent."""
@@ -103,5 +103,5 @@ class Weight:
         return found.to(self.storage.dtype)
 
 
-def _gather(table: Values, rows: Tensor) -> Values:
-    return table.gather(rows) if isinstance(table, Packed) else table[rows]
+def _gather(table: WeightData, rows: Tensor) -> WeightData:
+    return table.gather(rows) if isinstance(table, QuantizedTensor) else table[rows]

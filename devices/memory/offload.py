@@ -9,13 +9,13 @@ from torch import nn
 
 from devices.device import streamed_block_limit
 from devices.layers.modules import Layer
-from devices.layers.weight import Weight
+from devices.layers.weight import StoredWeight
 from devices.runtime import Runtime
 
 
 @dataclass(eq=False)
 class _Block:
-    weights: list[Weight]
+    weights: list[StoredWeight]
     follower: "_Block | None" = None  # the block that ran after it last time
     stays: bool = False
 
@@ -24,7 +24,7 @@ class _Block:
             weight.drop()
 
 
-def _weights(module: nn.Module, leave: Container[nn.Module]) -> list[Weight]:
+def _weights(module: nn.Module, leave: Container[nn.Module]) -> list[StoredWeight]:
     if module in leave:
         return []
     if isinstance(module, Layer):
@@ -32,13 +32,13 @@ def _weights(module: nn.Module, leave: Container[nn.Module]) -> list[Weight]:
     return [weight for child in module.children() for weight in _weights(child, leave)]
 
 
-def _size(weights: list[Weight]) -> int:
+def _size(weights: list[StoredWeight]) -> int:
     return sum(weight.stored.nbytes for weight in weights)
 
 
 def _blocks(
     module: nn.Module, limit: int, leave: Container[nn.Module]
-) -> Iterator[tuple[nn.Module, list[Weight]]]:
+) -> Iterator[tuple[nn.Module, list[StoredWeight]]]:
     """The largest callable parts within the limit. A single layer may exceed it."""
     if not (weights := _weights(module, leave)):
         return
@@ -50,7 +50,7 @@ def _blocks(
             yield from _blocks(child, limit, leave)
 
 
-class Streamer:
+class BlockOffloader:
     """Beside the `kept` bytes, at most two blocks are on the device."""
 
     def __init__(

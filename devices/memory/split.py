@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 
-def divide(sizes: Sequence[int], rest: int, shares: Sequence[float]) -> list[range]:
+def partition_blocks(sizes: Sequence[int], rest: int, shares: Sequence[float]) -> list[range]:
     """Each device's blocks, at least one. The first device also holds the `rest` bytes."""
     ends = list(accumulate(sizes, initial=rest))
     cuts = [0]
@@ -23,7 +23,7 @@ def divide(sizes: Sequence[int], rest: int, shares: Sequence[float]) -> list[ran
 
 
 @dataclass(frozen=True, eq=False)
-class Port:
+class DeviceTransfer:
     """A device's way in and out, for tensors of any dtype."""
 
     upload: Callable[[Tensor], Tensor]
@@ -42,7 +42,7 @@ def _called_children(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-class Ferry:
+class TransferHooks:
     """Each part of a network fetches its inputs from wherever they are, through the host.
 
     Outputs stay where they were computed, so a run of blocks costs one crossing. This holds as
@@ -53,13 +53,13 @@ class Ferry:
     def __init__(
         self,
         network: nn.Module,
-        home: Port,
-        away: dict[nn.Module, Port],
+        home: DeviceTransfer,
+        away: dict[nn.Module, DeviceTransfer],
         mixing: Callable[[], bool],
     ) -> None:
         ports = dict.fromkeys([home, *away.values()])
         self._ports = {_whereabouts(port.upload(torch.zeros(1))): port for port in ports}
-        self._copies: dict[tuple[int, Port], tuple[Tensor, Tensor]] = {}
+        self._copies: dict[tuple[int, DeviceTransfer], tuple[Tensor, Tensor]] = {}
         for part in _called_children(network):
             hook = partial(self._fetch, away.get(part, home))
             part.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
@@ -68,7 +68,7 @@ class Ferry:
                 lambda part, _, output: self._fetch(home, part, output)[0] if mixing() else None
             )
 
-    def _fetch(self, port: Port, part: nn.Module, *arguments: Any) -> Any:
+    def _fetch(self, port: DeviceTransfer, part: nn.Module, *arguments: Any) -> Any:
         # Every block takes the same embeddings and tables, so the last one's copies are reused.
         earlier, self._copies = self._copies, {}
 

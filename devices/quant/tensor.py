@@ -11,7 +11,7 @@ from devices.quant.decoders import DECODERS
 
 
 @dataclass(frozen=True)
-class Packed:
+class QuantizedTensor:
     """Blocks run through the values in row-major order, and need not end where rows do."""
 
     kind: str
@@ -28,30 +28,32 @@ class Packed:
         """It can be cut at multiples of this many rows."""
         return self.shape[0] // math.gcd(self.shape[0], len(self.blocks))
 
-    def __getitem__(self, rows: slice) -> "Packed":
+    def __getitem__(self, rows: slice) -> "QuantizedTensor":
         start, stop, _ = rows.indices(self.shape[0])
         assert start % self.row_step == stop % self.row_step == 0
         first, last = (row * len(self.blocks) // self.shape[0] for row in (start, stop))
         scale = None if self.scale is None else self.scale[rows]
-        return Packed(self.kind, self.blocks[first:last], (stop - start, *self.shape[1:]), scale)
+        return QuantizedTensor(
+            self.kind, self.blocks[first:last], (stop - start, *self.shape[1:]), scale
+        )
 
-    def gather(self, rows: Tensor) -> "Packed":
+    def gather(self, rows: Tensor) -> "QuantizedTensor":
         assert self.row_step == 1
         blocks = self.blocks.unflatten(0, (self.shape[0], -1))[rows].flatten(0, 1)
         scale = None if self.scale is None else self.scale[rows]
-        return Packed(self.kind, blocks, (len(rows), *self.shape[1:]), scale)
+        return QuantizedTensor(self.kind, blocks, (len(rows), *self.shape[1:]), scale)
 
-    def rolled(self, rows: int) -> "Packed":
+    def rolled(self, rows: int) -> "QuantizedTensor":
         assert rows % self.row_step == 0
         blocks = self.blocks.roll(rows * len(self.blocks) // self.shape[0], 0)
         return replace(
             self, blocks=blocks, scale=None if self.scale is None else self.scale.roll(rows)
         )
 
-    def reshape(self, shape: Sequence[int]) -> "Packed":
+    def reshape(self, shape: Sequence[int]) -> "QuantizedTensor":
         return replace(self, shape=tuple(shape))
 
-    def moved(self, move: Callable[[Tensor], Tensor]) -> "Packed":
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "QuantizedTensor":
         scale = None if self.scale is None else move(self.scale)
         return replace(self, blocks=move(self.blocks), scale=scale)
 
@@ -62,12 +64,12 @@ class Packed:
         return values.view(self.shape).to(dtype)
 
 
-Values = Tensor | Packed
+WeightData = Tensor | QuantizedTensor
 
 
-def dense(values: Values) -> Tensor:
-    return values.to(torch.float32) if isinstance(values, Packed) else values
+def to_dense(values: WeightData) -> Tensor:
+    return values.to(torch.float32) if isinstance(values, QuantizedTensor) else values
 
 
-def bytes_of(values: Values) -> Tensor:
-    return values.blocks if isinstance(values, Packed) else values
+def bytes_of(values: WeightData) -> Tensor:
+    return values.blocks if isinstance(values, QuantizedTensor) else values

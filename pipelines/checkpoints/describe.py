@@ -4,8 +4,8 @@ from pipelines.checkpoints import detection
 from pipelines.configs import text_encoders, vaes
 from pipelines.configs.upscalers import read_upscaler
 from pipelines.errors import ModelError
-from pipelines.formats.index import Header
-from pipelines.specs.family import Encoder
+from pipelines.formats.index import CheckpointIndex
+from pipelines.specs.family import EncoderSpec
 
 _ENCODER_FLAGS = {"clip": "--clip-l or --clip-g", "t5": "--t5xxl", "vision": "--clip-vision"}
 
@@ -14,17 +14,17 @@ def flag(setting: str) -> str:
     return f"--{setting.replace('_', '-')}"
 
 
-def wanted(facts: Encoder | None) -> str:
+def wanted(spec: EncoderSpec | None) -> str:
     """A family's text encoder, or else its VAE."""
-    if facts is None:
+    if spec is None:
         return "VAE"
-    if facts.kind == "vision":
+    if spec.kind == "vision":
         return "CLIP vision encoder"
-    size = {"clip_l": "-H" if facts.open_clip else "-L", "clip_g": "-G"}.get(facts.slot, "")
-    return f"{text_encoders.LABELS[facts.kind]}{size} text encoder"
+    size = {"clip_l": "-H" if spec.open_clip else "-L", "clip_g": "-G"}.get(spec.slot, "")
+    return f"{text_encoders.LABELS[spec.kind]}{size} text encoder"
 
 
-def kind_of(header: Header) -> str | None:
+def kind_of(header: CheckpointIndex) -> str | None:
     if kind := detection.companion_kind(header) or detection.unsupported_kind(header):
         return kind
     if found := detection.denoiser(header):

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from pipelines.configs import dits, unets, video_unets
 from pipelines.errors import ModelError
-from pipelines.formats.index import Header
-from pipelines.specs.family import Family
-from pipelines.specs.model import Config, Part
+from pipelines.formats.index import CheckpointIndex
+from pipelines.specs.family import FamilySpec
+from pipelines.specs.model import ComponentSpec, Config
 
 PREFIXES = ("model.diffusion_model.", "diffusion_model.", "unet.", "transformer.")
 
@@ -31,7 +31,7 @@ _UNSUPPORTED = {
     r"\.addition_t_embedding\.": "Qwen-Image-Layered",
     r"^siglip_embedder\.": "Z-Image Omni",
 }
-_READERS: dict[str, Callable[[Header], tuple[Family, Part]]] = {
+_READERS: dict[str, Callable[[CheckpointIndex], tuple[FamilySpec, ComponentSpec]]] = {
     r"^(input|down)_blocks\..*\.time_mixer\.": video_unets.unet,
     r"^(input_blocks|down_blocks)\.": unets.unet,
     r"^(double_blocks|single_transformer_blocks)\.": dits.flux,
@@ -42,22 +42,24 @@ _READERS: dict[str, Callable[[Header], tuple[Family, Part]]] = {
 }
 
 
-def _first_kind(marks: dict[str, str], header: Header) -> str | None:
+def _first_kind(marks: dict[str, str], header: CheckpointIndex) -> str | None:
     names = "\n".join(header.inside(PREFIXES).tensors)
     return next(
         (kind for mark, kind in marks.items() if re.search(mark, names, re.MULTILINE)), None
     )
 
 
-def companion_kind(header: Header) -> str | None:
+def companion_kind(header: CheckpointIndex) -> str | None:
     return _first_kind(_COMPANIONS, header)
 
 
-def unsupported_kind(header: Header) -> str | None:
+def unsupported_kind(header: CheckpointIndex) -> str | None:
     return _first_kind(_UNSUPPORTED, header)
 
 
-def denoiser(header: Header, config: Config | None = None) -> tuple[Family, Part] | None:
+def denoiser(
+    header: CheckpointIndex, config: Config | None = None
+) -> tuple[FamilySpec, ComponentSpec] | None:
     """None if the tensors hold no denoiser. `config` is a diffusers folder's."""
     if companion_kind(header):
         return None

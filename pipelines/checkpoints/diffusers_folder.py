@@ -7,10 +7,10 @@ from pathlib import Path
 
 from pipelines.errors import ModelError
 from pipelines.families.registry import FAMILIES
-from pipelines.formats.index import Header
+from pipelines.formats.index import CheckpointIndex
 from pipelines.formats.reader import read_header, read_json
-from pipelines.specs.family import Betas, Flow
-from pipelines.specs.model import Config, Model, Prediction
+from pipelines.specs.family import BetaSchedule, FlowSchedule
+from pipelines.specs.model import Config, ModelSpec, Prediction
 
 DENOISER_FOLDERS = ("unet", "transformer")
 ENCODER_FOLDERS = ("text_encoder", "text_encoder_2", "text_encoder_3", "image_encoder")
@@ -39,7 +39,7 @@ def is_pipeline(path: Path) -> bool:
     return any((path / name).is_dir() for name in NETWORK_FOLDERS)
 
 
-def read_component(path: Path) -> tuple[Header, Config | None]:
+def read_component(path: Path) -> tuple[CheckpointIndex, Config | None]:
     """A file, or a folder of one network and its config."""
     if not path.is_dir():
         return read_header(path), None
@@ -51,19 +51,19 @@ def read_component(path: Path) -> tuple[Header, Config | None]:
     return replace(read_header(path / names[0]), path=path), read_json(path / "config.json")
 
 
-def _flow(stated: Config, usual: Flow) -> Flow:
+def _flow(stated: Config, usual: FlowSchedule) -> FlowSchedule:
     if not stated.get("use_dynamic_shifting"):
         shift = stated.get("shift") or stated.get("flow_shift")  # as UniPC and DPM spell it
-        return Flow(shift, last_sigma=stated.get("shift_terminal")) if shift else usual
+        return FlowSchedule(shift, last_sigma=stated.get("shift_terminal")) if shift else usual
     low, high = stated.get("base_shift", 0.5), stated.get("max_shift", 1.15)
     few, many = stated.get("base_image_seq_len", 256), stated.get("max_image_seq_len", 4096)
     growth = (high - low) / (many - few) if many != few else 0
-    return Flow(math.exp(low + growth * (256 - few)), growth, stated.get("shift_terminal"))
+    return FlowSchedule(math.exp(low + growth * (256 - few)), growth, stated.get("shift_terminal"))
 
 
-def _with_scheduler(model: Model, path: Path) -> Model:
+def _with_scheduler(model: ModelSpec, path: Path) -> ModelSpec:
     stated, usual = read_json(path), model.family.noise
-    if isinstance(usual, Flow):
+    if isinstance(usual, FlowSchedule):
         return replace(model, family=replace(model.family, noise=_flow(stated, usual)))
     prediction, spacing = stated.get("prediction_type", "epsilon"), stated.get("beta_schedule")
     if prediction not in _PREDICTIONS or spacing not in _BETA_ROOTS:
@@ -73,13 +73,13 @@ def _with_scheduler(model: Model, path: Path) -> Model:
     start, end = stated.get("beta_start", usual.start), stated.get("beta_end", usual.end)
     return replace(
         model,
-        family=replace(model.family, noise=Betas(start, end, _BETA_ROOTS[spacing])),
+        family=replace(model.family, noise=BetaSchedule(start, end, _BETA_ROOTS[spacing])),
         prediction=_PREDICTIONS[prediction],
         zero_snr=stated.get("rescale_betas_zero_snr", False),
     )
 
 
-def with_configs(model: Model, folder: Path) -> Model:
+def with_configs(model: ModelSpec, folder: Path) -> ModelSpec:
     """What a folder states overrides the family's usual values."""
     family = model.family
     if (folder / "vae/config.json").exists():

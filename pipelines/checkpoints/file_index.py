@@ -14,7 +14,7 @@ from pipelines.checkpoints.hub import SUFFIXES
 from pipelines.errors import AdapterError
 from pipelines.tasks import NamedFile
 
-Stamps = dict[Path, tuple[int, int]]
+Fingerprints = dict[Path, tuple[int, int]]
 
 _NAMES_SHOWN = 20
 _UNLISTED = re.compile(r"\.|.*-(?!00001)[0-9]{5}-of-[0-9]{5}\.")  # hidden files, and later shards
@@ -43,7 +43,7 @@ def _walk(root: Path, skipped: Collection[str] = ()) -> Iterator[tuple[str, Path
         seen.add(here.resolve())
 
 
-def stamp(path: Path) -> tuple[int, int]:
+def fingerprint(path: Path) -> tuple[int, int]:
     """Of a folder's files, or a file's shards. What cannot be reached counts as nothing."""
     paths = [path]
     if path.is_dir():
@@ -58,20 +58,22 @@ def stamp(path: Path) -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Library:
+class FileIndex:
     setting: str  # the flag that fills it
     folders: tuple[Path, ...] = ()
     singles: tuple[tuple[str, Path], ...] = ()
-    shelves: tuple[tuple[Path, tuple[str, ...]], ...] = ()  # a folder, and the children that count
+    model_folders: tuple[
+        tuple[Path, tuple[str, ...]], ...
+    ] = ()  # a folder, and the children that count
     skipped: Collection[str] = ()  # children of `folders`
 
     def __bool__(self) -> bool:
-        return bool(self.folders or self.singles or self.shelves)
+        return bool(self.folders or self.singles or self.model_folders)
 
     def _listed(self) -> Iterator[tuple[str, Path, str]]:
         """With the name of its shelf, or nothing for a loose one."""
         yield from ((name, path, "") for name, path in self.singles)
-        for parent, names in self.shelves:
+        for parent, names in self.model_folders:
             with suppress(OSError):
                 for shelf in sorted(
                     each for each in parent.iterdir() if each.name.lower() in names
@@ -83,13 +85,13 @@ class Library:
     def files(self, broken_links: bool = False) -> list[NamedFile]:
         """A name is the file's path in its folder, with its shelf or extension only if need be."""
         listed = [each for each in self._listed() if broken_links or each[1].exists()]
-        shelves = Counter(name for name, _ in {(name, shelf) for name, _, shelf in listed})
+        model_folders = Counter(name for name, _ in {(name, shelf) for name, _, shelf in listed})
         found: dict[str, NamedFile] = {}
         for name, path, shelf in sorted(listed, key=lambda each: each[1].suffix != ".safetensors"):
-            name = f"{shelf}/{name}" if shelf and shelves[name] > 1 else name
+            name = f"{shelf}/{name}" if shelf and model_folders[name] > 1 else name
             for spelt in (name, name + path.suffix):
                 if (
-                    found.setdefault(spelt, NamedFile(spelt, path, stamp(path))).path.suffix
+                    found.setdefault(spelt, NamedFile(spelt, path, fingerprint(path))).path.suffix
                     == path.suffix
                 ):
                     break
@@ -119,5 +121,5 @@ def pick(files: list[NamedFile], given: str | None) -> NamedFile:
     raise AdapterError(f"must be one of: {names}{more}")
 
 
-def changed(stamps: Stamps) -> Path | None:
-    return next((path for path, then in stamps.items() if stamp(path) != then), None)
+def changed(fingerprints: Fingerprints) -> Path | None:
+    return next((path for path, then in fingerprints.items() if fingerprint(path) != then), None)

@@ -9,13 +9,13 @@ from pipelines.checkpoints.describe import flag, kind_of, wanted
 from pipelines.configs import text_encoders, vaes
 from pipelines.configs.video_unets import CONDITIONING_VAE
 from pipelines.errors import ModelError
-from pipelines.formats.index import Header
-from pipelines.specs.family import Encoder, Family, Flow
-from pipelines.specs.model import Config, Model, Part, Prediction
+from pipelines.formats.index import CheckpointIndex
+from pipelines.specs.family import EncoderSpec, FamilySpec, FlowSchedule
+from pipelines.specs.model import ComponentSpec, Config, ModelSpec, Prediction
 from pipelines.text import tokenizers
 
 UNET, VAE = "model.diffusion_model.", "first_stage_model."
-BAGGAGE = (
+IGNORED_KEYS = (
     r"model_ema\.|embedding_manager\.|denoiser\.|posterior_|(model\.)?model_sampling\.|ddim_"
     r"|\w*(alphas_cumprod\w*|betas|logvar|lvlb_weights|sigmas)$|.*\.position_ids$"
     r"|(cond_stage_model(\.1)?|conditioner\.embedders\.\d|text_encoders\.\w+)"
@@ -24,48 +24,48 @@ BAGGAGE = (
 
 
 @dataclass(frozen=True)
-class Source:
+class Checkpoint:
     """A file, a folder of one network, or a diffusers folder, whose parts are read on demand."""
 
     path: Path
-    header: Header | None = None
+    header: CheckpointIndex | None = None
     config: Config | None = None
 
     @classmethod
-    def open(cls, path: Path) -> "Source":
+    def open(cls, path: Path) -> "Checkpoint":
         return (
             cls(path)
             if diffusers_folder.is_pipeline(path)
             else cls(path, *diffusers_folder.read_component(path))
         )
 
-    def within(self, *names: str) -> "tuple[Header, Config | None] | None":
+    def within(self, *names: str) -> "tuple[CheckpointIndex, Config | None] | None":
         if self.header is not None:
             return self.header, self.config
         present = [self.path / name for name in names if (self.path / name).is_dir()]
         return diffusers_folder.read_component(present[0]) if present else None
 
-    def denoiser(self) -> tuple[Family, Part] | None:
+    def denoiser(self) -> tuple[FamilySpec, ComponentSpec] | None:
         found = self.within(*diffusers_folder.DENOISER_FOLDERS)
         return detection.denoiser(*found) if found else None
 
-    def vae(self) -> Part | None:
+    def vae(self) -> ComponentSpec | None:
         found = self.within("vae")
         return vaes.vae(*found) if found else None
 
-    def text_encoder(self, facts: Encoder, *, alone: bool) -> Part | None:
+    def text_encoder(self, spec: EncoderSpec, *, alone: bool) -> ComponentSpec | None:
         """Only a file that is named `alone`, for this encoder, may hold it without a prefix."""
         # Another family's folder may keep its T5 under another number.
         others = (
-            diffusers_folder.ENCODER_FOLDERS if self.header is None and facts.kind == "t5" else ()
+            diffusers_folder.ENCODER_FOLDERS if self.header is None and spec.kind == "t5" else ()
         )
-        for whole, config in filter(None, map(self.within, dict.fromkeys((facts.folder, *others)))):
-            header = whole.inside(facts.all_prefixes)
+        for whole, config in filter(None, map(self.within, dict.fromkeys((spec.folder, *others)))):
+            header = whole.inside(spec.all_prefixes)
             if header.prefix == "te.":
                 header = header.without(r"1\.")  # that is the second encoder
             named = header.prefix or alone or self.header is None
-            if named and text_encoders.encoder_kind(header) == facts.kind:
-                return text_encoders.text_encoder(header, facts, config)
+            if named and text_encoders.encoder_kind(header) == spec.kind:
+                return text_encoders.text_encoder(header, spec, config)
         return None
 
     def refusal(self, expected: str) -> ModelError:
@@ -75,29 +75,29 @@ class Source:
         )
 
 
-def _marked_prediction(header: Header) -> Prediction | None:
+def _marked_prediction(header: CheckpointIndex) -> Prediction | None:
     stated = header.metadata.get("modelspec.prediction_type")
     if "v_pred" in header or stated == "v":
         return "v"
     return "epsilon" if stated == "epsilon" else None
 
 
-def _refuse_strays(header: Header, family: Family) -> None:
+def _refuse_strays(header: CheckpointIndex, family: FamilySpec) -> None:
     """In a checkpoint, whatever lies outside the known parts."""
     if header.inside(detection.PREFIXES).prefix:
-        text = (prefix for facts in family.encoders for prefix in facts.all_prefixes)
+        text = (prefix for spec in family.encoders for prefix in spec.all_prefixes)
         known = (*detection.PREFIXES, *vaes.PREFIXES, *text, CONDITIONING_VAE, "v_pred", "ztsnr")
-        header.refuse(k for k in header.without(BAGGAGE).tensors if not k.startswith(known))
+        header.refuse(k for k in header.without(IGNORED_KEYS).tensors if not k.startswith(known))
 
 
-def _check_fit(model: Model) -> None:
+def _check_fit(model: ModelSpec) -> None:
     family, config, vae = model.family, model.diffusion.config, model.vae
     levels = len(vae.config.get("block_out_channels", range(4)))
     shape = vaes.latent_channels(vae), vaes.is_video_vae(vae), levels
     temporal = vae.config.get("_class_name") == vaes.TEMPORAL
     if shape != (family.latent_channels, family.video_vae, 4) or temporal != family.video:
         raise ModelError(f"{vae.header.path}: this VAE is for another family than {family.label}")
-    clips = [part for facts, part in model.encoders if facts.kind == "clip"]
+    clips = [part for spec, part in model.encoders if spec.kind == "clip"]
     if len(clips) == 2 and text_encoders.text_width(clips[0]) > text_encoders.text_width(clips[1]):
         raise ModelError(f"{clips[0].header.path}: it is the larger CLIP, which goes with --clip-g")
     keys = ("joint_attention_dim", "caption_channels", "cap_feat_dim", "cross_attention_dim")
@@ -116,23 +116,23 @@ def _check_fit(model: Model) -> None:
 
 
 def find_parts(
-    family: Family, main: Source, apart: Mapping[str, Source]
-) -> tuple[dict[str, Part], list[str]]:
+    family: FamilySpec, main: Checkpoint, apart: Mapping[str, Checkpoint]
+) -> tuple[dict[str, ComponentSpec], list[str]]:
     """The text encoders and the VAE by their settings' names, and what is missing, in words."""
     parts, missing = {}, []
-    for slot, facts in ({e.slot: e for e in family.encoders} | {"vae": None}).items():
+    for slot, spec in ({e.slot: e for e in family.encoders} | {"vae": None}).items():
         source = apart.get(slot, main)
-        part = source.text_encoder(facts, alone=slot in apart) if facts else source.vae()
+        part = source.text_encoder(spec, alone=slot in apart) if spec else source.vae()
         if part:
             parts[slot] = part
         elif slot in apart:
-            raise source.refusal(f"the {wanted(facts)} that {flag(slot)} needs")
-        elif not (facts and facts.optional):
-            missing.append(f"no {wanted(facts)} (supply one with {flag(slot)})")
+            raise source.refusal(f"the {wanted(spec)} that {flag(slot)} needs")
+        elif not (spec and spec.optional):
+            missing.append(f"no {wanted(spec)} (supply one with {flag(slot)})")
     return parts, missing
 
 
-def assemble(main: Source, apart: Mapping[str, Source]) -> Model:
+def assemble(main: Checkpoint, apart: Mapping[str, Checkpoint]) -> ModelSpec:
     """`apart` holds the sources that replace or complete the main one, by their settings' names."""
     holder = apart.get("diffusion_model", main)
     if not (found := holder.denoiser()):
@@ -148,13 +148,13 @@ def assemble(main: Source, apart: Mapping[str, Source]) -> Model:
     if not diffusion.header.prefix:
         diffusion = replace(diffusion, header=diffusion.header.without("v_pred$|ztsnr$"))
     size = diffusion.config.get("sample_size")
-    model = Model(
+    model = ModelSpec(
         name=holder.path.resolve().name if holder.path.is_dir() else holder.path.stem,
         family=family,
         text_encoders=tuple(part for slot, part in parts.items() if slot != "vae"),
         diffusion=diffusion,
         vae=parts["vae"],
-        prediction="flow" if isinstance(family.noise, Flow) else _marked_prediction(marked),
+        prediction="flow" if isinstance(family.noise, FlowSchedule) else _marked_prediction(marked),
         zero_snr="ztsnr" in marked,
         trained_size=8 * size if isinstance(size, int) else None,
     )
@@ -166,8 +166,8 @@ def assemble(main: Source, apart: Mapping[str, Source]) -> Model:
     return replace(model, tokenizer=tokenizers.beside(model))
 
 
-def identify(path: Path | None, vae: Path | None = None, **others: Path) -> Model:
+def identify(path: Path | None, vae: Path | None = None, **others: Path) -> ModelSpec:
     """`others` are named as their settings are. Without a `path`, `diffusion_model` is needed."""
     paths = others | ({"vae": vae} if vae else {})
-    apart = {slot: Source.open(each) for slot, each in paths.items()}
-    return assemble(Source.open(path) if path else apart["diffusion_model"], apart)
+    apart = {slot: Checkpoint.open(each) for slot, each in paths.items()}
+    return assemble(Checkpoint.open(path) if path else apart["diffusion_model"], apart)

@@ -7,9 +7,9 @@ from itertools import islice, product
 
 from pipelines.checkpoints import detection
 from pipelines.checkpoints.describe import wanted
-from pipelines.checkpoints.identify import Source, assemble, find_parts
+from pipelines.checkpoints.identify import Checkpoint, assemble, find_parts
 from pipelines.errors import ModelError
-from pipelines.specs.family import Encoder, Family
+from pipelines.specs.family import EncoderSpec, FamilySpec
 
 _MOST_TRIES = 200
 # VAEs of one shape have one header, so only their names tell them apart.
@@ -18,7 +18,7 @@ _SHARED_VAES = {"sdxl_refiner": "sdxl", "pixart": "sdxl"}
 _SHARED_VAES |= dict.fromkeys(("flux_schnell", "chroma", "z_image"), "flux")
 
 
-def _vae_owner(source: Source) -> str | None:
+def _vae_owner(source: Checkpoint) -> str | None:
     """By its name, or else its folder's."""
     names = (each.name.lower() for each in (source.path, source.path.parent))
     return next(
@@ -26,17 +26,19 @@ def _vae_owner(source: Source) -> str | None:
     )
 
 
-def _holds(source: Source, facts: Encoder | None) -> bool:
+def _holds(source: Checkpoint, spec: EncoderSpec | None) -> bool:
     if source.header is None or detection.unsupported_kind(source.header):
         return False
     with suppress(ModelError):
-        return bool(source.text_encoder(facts, alone=True) if facts else source.vae())
+        return bool(source.text_encoder(spec, alone=True) if spec else source.vae())
     return False
 
 
-def _candidates(family: Family, facts: Encoder | None, loose: Sequence[Source]) -> list[Source]:
-    found = [source for source in loose if _holds(source, facts)]
-    if facts:
+def _candidates(
+    family: FamilySpec, spec: EncoderSpec | None, loose: Sequence[Checkpoint]
+) -> list[Checkpoint]:
+    found = [source for source in loose if _holds(source, spec)]
+    if spec:
         return found
     own = _SHARED_VAES.get(family.name, family.name)
     return sorted(
@@ -45,8 +47,8 @@ def _candidates(family: Family, facts: Encoder | None, loose: Sequence[Source]) 
 
 
 def missing_parts(
-    main: Source, apart: Mapping[str, Source], loose: Sequence[Source]
-) -> dict[str, Source]:
+    main: Checkpoint, apart: Mapping[str, Checkpoint], loose: Sequence[Checkpoint]
+) -> dict[str, Checkpoint]:
     """By their settings' names. Where several files would do, the first is taken."""
     if not (found := apart.get("diffusion_model", main).denoiser()):
         return {}
@@ -55,12 +57,12 @@ def missing_parts(
     if not missing:
         return {}
     slots = {each.slot: each for each in family.encoders} | {"vae": None}
-    choices: dict[str, list[Source | None]] = {}
-    for slot, facts in slots.items():
+    choices: dict[str, list[Checkpoint | None]] = {}
+    for slot, spec in slots.items():
         if slot not in present:
             choices[slot] = [
-                *_candidates(family, facts, loose),
-                *[None] * bool(facts and facts.optional),
+                *_candidates(family, spec, loose),
+                *[None] * bool(spec and spec.optional),
             ]
     if lacking := [wanted(slots[slot]) for slot, sources in choices.items() if not sources]:
         raise ModelError(

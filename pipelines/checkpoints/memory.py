@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from devices.device import streamed_block_limit
 from pipelines.configs.text_encoders import text_width
-from pipelines.formats.index import Header
-from pipelines.specs.family import Family
-from pipelines.specs.model import Config, Model, Part, Upscaler, components
+from pipelines.formats.index import CheckpointIndex
+from pipelines.specs.family import FamilySpec
+from pipelines.specs.model import ComponentSpec, Config, ModelSpec, UpscalerSpec, components
 
 _VOCABULARY = re.compile(r"token_emb|embed_tokens|shared\.")
 _BLOCK = re.compile(r"(\w*blocks|layers)\.\d+\.")
@@ -16,7 +16,7 @@ _TILE = 512**2  # pixels
 
 
 @dataclass(frozen=True)
-class Needs:
+class MemoryEstimate:
     """In bytes, but for the activations."""
 
     stored: int
@@ -26,7 +26,7 @@ class Needs:
     fixed: int  # the part that stays on the device when the rest is streamed
     staging: int  # the two blocks that streaming holds
     block: int  # the largest that a split moves as one
-    wide_range: bool = False  # it overflows fp16
+    overflows_fp16: bool = False  # it overflows fp16
     activations: int = 0  # values alive at once, for one picture of the default size
 
     def resident(self, *, on_host: bool, fp32: bool) -> int:
@@ -35,7 +35,7 @@ class Needs:
         return self.widened if on_host and not self.compact else self.stored
 
 
-def weights_needs(header: Header, compact: bool = False) -> Needs:
+def estimate_weights(header: CheckpointIndex, compact: bool = False) -> MemoryEstimate:
     streamed, blocks, fixed = [0], Counter[str](), 0
     for name, stored in header.tensors.items():
         if len(stored.shape) < 2 or name.endswith("pos_embed"):
@@ -44,7 +44,7 @@ def weights_needs(header: Header, compact: bool = False) -> Needs:
             streamed.append(stored.nbytes)
         if block := _BLOCK.match(name):
             blocks[block[0]] += stored.nbytes
-    return Needs(
+    return MemoryEstimate(
         stored=header.nbytes,
         halved=sum(min(stored.nbytes, 2 * stored.values) for stored in header.tensors.values()),
         widened=4 * header.parameters,
@@ -55,7 +55,7 @@ def weights_needs(header: Header, compact: bool = False) -> Needs:
     )
 
 
-def denoiser_activations(family: Family, config: Config, size: int) -> int:
+def denoiser_activations(family: FamilySpec, config: Config, size: int) -> int:
     """A rough multiple of its widest state, as below. Smaller passes and tiles absorb the error."""
     cells, rows = (size // 8) ** 2, 1 if family.defaults.cfg_scale == 1 else 2
     if family.unet or family.video:
@@ -66,7 +66,7 @@ def denoiser_activations(family: Family, config: Config, size: int) -> int:
     return 24 * rows * (cells // 4 + 512) * int(width)
 
 
-def _activations(name: str, part: Part, model: Model) -> int:
+def _activations(name: str, part: ComponentSpec, model: ModelSpec) -> int:
     config = part.config
     if name == "diffusion":
         return denoiser_activations(model.family, config, model.default_size)
@@ -75,7 +75,7 @@ def _activations(name: str, part: Part, model: Model) -> int:
     return 12 * _TILE * int(config["width"]) if name == "upscaler" else 64 * 512 * text_width(part)
 
 
-def activations_per_value(stage: str, model: Model) -> float | None:
+def activations_per_value(stage: str, model: ModelSpec) -> float | None:
     """For each value of a pass's latents or tile."""
     family, cells = model.family, (model.default_size // 8) ** 2
     if family.video or stage not in ("diffusion", "vae_decode", "vae_encode"):
@@ -88,14 +88,14 @@ def activations_per_value(stage: str, model: Model) -> float | None:
     return per_pixel / 3 if stage == "vae_encode" else per_pixel * 64 / family.latent_channels
 
 
-def model_needs(model: Model, upscaler: Upscaler | None) -> dict[str, Needs]:
+def estimate_model(model: ModelSpec, upscaler: UpscalerSpec | None) -> dict[str, MemoryEstimate]:
     found = {}
     for name, part in components(model, upscaler).items():
-        needs = weights_needs(part.header, model.compact)
-        if part.naming in ("ldm_unet", "svd_unet"):  # a split moves whole levels
+        needs = estimate_weights(part.header, model.compact)
+        if part.key_map in ("ldm_unet", "svd_unet"):  # a split moves whole levels
             needs = replace(needs, block=needs.block * (part.config["layers_per_block"] + 1))
         activations = _activations(name, part, model)
-        found[name] = replace(needs, wide_range=model.overflows(name), activations=activations)
+        found[name] = replace(needs, overflows_fp16=model.overflows(name), activations=activations)
     return found
 
 

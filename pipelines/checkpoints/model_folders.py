@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from pipelines.checkpoints.file_index import Library
+from pipelines.checkpoints.file_index import FileIndex
 
 # In lower case.
-SHELVES = {
+MODEL_FOLDERS = {
     "models": ("stable-diffusion", "checkpoints", "diffusion_models", "unet", "diffusers"),
     "parts": ("vae", "text_encoder", "text_encoders", "clip", "clip_vision"),
     "loras": ("lora", "loras", "lycoris"),
@@ -25,17 +25,19 @@ def models_root(folder: Path) -> Path:
     """People also name the program's own folder."""
     inner = folder / "models"
     held = {each.name.lower() for each in inner.iterdir()} if inner.is_dir() else set()
-    return inner if held & set(SHELVES["models"]) else folder
+    return inner if held & set(MODEL_FOLDERS["models"]) else folder
 
 
-def models_in(root: Path) -> Library:
+def models_in(root: Path) -> FileIndex:
     """Also whatever lies loose, or in a folder that neither program knows."""
-    known = frozenset(name for names in (*SHELVES.values(), _OF_NO_USE) for name in names)
-    return Library("--models-dir", (root,), shelves=((root, SHELVES["models"]),), skipped=known)
+    known = frozenset(name for names in (*MODEL_FOLDERS.values(), _OF_NO_USE) for name in names)
+    return FileIndex(
+        "--models-dir", (root,), model_folders=((root, MODEL_FOLDERS["models"]),), skipped=known
+    )
 
 
-def shelves_for(kind: str, root: Path | None) -> tuple[tuple[Path, tuple[str, ...]], ...]:
+def folders_for(kind: str, root: Path | None) -> tuple[tuple[Path, tuple[str, ...]], ...]:
     if root is None:
         return ()
     beside = kind == "embeddings" and (root / "Stable-diffusion").is_dir()  # as A1111 has them
-    return tuple((each, SHELVES[kind]) for each in [root, *[root.resolve().parent] * beside])
+    return tuple((each, MODEL_FOLDERS[kind]) for each in [root, *[root.resolve().parent] * beside])

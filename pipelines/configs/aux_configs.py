@@ -4,16 +4,14 @@ from dataclasses import dataclass
 
 from pipelines.configs.text_encoders import text_width, vision
 from pipelines.errors import AdapterError
-from pipelines.formats.index import Header, Stored
-from pipelines.specs.model import Model, Part
+from pipelines.formats.index import CheckpointIndex, TensorInfo
+from pipelines.specs.model import ComponentSpec, ModelSpec
 from pipelines.text.prompts import CHUNK_TOKENS
 
 
-def embedding(header: Header, model: Model) -> list[Stored]:
+def embedding(header: CheckpointIndex, model: ModelSpec) -> list[TensorInfo]:
     """The vectors for each of the model's CLIPs."""
-    clips = [
-        (facts.slot, text_width(part)) for facts, part in model.encoders if facts.kind == "clip"
-    ]
+    clips = [(spec.slot, text_width(part)) for spec, part in model.encoders if spec.kind == "clip"]
     lone = list(header.tensors.values()) if len(header.tensors) == 1 else []
     found = [header[slot] for slot, _ in clips if slot in header] or lone
     if not found or not all(len(stored.shape) in (1, 2) and stored.values for stored in found):
@@ -28,7 +26,7 @@ def embedding(header: Header, model: Model) -> list[Stored]:
     return found
 
 
-def tiny_decoder(header: Header, model: Model) -> Part:
+def tiny_decoder(header: CheckpointIndex, model: ModelSpec) -> ComponentSpec:
     header = header.inside(["decoder.layers.", "taesd_decoder.", "decoder."])
     shifted = "0.weight" not in header  # its maker counts the clamp at the start as a layer
     first = f"{int(shifted)}.weight"
@@ -38,16 +36,16 @@ def tiny_decoder(header: Header, model: Model) -> Part:
     if channels != model.family.latent_channels or model.family.video_vae:
         raise AdapterError(f"it is for another family than {model.family.label}")
     config = {"latent_channels": channels, "decoder_block_out_channels": [header.side(first)] * 4}
-    return Part(config, header, "taesd" if shifted else "taesd_diffusers")
+    return ComponentSpec(config, header, "taesd" if shifted else "taesd_diffusers")
 
 
 @dataclass(frozen=True)
 class PhotoMakerFile:
-    encoder: Part
-    lora: Header
+    encoder: ComponentSpec
+    lora: CheckpointIndex
 
 
-def photomaker(header: Header, model: Model) -> PhotoMakerFile:
+def photomaker(header: CheckpointIndex, model: ModelSpec) -> PhotoMakerFile:
     """As its makers save it, or as stable-diffusion.cpp's users have it."""
     header = header.inside(["pmid."])
     lora = header.under("lora_weights.")
@@ -62,4 +60,6 @@ def photomaker(header: Header, model: Model) -> PhotoMakerFile:
     if model.family.name != "sdxl" or width != model.diffusion.config["cross_attention_dim"]:
         raise AdapterError(f"it is for SDXL, and the model is {model.family.label}")
     part = vision(encoder)
-    return PhotoMakerFile(Part(part.config | {"text_width": width}, encoder, "photomaker"), lora)
+    return PhotoMakerFile(
+        ComponentSpec(part.config | {"text_width": width}, encoder, "photomaker"), lora
+    )

@@ -1,8 +1,8 @@
 """The diffusion transformers' parameters, under their makers' names."""
 
 from pipelines.configs.unet_keys import hint_layer
-from pipelines.formats.key_map import Rules, fused, swap
-from pipelines.specs.model import Part
+from pipelines.formats.key_map import Rules, fused, rename_segments
+from pipelines.specs.model import ComponentSpec
 
 
 def _two_layers(ours: str, theirs: str, first: str = "mlp.0", second: str = "mlp.2") -> Rules:
@@ -51,19 +51,19 @@ _FLUX_SINGLE = {
 }
 
 
-def flux(name: str, part: Part) -> str:
+def flux(name: str, part: ComponentSpec) -> str:
     stacks = {"transformer_blocks": _FLUX_DOUBLE, "single_transformer_blocks": _FLUX_SINGLE}
-    stored = swap(name, stacks.get(name.partition(".")[0], _FLUX_ENDS))
+    stored = rename_segments(name, stacks.get(name.partition(".")[0], _FLUX_ENDS))
     if ".norms." in stored:  # Chroma's
-        stored = swap(stored, {"weight": "scale"})
+        stored = rename_segments(stored, {"weight": "scale"})
     renamed = stored.removesuffix(".scale") + ".weight"  # as ComfyUI saves them
     return renamed if renamed in part.header else stored
 
 
-def flux_controlnet(name: str, part: Part) -> str:
+def flux_controlnet(name: str, part: ComponentSpec) -> str:
     if name.startswith("input_hint_block."):
         return hint_layer(name)
-    return flux(swap(name, {"controlnet_x_embedder": "pos_embed_input"}), part)
+    return flux(rename_segments(name, {"controlnet_x_embedder": "pos_embed_input"}), part)
 
 
 _SD3 = _LAST | {
@@ -89,9 +89,11 @@ for _attention in ("attn", "attn2"):
         _SD3[f"{_attention}.{_ours}"] = f"x_block.{_attention}.{_theirs}"
 
 
-def sd3(name: str, part: Part) -> str:
+def sd3(name: str, part: ComponentSpec) -> str:
     last_text_modulation = f"transformer_blocks.{part.config['num_layers'] - 1}.norm1_context."
-    return swap(name, _SD3) + ("[swapped]" if name.startswith(last_text_modulation) else "")
+    return rename_segments(name, _SD3) + (
+        "[swapped]" if name.startswith(last_text_modulation) else ""
+    )
 
 
 _PIXART = {
@@ -113,8 +115,8 @@ _PIXART = {
 }
 
 
-def pixart(name: str, part: Part) -> str:
-    return f"final_layer.{name}" if name == "scale_shift_table" else swap(name, _PIXART)
+def pixart(name: str, part: ComponentSpec) -> str:
+    return f"final_layer.{name}" if name == "scale_shift_table" else rename_segments(name, _PIXART)
 
 
 _Z_IMAGE = {
@@ -127,5 +129,5 @@ _Z_IMAGE = {
 }
 
 
-def z_image(name: str, part: Part) -> str:
-    return swap(name, _Z_IMAGE)
+def z_image(name: str, part: ComponentSpec) -> str:
+    return rename_segments(name, _Z_IMAGE)

@@ -4,9 +4,9 @@ import math
 
 from pipelines.errors import ModelError
 from pipelines.families.registry import FAMILIES
-from pipelines.formats.index import Header
-from pipelines.specs.family import Family
-from pipelines.specs.model import Config, Naming, Part
+from pipelines.formats.index import CheckpointIndex
+from pipelines.specs.family import FamilySpec
+from pipelines.specs.model import ComponentSpec, Config, KeyMap
 
 _PATCH = 64  # 2x2 cells of 16 channels
 _ROTARY_HEAD = 128
@@ -17,9 +17,9 @@ _ALPHA_TOKENS = 120
 class _Spelling:
     """Picks one of two names for the same thing, by whose names the file uses."""
 
-    def __init__(self, header: Header, original: Naming, mark: str) -> None:
+    def __init__(self, header: CheckpointIndex, original: KeyMap, mark: str) -> None:
         self.header, self._original = header, header.has(mark)
-        self.naming: Naming = original if self._original else "same"
+        self.key_map: KeyMap = original if self._original else "same"
 
     def __call__(self, original: str, diffusers: str) -> str:
         return original if self._original else diffusers
@@ -29,7 +29,7 @@ class _Spelling:
         return self.header.side(name), self.header.side(name, 1)
 
 
-def flux(header: Header) -> tuple[Family, Part]:
+def flux(header: CheckpointIndex) -> tuple[FamilySpec, ComponentSpec]:
     spelt = _Spelling(header, "flux", "double_blocks.")
     width, inputs = spelt.shape("img_in", "x_embedder")
     if inputs != _PATCH:
@@ -51,10 +51,10 @@ def flux(header: Header) -> tuple[Family, Part]:
         pooled = spelt.shape("vector_in.in_layer", "time_text_embed.text_embedder.linear_1")
         name = "flux" if guided else "flux_schnell"
         config |= {"guidance_embeds": guided, "pooled_projection_dim": pooled[1]}
-    return FAMILIES[name], Part(config, header, spelt.naming)
+    return FAMILIES[name], ComponentSpec(config, header, spelt.key_map)
 
 
-def sd3(header: Header) -> tuple[Family, Part]:
+def sd3(header: CheckpointIndex) -> tuple[FamilySpec, ComponentSpec]:
     spelt = _Spelling(header, "sd3", "joint_blocks.")
     width, text_width = spelt.shape("context_embedder", "context_embedder")
     layers = header.count(spelt("joint_blocks.", "transformer_blocks."))
@@ -74,10 +74,10 @@ def sd3(header: Header) -> tuple[Family, Part]:
         ],
         "qk_norm": "rms_norm" if normed else None,
     }
-    return FAMILIES["sd3"], Part(config, header, spelt.naming)
+    return FAMILIES["sd3"], ComponentSpec(config, header, spelt.key_map)
 
 
-def pixart(header: Header) -> tuple[Family, Part]:
+def pixart(header: CheckpointIndex) -> tuple[FamilySpec, ComponentSpec]:
     """Two tables that the network does not need tell its size and generation, where they remain."""
     spelt = _Spelling(header, "pixart", "t_block.")
     width, text_width = spelt.shape("y_embedder.y_proj.fc1", "caption_projection.linear_1")
@@ -96,20 +96,20 @@ def pixart(header: Header) -> tuple[Family, Part]:
         "interpolation_scale": max(1, cells // 64) if alpha else cells / 64,
         "use_additional_conditions": sized,
     }
-    part = Part(config, header.without(r"pos_embed$|.*\.y_embedding$"), spelt.naming)
+    part = ComponentSpec(config, header.without(r"pos_embed$|.*\.y_embedding$"), spelt.key_map)
     return FAMILIES["pixart_alpha" if alpha else "pixart"], part
 
 
-def qwen_image(header: Header) -> tuple[Family, Part]:
+def qwen_image(header: CheckpointIndex) -> tuple[FamilySpec, ComponentSpec]:
     config = {
         "num_layers": header.count("transformer_blocks."),
         "num_attention_heads": header.side("txt_in.weight") // _ROTARY_HEAD,
         "joint_attention_dim": header.side("txt_in.weight", 1),
     }
-    return FAMILIES["qwen_image"], Part(config, header, "same")
+    return FAMILIES["qwen_image"], ComponentSpec(config, header, "same")
 
 
-def z_image(header: Header) -> tuple[Family, Part]:
+def z_image(header: CheckpointIndex) -> tuple[FamilySpec, ComponentSpec]:
     width = header.side("cap_embedder.1.weight")
     config = {
         "dim": width,
@@ -120,5 +120,5 @@ def z_image(header: Header) -> tuple[Family, Part]:
         "cap_feat_dim": header.side("cap_embedder.1.weight", 1),
         "axes_lens": [1536, 512, 512],
     }
-    naming = _Spelling(header, "z_image", "x_embedder.").naming
-    return FAMILIES["z_image"], Part(config, header.without(r"norm_final\."), naming)
+    key_map = _Spelling(header, "z_image", "x_embedder.").key_map
+    return FAMILIES["z_image"], ComponentSpec(config, header.without(r"norm_final\."), key_map)

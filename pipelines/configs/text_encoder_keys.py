@@ -1,7 +1,7 @@
 """The text encoders' parameters, under transformers', OpenCLIP's and llama.cpp's names."""
 
-from pipelines.formats.key_map import fused, swap
-from pipelines.specs.model import Part
+from pipelines.formats.key_map import fused, rename_segments
+from pipelines.specs.model import ComponentSpec
 
 _PROJECTION = "text_projection"
 _OPEN_CLIP = {
@@ -51,7 +51,7 @@ _LLAMA_CPP_LLM = {
 }
 
 
-def clip(name: str, part: Part) -> str:
+def clip(name: str, part: ComponentSpec) -> str:
     bare, header = name.removeprefix("text_model."), part.header
     if bare.startswith(_PROJECTION):
         if f"text_model.{_PROJECTION}" not in header:
@@ -63,39 +63,39 @@ def clip(name: str, part: Part) -> str:
     return stored if stored in header else _still_fused(stored, part)
 
 
-def _still_fused(stored: str, part: Part) -> str:
+def _still_fused(stored: str, part: ComponentSpec) -> str:
     """The same converter renames OpenCLIP's attention without splitting it."""
-    marked = swap(stored, fused("{}_proj", "in_proj"))
+    marked = rename_segments(stored, fused("{}_proj", "in_proj"))
     return marked if marked.partition("[")[0] + ".weight" in part.header else stored
 
 
-def open_clip(name: str, part: Part) -> str:
+def open_clip(name: str, part: ComponentSpec) -> str:
     if name.startswith(_PROJECTION):  # OpenCLIP multiplies from the right, unless it is a layer
         return name if name in part.header else f"{_PROJECTION}[transposed]"
-    return swap(name.removeprefix("text_model."), _OPEN_CLIP)
+    return rename_segments(name.removeprefix("text_model."), _OPEN_CLIP)
 
 
-def t5(name: str, part: Part) -> str:
+def t5(name: str, part: ComponentSpec) -> str:
     shared = name == "embed_tokens.weight" and f"encoder.{name}" not in part.header
     return "shared.weight" if shared else f"encoder.{name}"
 
 
-def llama_cpp_t5(name: str, part: Part) -> str:
-    return swap(name, _LLAMA_CPP_T5)
+def llama_cpp_t5(name: str, part: ComponentSpec) -> str:
+    return rename_segments(name, _LLAMA_CPP_T5)
 
 
-def llama_cpp_llm(name: str, part: Part) -> str:
-    return swap(name, _LLAMA_CPP_LLM)
+def llama_cpp_llm(name: str, part: ComponentSpec) -> str:
+    return rename_segments(name, _LLAMA_CPP_LLM)
 
 
-def clip_vision(name: str, part: Part) -> str:
+def clip_vision(name: str, part: ComponentSpec) -> str:
     bare = name.removeprefix("vision_model.")
     return bare if bare in part.header else f"vision_model.{bare}"
 
 
-def open_clip_vision(name: str, part: Part) -> str:
-    return swap(name.removeprefix("vision_model."), _OPEN_CLIP_VISION | _OPEN_CLIP)
+def open_clip_vision(name: str, part: ComponentSpec) -> str:
+    return rename_segments(name.removeprefix("vision_model."), _OPEN_CLIP_VISION | _OPEN_CLIP)
 
 
-def photomaker(name: str, part: Part) -> str:
+def photomaker(name: str, part: ComponentSpec) -> str:
     return clip_vision(name.removeprefix("clip."), part)

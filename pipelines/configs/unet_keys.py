@@ -2,8 +2,8 @@
 
 import re
 
-from pipelines.formats.key_map import swap
-from pipelines.specs.model import Part
+from pipelines.formats.key_map import rename_segments
+from pipelines.specs.model import ComponentSpec
 
 _UNET_RESNET = {
     "norm1": "in_layers.0",
@@ -55,16 +55,16 @@ _SVD_UNET = {
 }
 
 
-def ldm_unet(name: str, part: Part) -> str:
+def ldm_unet(name: str, part: ComponentSpec) -> str:
     if ".resnets." in name:
-        name = swap(name, _UNET_RESNET)
+        name = rename_segments(name, _UNET_RESNET)
     found = re.fullmatch(r"(down|up)_blocks\.(\d+)\.(\w+)\.(\d+)\.(.+)", name)
     if not found:
-        return swap(name, _UNET_ENDS)
+        return rename_segments(name, _UNET_ENDS)
     side, level, kind, layer, rest = found[1], int(found[2]), found[3], int(found[4]), found[5]
     period = part.config["layers_per_block"] + 1
     if kind == "downsamplers":
-        return f"input_blocks.{(level + 1) * period}.0.{swap(rest, {'conv': 'op'})}"
+        return f"input_blocks.{(level + 1) * period}.0.{rename_segments(rest, {'conv': 'op'})}"
     if kind == "upsamplers":
         slot = 2 if "CrossAttn" in part.config["up_block_types"][level] else 1
         return f"output_blocks.{(level + 1) * period - 1}.{slot}.{rest}"
@@ -73,29 +73,29 @@ def ldm_unet(name: str, part: Part) -> str:
     return f"{where}.{int(kind == 'attentions')}.{rest}"
 
 
-def ldm_vae(name: str, part: Part) -> str:
+def ldm_vae(name: str, part: ComponentSpec) -> str:
     top = len(part.config["block_out_channels"]) - 1
-    return swap(name, _VAE | {f"up_blocks.{i}": f"up.{top - i}" for i in range(top + 1)})
+    return rename_segments(name, _VAE | {f"up_blocks.{i}": f"up.{top - i}" for i in range(top + 1)})
 
 
 def hint_layer(name: str) -> str:
-    return f"input_hint_block.{swap(name.partition('.')[2], _HINT)}"
+    return f"input_hint_block.{rename_segments(name.partition('.')[2], _HINT)}"
 
 
-def ldm_controlnet(name: str, part: Part) -> str:
+def ldm_controlnet(name: str, part: ComponentSpec) -> str:
     if name.startswith("controlnet_cond_embedding."):
         return hint_layer(name)
     if found := re.fullmatch(r"controlnet_down_blocks\.(\d+)\.(.+)", name):
         return f"zero_convs.{found[1]}.0.{found[2]}"
-    return ldm_unet(swap(name, {"controlnet_mid_block": "middle_block_out.0"}), part)
+    return ldm_unet(rename_segments(name, {"controlnet_mid_block": "middle_block_out.0"}), part)
 
 
-def svd_unet(name: str, part: Part) -> str:
-    return ldm_unet(swap(name, _SVD_UNET).replace("spatial_res_block.", ""), part)
+def svd_unet(name: str, part: ComponentSpec) -> str:
+    return ldm_unet(rename_segments(name, _SVD_UNET).replace("spatial_res_block.", ""), part)
 
 
-def svd_vae(name: str, part: Part) -> str:
+def svd_vae(name: str, part: ComponentSpec) -> str:
     if ".temporal_res_block." in name:
-        name = swap(name, _UNET_RESNET | _SVD_UNET)
+        name = rename_segments(name, _UNET_RESNET | _SVD_UNET)
     name = re.sub(r"spatial_res_block\.|time_mixer\.", "", name)
-    return ldm_vae(swap(name, {"time_conv_out": "conv_out.time_mix_conv"}), part)
+    return ldm_vae(rename_segments(name, {"time_conv_out": "conv_out.time_mix_conv"}), part)

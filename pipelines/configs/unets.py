@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from pipelines.errors import ModelError
 from pipelines.families.registry import FAMILIES
-from pipelines.formats.index import Header
-from pipelines.specs.family import Family
-from pipelines.specs.model import Config, Naming, Part
+from pipelines.formats.index import CheckpointIndex
+from pipelines.specs.family import FamilySpec
+from pipelines.specs.model import ComponentSpec, Config, KeyMap
 
 _HEAD_WIDTH = 64
 
@@ -15,7 +15,7 @@ _HEAD_WIDTH = 64
 class _Landmarks:
     """The layers that tell a UNet's shape, under one naming."""
 
-    naming: Naming
+    key_map: KeyMap
     first: str
     last: str
     middle: str
@@ -25,7 +25,7 @@ class _Landmarks:
     levels: list[tuple[str, str]]  # each one's first convolution at its width, and first attention
 
 
-def _ldm(header: Header) -> _Landmarks:
+def _ldm(header: CheckpointIndex) -> _Landmarks:
     blocks = header.count("input_blocks.")
     downsamplers = [i for i in range(blocks) if header.has(f"input_blocks.{i}.0.op.")]
     firsts = [f"input_blocks.{i + 1}" for i in (0, *downsamplers)]
@@ -41,7 +41,7 @@ def _ldm(header: Header) -> _Landmarks:
     )
 
 
-def _diffusers(header: Header) -> _Landmarks:
+def _diffusers(header: CheckpointIndex) -> _Landmarks:
     levels = [f"down_blocks.{i}" for i in range(max(1, header.count("down_blocks.")))]
     return _Landmarks(
         "same",
@@ -55,14 +55,14 @@ def _diffusers(header: Header) -> _Landmarks:
     )
 
 
-def _family(sized: bool, deepest_attends: bool, text_width: int, linear: bool) -> Family:
+def _family(sized: bool, deepest_attends: bool, text_width: int, linear: bool) -> FamilySpec:
     if sized:
         return FAMILIES["sdxl" if deepest_attends else "sdxl_refiner"]
     # Files disagree on whether a projection is linear, so that counts only for an unknown width.
     return FAMILIES[{768: "sd1", 1024: "sd2"}.get(text_width, "sd2" if linear else "sd1")]
 
 
-def _checked(family: Family, part: Part) -> tuple[Family, Part]:
+def _checked(family: FamilySpec, part: ComponentSpec) -> tuple[FamilySpec, ComponentSpec]:
     if (inputs := part.config.get("in_channels", 4)) not in (4, 9):
         raise ModelError(
             f"{part.header.path}: its UNet takes {inputs} channels; "
@@ -71,7 +71,7 @@ def _checked(family: Family, part: Part) -> tuple[Family, Part]:
     return family, part
 
 
-def configured_unet(header: Header, config: Config) -> tuple[Family, Part]:
+def configured_unet(header: CheckpointIndex, config: Config) -> tuple[FamilySpec, ComponentSpec]:
     """With a folder's config, which also describes UNets that shapes alone would misread."""
     family = _family(
         config.get("addition_embed_type") == "text_time",
@@ -79,14 +79,14 @@ def configured_unet(header: Header, config: Config) -> tuple[Family, Part]:
         0,
         bool(config.get("use_linear_projection")),
     )
-    return _checked(family, Part(config, header, "same"))
+    return _checked(family, ComponentSpec(config, header, "same"))
 
 
-def _landmarks(header: Header) -> _Landmarks:
+def _landmarks(header: CheckpointIndex) -> _Landmarks:
     return _ldm(header) if header.has("input_blocks.") else _diffusers(header)
 
 
-def encoder_config(header: Header) -> Config:
+def encoder_config(header: CheckpointIndex) -> Config:
     """Of the way down and the middle, which a ControlNet has too."""
     marks = _landmarks(header)
     depths = [header.count(f"{attention}.transformer_blocks.") for _, attention in marks.levels]
@@ -109,7 +109,7 @@ def encoder_config(header: Header) -> Config:
     return config
 
 
-def unet(header: Header) -> tuple[Family, Part]:
+def unet(header: CheckpointIndex) -> tuple[FamilySpec, ComponentSpec]:
     marks, config = _landmarks(header), encoder_config(header)
     downward, channels = config["down_block_types"], config["block_out_channels"]
     linear = len(header[f"{marks.middle}.proj_in.weight"].shape) == 2
@@ -124,4 +124,4 @@ def unet(header: Header) -> tuple[Family, Part]:
     }
     if header.has(marks.guidance):
         config["time_cond_proj_dim"] = header.side(f"{marks.guidance}.weight", 1)
-    return _checked(family, Part(config, header, marks.naming))
+    return _checked(family, ComponentSpec(config, header, marks.key_map))

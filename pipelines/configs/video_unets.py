@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from pipelines.families.registry import FAMILIES
-from pipelines.formats.index import Header
-from pipelines.specs.family import Family
-from pipelines.specs.model import Part
+from pipelines.formats.index import CheckpointIndex
+from pipelines.specs.family import FamilySpec
+from pipelines.specs.model import ComponentSpec
 
 CONDITIONING_VAE = "conditioner.embedders.3.encoder."
 
 
-def unet(header: Header) -> tuple[Family, Part]:
+def unet(header: CheckpointIndex) -> tuple[FamilySpec, ComponentSpec]:
     original = header.has("input_blocks.")
     if original:
         blocks = header.count("input_blocks.")
@@ -33,10 +33,10 @@ def unet(header: Header) -> tuple[Family, Part]:
         "cross_attention_dim": header.side(f"{middle}.transformer_blocks.0.attn2.to_k.weight", 1),
         "num_attention_heads": [max(1, width // 64) for width in channels],
     }
-    return FAMILIES["svd"], Part(config, header, "svd_unet" if original else "same")
+    return FAMILIES["svd"], ComponentSpec(config, header, "svd_unet" if original else "same")
 
 
-def with_conditioning_encoder(header: Header) -> Header:
+def with_conditioning_encoder(header: CheckpointIndex) -> CheckpointIndex:
     """A checkpoint's decoder, and the other VAE's encoder, which is the one that drawing uses."""
     if not header.has(CONDITIONING_VAE):
         return header

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from pipelines.checkpoints import diffusers_folder
 from pipelines.errors import ModelError
-from pipelines.formats.index import BLOCKS, FP8, QUANTISED, Header, Stored, byte_size
+from pipelines.formats.index import BLOCKS, FP8, QUANTIZED, CheckpointIndex, TensorInfo, byte_size
 
 Rules = list[tuple[re.Pattern[str], str]]
 
 _WIDE = ("F32", "F16", "BF16")
-_TYPES = {".gguf": _WIDE + QUANTISED, ".safetensors": _WIDE + FP8}
+_TYPES = {".gguf": _WIDE + QUANTIZED, ".safetensors": _WIDE + FP8}
 _UNUSED = r"model_ema\.|.*\.position_ids$"
 # The ways in and out of a network are small, and every other layer inherits their errors.
 _SENSITIVE = re.compile(
@@ -27,7 +27,7 @@ _SHORTER_BLOCKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1
 
 @dataclass(frozen=True)
 class Conversion:
-    header: Header
+    header: CheckpointIndex
     types: dict[str, str]  # by tensor
     gguf: bool
 
@@ -37,7 +37,7 @@ class Conversion:
 
 def parse_type(spelling: str) -> str:
     name = spelling.strip().upper().replace("FP", "F").removesuffix("FN")
-    if name not in (known := _WIDE + FP8 + QUANTISED):
+    if name not in (known := _WIDE + FP8 + QUANTIZED):
         raise ModelError(f"no type {spelling!r}; there are {', '.join(known).lower()}")
     return name
 
@@ -56,7 +56,7 @@ def parse_rules(texts: Sequence[str]) -> Rules:
     return rules
 
 
-def _unchanged(stored: Stored, allowed: Sequence[str]) -> str:
+def _unchanged(stored: TensorInfo, allowed: Sequence[str]) -> str:
     """Its own type where the format can hold that, or else one that keeps its values."""
     rows_are_blocks = (stored.shape or (1,))[-1] % BLOCKS[stored.dtype][0] == 0
     if stored.dtype in allowed and rows_are_blocks and stored.scale is None:
@@ -64,7 +64,7 @@ def _unchanged(stored: Stored, allowed: Sequence[str]) -> str:
     return "F32" if stored.dtype == "F64" or len(stored.shape) < 2 else "F16"
 
 
-def _type_of(stored: Stored, usual: str | None, rules: Rules, allowed: Sequence[str]) -> str:
+def _type_of(stored: TensorInfo, usual: str | None, rules: Rules, allowed: Sequence[str]) -> str:
     ruled = next((kind for pattern, kind in rules if pattern.search(stored.name)), None)
     wanted, own = ruled or usual, _unchanged(stored, allowed)
     if wanted is None or wanted in _WIDE:

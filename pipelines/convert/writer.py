@@ -13,13 +13,13 @@ from torch import Tensor
 from tqdm import tqdm
 
 from devices.memory import mmap_files
-from devices.quant.tensor import Packed, bytes_of
+from devices.quant.tensor import QuantizedTensor, bytes_of
 from pipelines.convert.plan import Conversion
 from pipelines.convert.quantizers import ENCODERS
 from pipelines.errors import ModelError
 from pipelines.formats.gguf_file import ORIGINAL_SHAPE, read_fields
-from pipelines.formats.index import BLOCKS, FP8, Stored
-from pipelines.weights.tensor_reader import FLOATS, Files
+from pipelines.formats.index import BLOCKS, FP8, TensorInfo
+from pipelines.weights.tensor_reader import FLOATS, TensorReader
 
 _PIECE = 2**20  # values
 _DTYPES = FLOATS | dict(zip(FP8, (torch.float8_e4m3fn, torch.float8_e5m2), strict=True))
@@ -36,7 +36,7 @@ def encode(values: Tensor, kind: str) -> Tensor:
     return torch.from_numpy(gguf.quantize(blocks.numpy(), gguf.GGMLQuantizationType[kind]))
 
 
-def _pieces(files: Files, stored: Stored, kind: str) -> Iterator[Tensor]:
+def _pieces(files: TensorReader, stored: TensorInfo, kind: str) -> Iterator[Tensor]:
     if not stored.values:
         return
     if kind == stored.dtype and stored.scale is None and stored.extent.stride is None:
@@ -48,7 +48,7 @@ def _pieces(files: Files, stored: Stored, kind: str) -> Iterator[Tensor]:
         yield files.raw(stored)[: stored.nbytes]
         return
     values = files.read(stored).reshape(stored.shape or (1,))
-    step = values.row_step if isinstance(values, Packed) else 1
+    step = values.row_step if isinstance(values, QuantizedTensor) else 1
     height = math.ceil(_PIECE * values.shape[0] / stored.values / step) * step
     largest = torch.finfo(_DTYPES.get(kind, torch.float16)).max  # blocks' scales are fp16
     for start in range(0, values.shape[0], height):
@@ -105,7 +105,7 @@ def _start_safetensors(plan: Conversion, order: list[str], path: Path) -> None:
 
 
 def write(plan: Conversion, output: Path) -> None:
-    unfinished, files = output.with_name(f".{output.name}.{os.getpid()}.partial"), Files()
+    unfinished, files = output.with_name(f".{output.name}.{os.getpid()}.partial"), TensorReader()
     order, alignment = list(plan.types), gguf.GGUF_DEFAULT_ALIGNMENT if plan.gguf else 1
     bar = tqdm(desc=output.name, total=sum(map(plan.size, order)), unit="B", unit_scale=True)
     try:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from devices.errors import OutOfMemoryError
-from devices.layers.lora import Patches
+from devices.layers.lora import LoraPatches
 from pipelines.errors import NotFiniteError
 
 Outputs = tuple[Tensor, ...]
@@ -30,22 +30,22 @@ class Stage:
     run: Callable[..., Outputs]
     masks_text: bool = True  # it takes a `context_mask`
     most_values: int | None = None  # in a pass's latents or tile, where memory cannot be tried
-    aside: bool = False  # it runs beside the other networks of its device
+    side_stream: bool = False  # it runs beside the other networks of its device
 
     @property
-    def lane(self) -> str:
+    def stream(self) -> str:
         """Calls in one lane take turns."""
-        return f"{self.device} aside" if self.aside else self.device
+        return f"{self.device} aside" if self.side_stream else self.device
 
 
 @dataclass(frozen=True)
-class Call:
+class ForwardCall:
     """One row: each tensor has a batch of one. `share` is the part of a full pass that it takes."""
 
     stage: Stage
     inputs: dict[str, Any]
-    share: float = 1.0
-    patches: Patches = ()
+    batch_cost: float = 1.0
+    patches: LoraPatches = ()
 
     @property
     def size(self) -> int:
@@ -67,10 +67,10 @@ class Call:
 
 # A job yields calls and is sent their outputs. Yielding none moves it off the device's thread,
 # which it does before slow work on the host.
-Work = Generator[list[Call], list[Outputs], T]
+Work = Generator[list[ForwardCall], list[Outputs], T]
 
 
-def run_together(calls: Sequence[Call]) -> list[Outputs]:
+def run_batch(calls: Sequence[ForwardCall]) -> list[Outputs]:
     stage, inputs = calls[0].stage, dict[str, Any]()
     if stage.most_values is not None and sum(call.size for call in calls) > stage.most_values:
         raise OutOfMemoryError(f"{stage.name} would not fit in the memory of {stage.device}")
@@ -94,13 +94,13 @@ def run_alone(work: Work[T]) -> T:
         calls = next(work)
         while True:
             batches = (list(alike) for _, alike in groupby(calls, lambda call: call.key))
-            calls = work.send([output for batch in batches for output in run_together(batch)])
+            calls = work.send([output for batch in batches for output in run_batch(batch)])
     except StopIteration as end:
         result: T = end.value
         return result
 
 
-def finite(tensor: Tensor, stage: Stage) -> Tensor:
+def require_finite(tensor: Tensor, stage: Stage) -> Tensor:
     if not tensor.isfinite().all():
         raise NotFiniteError(
             f"{stage.name} on {stage.device} produced NaN or infinite values: the model's weights "

@@ -11,23 +11,23 @@ from typing import Any, Protocol
 import torch
 
 from devices.errors import OutOfMemoryError
-from pipelines.engine.calls import Call, Outputs, Work, run_together
-from pipelines.engine.watchdog import Deadlines
+from pipelines.engine.calls import ForwardCall, Outputs, Work, run_batch
+from pipelines.engine.watchdog import Watchdog
 from pipelines.errors import ModelError
 
 _HOST_THREADS = 4
 
 
-class Listener(Protocol):
+class EngineListener(Protocol):
     """Called from the engine's threads."""
 
-    def finished(self, job: int, result: Any, timings: dict[str, float]) -> None: ...
+    def on_finished(self, job: int, result: Any, timings: dict[str, float]) -> None: ...
 
-    def failed(self, job: int, error: Exception) -> None: ...
+    def on_failed(self, job: int, error: Exception) -> None: ...
 
-    def passed(self, stage: str, rows: int, seconds: float) -> None: ...
+    def on_batch(self, stage: str, rows: int, seconds: float) -> None: ...
 
-    def broke(self, error: Exception) -> None:
+    def on_fatal_error(self, error: Exception) -> None:
         """A device raised something other than out-of-memory, and cannot be trusted again."""
 
 
@@ -44,12 +44,12 @@ class _Job:
 class _Row:
     job: _Job
     index: int
-    call: Call
+    call: ForwardCall
 
 
 class Engine:
-    def __init__(self, listener: Listener, patience: float = math.inf) -> None:
-        self._listener, self._deadlines = listener, Deadlines(patience)
+    def __init__(self, listener: EngineListener, patience: float = math.inf) -> None:
+        self._listener, self._deadlines = listener, Watchdog(patience)
         self._changed = threading.Condition()
         self._jobs: dict[int, _Job] = {}
         self._waiting: dict[str, list[_Row]] = {}  # by lane, oldest first
@@ -97,14 +97,14 @@ class Engine:
                 )
         except StopIteration as end:
             if self.cancel(job.id):
-                self._listener.finished(job.id, end.value, job.timings)
+                self._listener.on_finished(job.id, end.value, job.timings)
         except Exception as error:
             if self.cancel(job.id):
-                self._listener.failed(job.id, error)
+                self._listener.on_failed(job.id, error)
         else:
             self._enqueue(job, calls)
 
-    def _enqueue(self, job: _Job, calls: list[Call]) -> None:
+    def _enqueue(self, job: _Job, calls: list[ForwardCall]) -> None:
         with self._changed:
             if job.id not in self._jobs:
                 return
@@ -112,45 +112,47 @@ class Engine:
                 self._host.submit(self._advance, job, [])
                 return
             job.awaited, job.outputs = len(calls), {}
-            lane = calls[0].stage.lane  # one yield's calls are for one lane
-            if lane not in self._waiting:
-                self._waiting[lane] = []
-                threading.Thread(target=self._serve, args=[lane], name=lane, daemon=True).start()
-            self._waiting[lane] += [_Row(job, index, call) for index, call in enumerate(calls)]
+            stream = calls[0].stage.stream  # one yield's calls are for one lane
+            if stream not in self._waiting:
+                self._waiting[stream] = []
+                threading.Thread(
+                    target=self._serve, args=[stream], name=stream, daemon=True
+                ).start()
+            self._waiting[stream] += [_Row(job, index, call) for index, call in enumerate(calls)]
             self._changed.notify_all()
 
-    def _serve(self, lane: str) -> None:
+    def _serve(self, stream: str) -> None:
         try:
-            while batch := self._take(lane):
-                self._run(lane, batch)
+            while batch := self._take(stream):
+                self._run(stream, batch)
         except Exception as error:
-            self._listener.broke(error)
+            self._listener.on_fatal_error(error)
 
-    def _take(self, lane: str) -> list[_Row]:
+    def _take(self, stream: str) -> list[_Row]:
         """The oldest row, and as many later ones with its key as fit."""
         with self._changed:
-            rows = self._waiting[lane]
+            rows = self._waiting[stream]
             self._changed.wait_for(lambda: rows or self._closed)
             if self._closed:
                 return []
             oldest = rows[0].call
-            room = self._row_limits.get(oldest.key) or max(1, int(1 / oldest.share))
+            room = self._row_limits.get(oldest.key) or max(1, int(1 / oldest.batch_cost))
             if (most := oldest.stage.most_values) is not None:
                 room = min(room, max(1, most // oldest.size))
             batch = [row for row in rows if row.call.key == oldest.key][:room]
             rows[:] = [row for row in rows if row not in batch]
             return batch
 
-    def _run(self, lane: str, batch: list[_Row]) -> None:
+    def _run(self, stream: str, batch: list[_Row]) -> None:
         started = time.perf_counter()
         try:
             with self._deadlines.timing(calls := [row.call for row in batch]):
-                outputs = run_together(calls)
+                outputs = run_batch(calls)
         except (OutOfMemoryError, ModelError) as error:  # another process opens a row's adapters
-            self._shrink(lane, batch, error)
+            self._shrink(stream, batch, error)
             return
         seconds, stage = time.perf_counter() - started, batch[0].call.stage.name
-        self._listener.passed(stage, len(batch), seconds)
+        self._listener.on_batch(stage, len(batch), seconds)
         for row, output in zip(batch, outputs, strict=True):
             row.job.outputs[row.index] = output
         for job in dict.fromkeys(row.job for row in batch):
@@ -158,12 +160,12 @@ class Engine:
             if len(job.outputs) == job.awaited and job.id in self._jobs:
                 self._advance(job, [job.outputs[index] for index in range(job.awaited)])
 
-    def _shrink(self, lane: str, batch: list[_Row], error: Exception) -> None:
+    def _shrink(self, stream: str, batch: list[_Row], error: Exception) -> None:
         """Retry with half the rows. A lone row's job gets the error, and may turn to tiles."""
         with self._changed:
             if len(batch) > 1:
                 self._row_limits[batch[0].call.key] = len(batch) // 2
-                self._waiting[lane][:0] = [row for row in batch if row.job.id in self._jobs]
+                self._waiting[stream][:0] = [row for row in batch if row.job.id in self._jobs]
                 return
             self._withdraw(batch[0].job)
             if isinstance(error, ModelError):

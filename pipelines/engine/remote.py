@@ -4,14 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from devices.layers.lora import Patches
-from devices.placement import Site
+from devices.layers.lora import LoraPatches
+from devices.placement import DeviceAssignment
 from pipelines.engine.calls import Outputs, Stage
 from pipelines.tasks import NamedFile
 
 
 @dataclass(frozen=True)
-class Errand:
+class RemoteCall:
     """One pass of a stage. Without inputs, it only loads the stage's file."""
 
     stage: str
@@ -21,18 +21,18 @@ class Errand:
 
 
 @dataclass(frozen=True)
-class Elsewhere:
+class RemoteDevice:
     device: str
-    send: Callable[[Errand], Outputs]
+    send: Callable[[RemoteCall], Outputs]
 
     def stage(self, name: str, masks_text: bool, file: NamedFile | None = None) -> Stage:
-        def run(patches: Sequence[Patches] = (), **inputs: Any) -> Outputs:
+        def run(patches: Sequence[LoraPatches] = (), **inputs: Any) -> Outputs:
             adapters = [[(patch.source, strength) for patch, strength in row] for row in patches]
-            return self.send(Errand(name, file, inputs, adapters))
+            return self.send(RemoteCall(name, file, inputs, adapters))
 
         if file:
-            self.send(Errand(name, file))  # a bad file must fail its job, not a later pass
+            self.send(RemoteCall(name, file))  # a bad file must fail its job, not a later pass
         return Stage(name, self.device, run, masks_text)
 
 
-Sites = Mapping[str, Sequence[Site] | Elsewhere]  # by component
+ComponentDevices = Mapping[str, Sequence[DeviceAssignment] | RemoteDevice]  # by component

@@ -13,7 +13,7 @@ from pipelines.text.encoder import TextEncoder
 Inputs = dict[str, Tensor]
 
 
-class FamilyCode(Protocol):
+class FamilyModel(Protocol):
     DENOISER: type[Denoiser]
 
     def condition(
@@ -25,5 +25,5 @@ class FamilyCode(Protocol):
         """Those that come from the picture's size."""
 
 
-def code_of(family: str) -> FamilyCode:
-    return cast(FamilyCode, import_module(f"{__package__}.{family}"))
+def family_model(family: str) -> FamilyModel:
+    return cast(FamilyModel, import_module(f"{__package__}.{family}"))

@@ -10,7 +10,7 @@ from pipelines.text.encoder import TextEncoder
 def condition(
     encoders: Sequence[TextEncoder], prompt: str, clip_skip: int, negative: bool
 ) -> Work[Inputs]:
-    encoded = yield from encoders[0].encode(prompt, clip_skip, normalise=True)
+    encoded = yield from encoders[0].encode(prompt, clip_skip, normalize=True)
     return {"context": encoded.states}
 
 

@@ -3,7 +3,13 @@
 import math
 from dataclasses import replace
 
-from pipelines.specs.family import Betas, Defaults, Encoder, Family, Flow
+from pipelines.specs.family import (
+    BetaSchedule,
+    EncoderSpec,
+    FamilySpec,
+    FlowSchedule,
+    SamplingDefaults,
+)
 
 _SD_AYS = (14.6146, 6.47458, 3.86367, 2.69462, 1.88419, 1.39438,
            0.964258, 0.652369, 0.397746, 0.151523, 0.0291672)  # fmt: skip
@@ -16,22 +22,22 @@ _FIRST, _SECOND = "conditioner.embedders.0.", "conditioner.embedders.1."
 # stable-diffusion.cpp's converter renames encoders to these, or uses "te." for a folder's.
 _ONLY, _OTHER = "cond_stage_model.transformer.", "cond_stage_model.1.transformer."
 
-_CLIP_G = Encoder(
+_CLIP_G = EncoderSpec(
     slot="clip_g", folder="text_encoder_2", open_clip=True, pooled=True, projected=True
 )
 
-_T5 = Encoder(slot="t5xxl", kind="t5")
+_T5 = EncoderSpec(slot="t5xxl", kind="t5")
 
-_SD1 = Family(
+_SD1 = FamilySpec(
     name="sd1",
     label="SD 1.x",
-    encoders=(Encoder(slot="clip_l", prefixes=(_ONLY, "te.")),),
+    encoders=(EncoderSpec(slot="clip_l", prefixes=(_ONLY, "te.")),),
     size=512,
     size_multiple=8,
     ays=_SD_AYS,
     latent_channels=4,
     latent_scale=0.18215,
-    naming="ldm_unet",
+    key_map="ldm_unet",
     unet=True,
     heads=8,
 )
@@ -41,7 +47,7 @@ _SD2 = replace(
     name="sd2",
     label="SD 2.x",
     encoders=(
-        Encoder(
+        EncoderSpec(
             slot="clip_l",
             prefixes=("cond_stage_model.model.", f"{_FIRST}model.", _ONLY, "te."),
             open_clip=True,
@@ -59,7 +65,7 @@ _SDXL = replace(
     name="sdxl",
     label="SDXL",
     encoders=(
-        Encoder(slot="clip_l", prefixes=(f"{_FIRST}transformer.", _ONLY, "te.")),
+        EncoderSpec(slot="clip_l", prefixes=(f"{_FIRST}transformer.", _ONLY, "te.")),
         replace(_CLIP_G, prefixes=(f"{_SECOND}model.", _OTHER, "te.1.")),
     ),
     size=1024,
@@ -77,17 +83,17 @@ _SDXL_REFINER = replace(
     encoders=(replace(_CLIP_G, prefixes=(f"{_FIRST}model.",)),),
 )
 
-_SD3 = Family(
+_SD3 = FamilySpec(
     name="sd3",
     label="SD3",
-    naming="sd3",
+    key_map="sd3",
     encoders=(
-        Encoder(slot="clip_l", pooled=True, projected=True),
+        EncoderSpec(slot="clip_l", pooled=True, projected=True),
         _CLIP_G,
         replace(_T5, folder="text_encoder_3", optional=True, padded_to=256),
     ),
-    defaults=Defaults(28, 4.5, "euler", scheduler="simple"),
-    noise=Flow(3.0),
+    defaults=SamplingDefaults(28, 4.5, "euler", scheduler="simple"),
+    noise=FlowSchedule(3.0),
     clip_skip=2,
     latent_scale=1.5305,
     latent_shift=0.0609,
@@ -95,19 +101,19 @@ _SD3 = Family(
     skips_layers=True,
 )
 
-_FLUX = Family(
+_FLUX = FamilySpec(
     name="flux",
     label="FLUX.1 dev",
-    naming="flux",
+    key_map="flux",
     encoders=(
-        Encoder(slot="clip_l", pooled=True),
+        EncoderSpec(slot="clip_l", pooled=True),
         replace(_T5, folder="text_encoder_2", padded_to=512),
     ),
-    defaults=Defaults(28, 1.0, "euler", guidance=3.5, scheduler="simple"),
-    noise=Flow(math.exp(0.5), (1.15 - 0.5) / (4096 - 256)),
+    defaults=SamplingDefaults(28, 1.0, "euler", guidance=3.5, scheduler="simple"),
+    noise=FlowSchedule(math.exp(0.5), (1.15 - 0.5) / (4096 - 256)),
     latent_scale=0.3611,
     latent_shift=0.1159,
-    wide_range=True,
+    overflows_fp16=True,
     masks_text=False,
 )
 
@@ -116,8 +122,8 @@ _FLUX_SCHNELL = replace(
     name="flux_schnell",
     label="FLUX.1 schnell",
     encoders=(_FLUX.encoders[0], replace(_FLUX.encoders[1], padded_to=256)),
-    defaults=Defaults(4, 1.0, "euler", scheduler="simple"),
-    noise=Flow(1.0),
+    defaults=SamplingDefaults(4, 1.0, "euler", scheduler="simple"),
+    noise=FlowSchedule(1.0),
 )
 
 _CHROMA = replace(
@@ -125,17 +131,17 @@ _CHROMA = replace(
     name="chroma",
     label="Chroma",
     encoders=(replace(_T5, padded_to=512, masked=True, kept_padding=1),),
-    defaults=Defaults(28, 4.0, "euler", scheduler="simple"),
+    defaults=SamplingDefaults(28, 4.0, "euler", scheduler="simple"),
     masks_text=True,
 )
 
-_PIXART = Family(
+_PIXART = FamilySpec(
     name="pixart",
     label="PixArt-Sigma",
-    naming="pixart",
+    key_map="pixart",
     encoders=(replace(_T5, masked=True, kept_padding=0),),
-    defaults=Defaults(20, 4.5, "dpm++2m", scheduler="sgm_uniform"),
-    noise=Betas(0.0001, 0.02, root=1),
+    defaults=SamplingDefaults(20, 4.5, "dpm++2m", scheduler="sgm_uniform"),
+    noise=BetaSchedule(0.0001, 0.02, root=1),
     latent_channels=4,
     latent_scale=_SDXL.latent_scale,
 )
@@ -144,15 +150,15 @@ _PIXART_ALPHA = replace(
     _PIXART, name="pixart_alpha", label="PixArt-alpha", latent_scale=_SD1.latent_scale
 )
 
-_QWEN_IMAGE = Family(
+_QWEN_IMAGE = FamilySpec(
     name="qwen_image",
     label="Qwen-Image",
-    encoders=(Encoder(slot="llm", kind="qwen2"),),
+    encoders=(EncoderSpec(slot="llm", kind="qwen2"),),
     size=1328,
-    defaults=Defaults(30, 4.0, "euler", scheduler="simple"),
-    noise=Flow(math.exp(0.5), (0.9 - 0.5) / (8192 - 256), last_sigma=0.02),
+    defaults=SamplingDefaults(30, 4.0, "euler", scheduler="simple"),
+    noise=FlowSchedule(math.exp(0.5), (0.9 - 0.5) / (8192 - 256), last_sigma=0.02),
     video_vae=True,
-    wide_range=True,
+    overflows_fp16=True,
     keeps_guided_length=True,
 )
 
@@ -160,18 +166,20 @@ _Z_IMAGE = replace(
     _FLUX,
     name="z_image",
     label="Z-Image",
-    naming="z_image",
-    encoders=(Encoder(slot="llm", kind="qwen3", unused_layers=1),),
-    defaults=Defaults(8, 1.0, "euler", scheduler="simple"),  # Turbo's: the base model looks alike
-    noise=Flow(3.0),
+    key_map="z_image",
+    encoders=(EncoderSpec(slot="llm", kind="qwen3", unused_layers=1),),
+    defaults=SamplingDefaults(
+        8, 1.0, "euler", scheduler="simple"
+    ),  # Turbo's: the base model looks alike
+    noise=FlowSchedule(3.0),
     masks_text=True,
 )
 
-_SVD = Family(
+_SVD = FamilySpec(
     name="svd",
     label="Stable Video Diffusion",
     encoders=(
-        Encoder(
+        EncoderSpec(
             slot="clip_vision",
             kind="vision",
             folder="image_encoder",
@@ -180,7 +188,7 @@ _SVD = Family(
     ),
     size=768,  # the area of 1024x576
     size_multiple=8,
-    defaults=Defaults(25, 3.0, "euler"),
+    defaults=SamplingDefaults(25, 3.0, "euler"),
     latent_channels=4,
     latent_scale=_SD1.latent_scale,
     video=True,

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from pipelines.errors import ModelError
-from pipelines.formats.index import FLOATS, FP8, Header
+from pipelines.formats.index import FLOATS, FP8, CheckpointIndex
 
 _SCALE = re.compile(r"(.+)\.(?:scale_weight|weight_scale)")
 # Inputs' scales serve kernels that multiply in fp8, and we widen the weight instead.
@@ -16,14 +16,14 @@ _OTHER_SCHEMES = {
 }
 
 
-def _unsupported(header: Header, scheme: str) -> ModelError:
+def _unsupported(header: CheckpointIndex, scheme: str) -> ModelError:
     return ModelError(
         f"{header.path}: its weights are in {scheme}, which is not supported; "
         "use the GGUF, fp8 or 16-bit file"
     )
 
 
-def with_scales(header: Header) -> Header:
+def with_scales(header: CheckpointIndex) -> CheckpointIndex:
     """Each scale joins its weight, so that nothing can read the one without the other."""
     names = "\n".join(header.tensors)
     for mark, scheme in _OTHER_SCHEMES.items():

@@ -10,7 +10,7 @@ from typing import Any
 
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
-from pipelines.formats.index import BLOCKS, Extent, Header, Stored, byte_size
+from pipelines.formats.index import BLOCKS, CheckpointIndex, Extent, TensorInfo, byte_size
 
 ORIGINAL_SHAPE = "comfy.gguf.orig_shape."  # ComfyUI-GGUF recuts UNet tensors into rows of 256
 _NUMBERS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))  # by GGUFValueType
@@ -67,7 +67,7 @@ def read_fields(path: Path) -> dict[str, Field]:
         return fields
 
 
-def read_gguf(path: Path) -> Header:
+def read_gguf(path: Path) -> CheckpointIndex:
     with _past_the_fields(path) as (cursor, fields, count):
         listed: list[tuple[Any, ...]] = [
             (cursor.text(), cursor.numbers("Q", cursor.number("I")), *map(cursor.number, "IQ"))
@@ -79,13 +79,13 @@ def read_gguf(path: Path) -> Header:
     tensors = {}
     for name, sides, kind, offset in listed:
         dtype = GGMLQuantizationType(kind).name
-        values = Stored(path, name, sides, dtype).values
+        values = TensorInfo(path, name, sides, dtype).values
         shape = tuple(stated.get(ORIGINAL_SHAPE + name, sides[::-1]))
         extent = Extent(start + offset, byte_size(dtype, values))
-        tensors[name] = Stored(path, name, shape, dtype, extent)
+        tensors[name] = TensorInfo(path, name, shape, dtype, extent)
         if tensors[name].values != values or values % BLOCKS[dtype][0]:
             raise ValueError(f"the shape of {name!r} does not fit its data")
         if extent.size and extent.offset + extent.size > file_size:
             raise ValueError(f"it ends before {name!r} does")
     metadata = {key: str(value) for key, value in stated.items() if not isinstance(value, list)}
-    return Header(path, tensors, metadata, gguf=True)
+    return CheckpointIndex(path, tensors, metadata, gguf=True)

@@ -12,7 +12,7 @@ from pipelines.errors import ModelError
 
 FLOATS = ("F64", "F32", "F16", "BF16")
 FP8 = ("F8_E4M3", "F8_E5M2")
-QUANTISED = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K",
+QUANTIZED = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K",
              "IQ4_NL", "IQ4_XS")  # fmt: skip
 # By type: the values in a block, and its bytes.
 BLOCKS = {kind.name: size for kind, size in GGML_QUANT_SIZES.items()} | dict.fromkeys(FP8, (1, 1))
@@ -33,13 +33,13 @@ class Extent:
 
 
 @dataclass(frozen=True)
-class Stored:
+class TensorInfo:
     path: Path
     name: str
     shape: tuple[int, ...]
     dtype: str  # in safetensors' spelling, or GGUF's
     extent: Extent = Extent(0, 0)
-    scale: "Stored | None" = None  # of scaled fp8
+    scale: "TensorInfo | None" = None  # of scaled fp8
 
     @property
     def values(self) -> int:
@@ -50,18 +50,18 @@ class Stored:
         return byte_size(self.dtype, self.values)
 
     def require_readable(self) -> None:
-        if self.dtype not in (known := FLOATS + FP8 + QUANTISED):
+        if self.dtype not in (known := FLOATS + FP8 + QUANTIZED):
             raise ModelError(
                 f"{self.path}: tensor {self.name!r} is {self.dtype}, not one of {', '.join(known)}"
             )
 
 
 @dataclass(frozen=True)
-class Header:
+class CheckpointIndex:
     """The tensors of a file, or those under one prefix, by their names after that prefix."""
 
     path: Path
-    tensors: dict[str, Stored]
+    tensors: dict[str, TensorInfo]
     metadata: dict[str, str] = field(default_factory=dict)
     prefix: str = ""
     gguf: bool = False
@@ -69,7 +69,7 @@ class Header:
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
 
-    def __getitem__(self, name: str) -> Stored:
+    def __getitem__(self, name: str) -> TensorInfo:
         if name not in self.tensors:
             raise ModelError(f"{self.path}: tensor {self.prefix + name!r} is missing")
         return self.tensors[name]
@@ -83,17 +83,17 @@ class Header:
     def has(self, prefix: str) -> bool:
         return any(name.startswith(prefix) for name in self.tensors)
 
-    def under(self, prefix: str) -> "Header":
+    def under(self, prefix: str) -> "CheckpointIndex":
         inside = {
             k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)
         }
         return replace(self, tensors=inside, prefix=self.prefix + prefix)
 
-    def inside(self, prefixes: Iterable[str]) -> "Header":
+    def inside(self, prefixes: Iterable[str]) -> "CheckpointIndex":
         """What lies under the first prefix that is in use, or else everything."""
         return self.under(next(filter(self.has, prefixes), ""))
 
-    def without(self, pattern: str) -> "Header":
+    def without(self, pattern: str) -> "CheckpointIndex":
         matches = re.compile(pattern).match
         return replace(self, tensors={k: v for k, v in self.tensors.items() if not matches(k)})
 

@@ -9,7 +9,7 @@ _MARK = re.compile(r"\[(?:(\d):(\d)/(\d)|(swapped)|(transposed))\]")
 
 
 @dataclass(frozen=True, order=True)
-class Origin:
+class TensorSource:
     """Where a parameter lies in a file. A rule marks these as `[1:2/3]` or `[swapped]`."""
 
     name: str
@@ -18,14 +18,14 @@ class Origin:
     transposed: bool = False
 
     @classmethod
-    def parse(cls, marked: str) -> "Origin":
+    def parse(cls, marked: str) -> "TensorSource":
         if not (mark := _MARK.search(marked)):
             return cls(marked)
         rows = (int(mark[1]), int(mark[2]), int(mark[3])) if mark[1] else cls.rows
         return cls(_MARK.sub("", marked), rows, bool(mark[4]), bool(mark[5]))
 
 
-def swap(name: str, rules: Rules) -> str:
+def rename_segments(name: str, rules: Rules) -> str:
     """Replace whole dotted segments, rule after rule."""
     dotted = f".{name}."
     for ours, theirs in rules.items():

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from pipelines.formats.index import Extent, Stored
+from pipelines.formats.index import Extent, TensorInfo
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _WRAPPERS = ("state_dict", "params_ema", "params", "string_to_param")
@@ -124,7 +124,7 @@ def _read_legacy(file: IO[bytes]) -> tuple[Any, dict[str, int]]:
     return content, offsets
 
 
-def read_pickle(path: Path, *, zipped: bool) -> dict[str, Stored]:
+def read_pickle(path: Path, *, zipped: bool) -> dict[str, TensorInfo]:
     with path.open("rb") as file:
         content, offsets = (_read_zip if zipped else _read_legacy)(file)
     if not isinstance(content, dict):
@@ -139,5 +139,5 @@ def read_pickle(path: Path, *, zipped: bool) -> dict[str, Stored]:
             storage, skipped = view.storage, view.start * view.storage.itemsize
             size = storage.length * storage.itemsize - skipped
             extent = Extent(offsets[storage.key] + skipped, size, tuple(view.stride))
-            tensors[name] = Stored(path, name, tuple(view.shape), storage.dtype, extent)
+            tensors[name] = TensorInfo(path, name, tuple(view.shape), storage.dtype, extent)
     return tensors

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from pipelines.errors import ModelError, one_line
 from pipelines.formats.fp8_scales import with_scales
 from pipelines.formats.gguf_file import read_gguf
-from pipelines.formats.index import Extent, Header, Stored
+from pipelines.formats.index import CheckpointIndex, Extent, TensorInfo
 from pipelines.formats.pickle_file import read_pickle
 
 _FOREIGN = {
@@ -35,7 +35,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _read_safetensors(path: Path) -> Header:
+def _read_safetensors(path: Path) -> CheckpointIndex:
     # The library checks the file, but does not tell where its tensors lie.
     with safe_open(path, framework="numpy"), path.open("rb") as file:
         listed = json.loads(file.read(int.from_bytes(file.read(8), "little")))
@@ -44,11 +44,11 @@ def _read_safetensors(path: Path) -> Header:
     for name, entry in listed.items():
         first, last = entry["data_offsets"]
         extent = Extent(start + first, last - first)
-        tensors[name] = Stored(path, name, tuple(entry["shape"]), entry["dtype"], extent)
-    return Header(path, tensors, metadata)
+        tensors[name] = TensorInfo(path, name, tuple(entry["shape"]), entry["dtype"], extent)
+    return CheckpointIndex(path, tensors, metadata)
 
 
-def _read_file(path: Path) -> Header:
+def _read_file(path: Path) -> CheckpointIndex:
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -64,7 +64,7 @@ def _read_file(path: Path) -> Header:
         if start[8:9] == b"{" and start[5:8] == bytes(3):
             return _read_safetensors(path)
         if zipped or start.startswith(b"\x80"):
-            return Header(path, read_pickle(path, zipped=zipped))
+            return CheckpointIndex(path, read_pickle(path, zipped=zipped))
     except Exception as error:  # a damaged pickle can raise nearly anything
         cause = one_line(error)
         raise ModelError(f"{path}: truncated, damaged or not a model file ({cause})") from error
@@ -88,7 +88,7 @@ def shards_of(path: Path) -> Sequence[str]:
     return sorted({Path(str(name)).name for name in listed.values()})
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> CheckpointIndex:
     """Any one shard, or the shards' index, stands for them all."""
     shards = [_read_file(path.parent / name) for name in shards_of(path)]
     tensors = {name: stored for shard in shards for name, stored in shard.tensors.items()}

@@ -10,17 +10,17 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pipelines.engine.calls import Call, Outputs, Work, finite
+from pipelines.engine.calls import ForwardCall, Outputs, Work, require_finite
 from pipelines.loading.aux_models import ControlNet
 from pipelines.media.images import Size, resized, to_tensor
-from pipelines.specs.model import Model
+from pipelines.specs.model import ModelSpec
 from pipelines.tasks import Control
 
 Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Steering:
+class ControlInput:
     """One ControlNet, at one size."""
 
     network: ControlNet
@@ -31,7 +31,7 @@ class Steering:
         return self.control.start <= step / steps and (step + 1) / steps <= self.control.end + 1e-9
 
 
-def hint_picture(control: Control, size: Size) -> Image.Image:
+def hint_image(control: Control, size: Size) -> Image.Image:
     """Edges are found at the size that is drawn, so that they are one pixel wide there."""
     picture = resized(Image.fromarray(control.image), size)
     if control.canny is None:
@@ -43,18 +43,18 @@ def hint_picture(control: Control, size: Size) -> Image.Image:
 
 def prepare(
     network: ControlNet, control: Control, size: Size, encode: Callable[[Tensor], Work[Tensor]]
-) -> Work[Steering]:
+) -> Work[ControlInput]:
     yield []
-    hint, config = to_tensor(hint_picture(control, size)), network.config
+    hint, config = to_tensor(hint_image(control, size)), network.config
     if "conditioning_embedding_channels" in config:
         hint = hint * 2 - 1
     elif "num_single_layers" in config:
         hint = yield from encode(hint)
     mode = {} if control.mode is None else {"mode": torch.tensor([[control.mode]])}
-    return Steering(network, control, {"hint": hint} | mode)
+    return ControlInput(network, control, {"hint": hint} | mode)
 
 
-def _flux_blocks(network: ControlNet, model: Model) -> list[list[int]]:
+def _flux_blocks(network: ControlNet, model: ModelSpec) -> list[list[int]]:
     """For each residual, the blocks that it is added to. XLabs' repeat, and the others stretch."""
     spread, first = list[list[int]](), 0
     repeats = "conditioning_embedding_channels" in network.config
@@ -68,7 +68,7 @@ def _flux_blocks(network: ControlNet, model: Model) -> list[list[int]]:
     return spread
 
 
-def _as_inputs(found: Sequence[tuple[Steering, Outputs]], model: Model) -> Row:
+def _as_inputs(found: Sequence[tuple[ControlInput, Outputs]], model: ModelSpec) -> Row:
     """`residual_to` lists, for each residual, the places in the denoiser that get it."""
     sums: dict[tuple[int, ...], Tensor] = {}
     for steering, outputs in found:
@@ -76,19 +76,21 @@ def _as_inputs(found: Sequence[tuple[Steering, Outputs]], model: Model) -> Row:
         if not model.family.unet:
             places = _flux_blocks(steering.network, model)
         for where, output in zip(map(tuple, places), outputs, strict=True):
-            scaled = finite(output, steering.network.stage) * steering.control.strength
+            scaled = require_finite(output, steering.network.stage) * steering.control.strength
             sums[where] = sums[where] + scaled if where in sums else scaled
     residuals: Row = {f"residual_{i}": each for i, each in enumerate(sums.values())}
     return residuals | {"residual_to": tuple(sums)}
 
 
-def steered(
-    rows: list[Row], steerings: Sequence[Steering], model: Model, share: float
+def controlnet_residuals(
+    rows: list[Row], steerings: Sequence[ControlInput], model: ModelSpec, batch_cost: float
 ) -> Work[list[Row]]:
     """Each row's further inputs."""
     if not steerings:
         return [{} for _ in rows]
     pairs = [(each, row) for each in steerings for row in rows]
-    outputs = yield [Call(each.network.stage, row | each.inputs, share) for each, row in pairs]
+    outputs = yield [
+        ForwardCall(each.network.stage, row | each.inputs, batch_cost) for each, row in pairs
+    ]
     by_row = (zip(steerings, outputs[i :: len(rows)], strict=True) for i in range(len(rows)))
     return [_as_inputs(list(found), model) for found in by_row]

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from devices.layers.lora import Patches
-from pipelines.engine.calls import Call, Work, finite
+from devices.layers.lora import LoraPatches
+from pipelines.engine.calls import ForwardCall, Work, require_finite
 from pipelines.families.base import Inputs
-from pipelines.generate.controlnet import Steering, steered
-from pipelines.generate.previews import Watcher
+from pipelines.generate.controlnet import ControlInput, controlnet_residuals
+from pipelines.generate.previews import ProgressReporter
 from pipelines.loading.pipeline import Pipeline
-from pipelines.sampling.base import Run, Sampling
+from pipelines.sampling.base import SamplerContext, Sampling
 from pipelines.sampling.noise_schedule import TIMESTEPS
-from pipelines.sampling.step_cache import Forecast
+from pipelines.sampling.step_cache import StepCache
 from pipelines.tasks import SkipLayers
 
 # Batching gains little on large pictures, so a pass is capped at sixteen rows of 512x512.
@@ -26,15 +26,15 @@ _MOST_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Guide:
+class Guidance:
     rows: list[Inputs]  # the prompt's inputs, then the negative prompt's if guidance is on
     cfg_scale: float
     extra_channels: Tensor | None = None  # an inpainting model's mask and masked picture
     repaint: Tensor | None = None  # for other models: where to draw,
     original: Tensor | None = None  # and the latent to keep elsewhere
     slg: SkipLayers | None = None
-    patches: Patches = ()
-    steerings: Sequence[Steering] = ()
+    patches: LoraPatches = ()
+    steerings: Sequence[ControlInput] = ()
     later: tuple[float, Inputs] | None = None  # past this fraction, these replace the prompt's
 
 
@@ -54,16 +54,18 @@ def _with_length_of(prompted: Tensor, guided: Tensor) -> Tensor:
 
 
 def _predict(
-    pipeline: Pipeline, guide: Guide, latent: Tensor, timestep: float, step: int, steps: int
+    pipeline: Pipeline, guide: Guidance, latent: Tensor, timestep: float, step: int, steps: int
 ) -> Work[Tensor]:
     model, prompts = pipeline.model, list(guide.rows)
     if guide.later and (not guide.later[0] or step > int(guide.later[0] * steps)):
         prompts[0] = prompts[0] | guide.later[1]
     shared = {"latent": latent, "timestep": torch.tensor([timestep])}
-    share = max(latent.shape[2] * latent.shape[3] / CELLS_PER_PASS, 1 / _MOST_ROWS)
+    batch_cost = max(latent.shape[2] * latent.shape[3] / CELLS_PER_PASS, 1 / _MOST_ROWS)
     rows: list[dict[str, Any]] = [shared | prompt for prompt in prompts]
     acting = [each for each in guide.steerings if each.acts(step, steps)]
-    for row, more in zip(rows, (yield from steered(rows, acting, model, share)), strict=True):
+    for row, more in zip(
+        rows, (yield from controlnet_residuals(rows, acting, model, batch_cost)), strict=True
+    ):
         row |= more
         if guide.extra_channels is not None:
             row["latent"] = torch.cat([latent, guide.extra_channels], dim=1)
@@ -72,7 +74,9 @@ def _predict(
     )
     if slg:
         rows.append(rows[0] | {"skip_layers": slg.layers})
-    outputs = yield [Call(pipeline.diffusion, row, share, guide.patches) for row in rows]
+    outputs = yield [
+        ForwardCall(pipeline.diffusion, row, batch_cost, guide.patches) for row in rows
+    ]
     prompted = outputs[0][0]
     guided = outputs[len(prompts) - 1][0].lerp(prompted, guide.cfg_scale)
     if model.family.keeps_guided_length:
@@ -81,29 +85,29 @@ def _predict(
 
 
 def denoised(
-    pipeline: Pipeline, guide: Guide, run: Run, x: Tensor, sigma: float, step: int
+    pipeline: Pipeline, guide: Guidance, run: SamplerContext, x: Tensor, sigma: float, step: int
 ) -> Work[Tensor]:
     prediction, shrink, timestep = pipeline.model.prediction, 1.0, TIMESTEPS * sigma
     if prediction != "flow":
-        shrink, timestep = 1 / math.sqrt(1 + sigma**2), run.levels.timestep(sigma)
+        shrink, timestep = 1 / math.sqrt(1 + sigma**2), run.noise_schedule.timestep(sigma)
     steps = len(run.sigmas) - 1
     predicted = yield from _predict(pipeline, guide, x * shrink, timestep, step, steps)
     if prediction == "v":
         estimate = x * shrink**2 - predicted * (sigma * shrink)
     else:
         estimate = x - predicted * sigma
-    finite(estimate, pipeline.diffusion)
+    require_finite(estimate, pipeline.diffusion)
     if guide.repaint is not None and guide.original is not None:
         return guide.original.lerp(estimate, guide.repaint)
     return estimate
 
 
-def drive(
+def run_sampler(
     sampling: Sampling,
-    run: Run,
+    run: SamplerContext,
     denoiser: Callable[[Tensor, float, int], Work[Tensor]],
-    watcher: Watcher,
-    forecast: Forecast | None = None,
+    watcher: ProgressReporter,
+    forecast: StepCache | None = None,
 ) -> Work[Tensor]:
     x, sigma = next(sampling)
     while True:

@@ -10,23 +10,27 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipelines.engine.calls import Work
-from pipelines.families.base import code_of
+from pipelines.families.base import family_model
 from pipelines.generate import tiling
-from pipelines.generate.conditioning import Conditions, Reader
+from pipelines.generate.conditioning import Conditioning, PromptEncoder
 from pipelines.generate.controlnet import prepare
-from pipelines.generate.denoising import Guide, denoised, drive
-from pipelines.generate.previews import Report, Watcher, decoded, projected
-from pipelines.generate.upscale import chosen, enlarge
+from pipelines.generate.denoising import Guidance, denoised, run_sampler
+from pipelines.generate.previews import ProgressCallback, ProgressReporter, decoded, projected
+from pipelines.generate.upscale import select_upscaler, upscale_image
 from pipelines.loading.pipeline import Pipeline
-from pipelines.media.images import Size, resized, to_picture, to_tensor
-from pipelines.sampling.base import Run
+from pipelines.media.images import Size, resized, to_image, to_tensor
+from pipelines.sampling.base import SamplerContext
 from pipelines.sampling.noise import noise_source
-from pipelines.sampling.noise_schedule import FlowLevels, Levels, NoiseLevels
+from pipelines.sampling.noise_schedule import (
+    DiscreteNoiseSchedule,
+    FlowNoiseSchedule,
+    NoiseSchedule,
+)
 from pipelines.sampling.samplers import IMPLEMENTATIONS
 from pipelines.sampling.schedules import schedule
-from pipelines.sampling.step_cache import Forecast
-from pipelines.specs.family import Flow
-from pipelines.tasks import LATENT_UPSCALERS, Drawing, Hires
+from pipelines.sampling.step_cache import StepCache
+from pipelines.specs.family import FlowSchedule
+from pipelines.tasks import LATENT_UPSCALERS, Hires, ImageTask
 
 CELL = 8  # pixels per latent cell
 ENCODING = tiling.Tiling(CELL, 1, tile=64, overlap=16)
@@ -47,29 +51,33 @@ def native_size(size: Size, limit: int | None, multiple: int = CELL) -> Size:
     return width, height
 
 
-class _Painter:
-    def __init__(self, pipeline: Pipeline, task: Drawing, report: Report | None) -> None:
+class _ImageGenerator:
+    def __init__(
+        self, pipeline: Pipeline, task: ImageTask, report: ProgressCallback | None
+    ) -> None:
         self.pipeline, self.task, self.model = pipeline, task, pipeline.model
-        self.family, self.code = self.model.family, code_of(self.model.family.name)
+        self.family, self.code = self.model.family, family_model(self.model.family.name)
         self.source = None if task.image is None else Image.fromarray(task.image)
         self.mask = None if task.mask is None else Image.fromarray(task.mask)
         # Named files load here, on a host thread, so a wrong one fails before any device works.
-        extras, self.reader = pipeline.extras, Reader(pipeline, task)
-        self.controls = [(extras.controlnets.get(each.file), each) for each in task.controls]
-        self.decoder = task.decoder and extras.decoders.get(task.decoder)
+        aux_models, self.reader = pipeline.aux_models, PromptEncoder(pipeline, task)
+        self.controls = [(aux_models.controlnets.get(each.file), each) for each in task.controls]
+        self.decoder = task.decoder and aux_models.decoders.get(task.decoder)
         glimpse = partial(projected, pipeline.vae_encode, self.encode)
         if task.previewer:
-            glimpse = partial(decoded, extras.decoders.get(task.previewer))
-        self.watcher = Watcher(report, glimpse, task.previews)
+            glimpse = partial(decoded, aux_models.decoders.get(task.previewer))
+        self.watcher = ProgressReporter(report, glimpse, task.previews)
         hires = task.hires
-        self.enlarger = chosen(pipeline, hires.upscaler, hires.upscaler_file) if hires else None
-        self.conditions = Conditions([], ())
+        self.enlarger = (
+            select_upscaler(pipeline, hires.upscaler, hires.upscaler_file) if hires else None
+        )
+        self.conditions = Conditioning([], ())
 
     def paint(self) -> Work[Image.Image]:
         task, limit = self.task, self.pipeline.max_native_size
         size = native_size((task.width, task.height), limit, self.family.size_multiple)
         start = original = None
-        last, flows = task.steps, isinstance(self.family.noise, Flow)
+        last, flows = task.steps, isinstance(self.family.noise, FlowSchedule)
         if self.source is not None and task.strength is not None:
             original = yield from self.encode_source(self.source, size)
             start = self.cleared(original)
@@ -89,7 +97,7 @@ class _Painter:
             latent = yield from self.sample(_Pass(size, steps, hires.steps), start)
         picture = yield from self.decode(latent)
         if picture.size != task.final_size:
-            picture = yield from enlarge(self.pipeline.upscaler, picture, task.final_size)
+            picture = yield from upscale_image(self.pipeline.upscaler, picture, task.final_size)
         if self.source is not None and self.mask is not None:
             return Image.composite(picture, self.source, self.mask)
         return picture
@@ -124,20 +132,20 @@ class _Painter:
             latent = latent / self.family.latent_scale + self.family.latent_shift
         pixels = yield from tiling.apply(stage, latent, _DECODING, tiled=tiled)
         yield []
-        return to_picture(pixels / 2 + 0.5)
+        return to_image(pixels / 2 + 0.5)
 
     def enlarge_latent(self, latent: Tensor, size: Size, hires: Hires) -> Work[Tensor]:
         if mode := LATENT_UPSCALERS.get(hires.upscaler):
             return functional.interpolate(latent, (size[1] // CELL, size[0] // CELL), mode=mode)
-        picture = yield from enlarge(self.enlarger, (yield from self.decode(latent)), size)
+        picture = yield from upscale_image(self.enlarger, (yield from self.decode(latent)), size)
         return (yield from self.encode(to_tensor(picture)))
 
-    def guide(self, size: Size, original: Tensor | None) -> Work[Guide]:
+    def guide(self, size: Size, original: Tensor | None) -> Work[Guidance]:
         rows = [
             row | self.code.size_inputs(*size, i == 1) for i, row in enumerate(self.conditions.rows)
         ]
         if self.mask is None and not self.model.inpaints:
-            return Guide(rows, self.task.cfg_scale)
+            return Guidance(rows, self.task.cfg_scale)
         pixels, wanted = torch.zeros(1, 3, size[1], size[0]), torch.ones(1, 1, size[1], size[0])
         if self.source is not None and self.mask is not None:
             pixels = to_tensor(resized(self.source, size))
@@ -147,30 +155,30 @@ class _Painter:
             hole = (wanted >= 0.5).float()
             visible = yield from self.encode(pixels.lerp(torch.tensor(0.5), hole))
             channels = torch.cat([functional.max_pool2d(hole, CELL), visible], dim=1)
-            return Guide(rows, self.task.cfg_scale, extra_channels=channels)
+            return Guidance(rows, self.task.cfg_scale, extra_channels=channels)
         if original is None:
             original = yield from self.encode(pixels)
         repaint = (functional.max_pool2d(wanted, CELL) > 0.05).float()
-        return Guide(rows, self.task.cfg_scale, repaint=repaint, original=original)
+        return Guidance(rows, self.task.cfg_scale, repaint=repaint, original=original)
 
     def sample(
         self, plan: _Pass, start: Tensor | None, original: Tensor | None = None
     ) -> Work[Tensor]:
         task, width, height = self.task, plan.size[0] // CELL, plan.size[1] // CELL
-        levels = self.levels(patches=width * height // 4)
-        sigmas = schedule(task.scheduler, plan.steps, levels, self.family.ays, plan.last)
+        noise_schedule = self.noise_schedule(patches=width * height // 4)
+        sigmas = schedule(task.scheduler, plan.steps, noise_schedule, self.family.ays, plan.last)
         guide = yield from self.steer((yield from self.guide(plan.size, original)), plan.size)
         noise = noise_source(task.rng, task.seed, (1, self.family.latent_channels, height, width))
-        x = noise() * sigmas[0] + (0 if start is None else start * levels.signal(sigmas[0]))
-        run = Run(sigmas, noise, task.eta or 0.0, levels)
+        x = noise() * sigmas[0] + (0 if start is None else start * noise_schedule.signal(sigmas[0]))
+        run = SamplerContext(sigmas, noise, task.eta or 0.0, noise_schedule)
         sampling, denoiser = (
             IMPLEMENTATIONS[task.sampler](x, run),
             partial(denoised, self.pipeline, guide, run),
         )
-        forecast = Forecast(run) if task.preset == "fast" else None
-        return (yield from drive(sampling, run, denoiser, self.watcher, forecast))
+        forecast = StepCache(run) if task.preset == "fast" else None
+        return (yield from run_sampler(sampling, run, denoiser, self.watcher, forecast))
 
-    def steer(self, guide: Guide, size: Size) -> Work[Guide]:
+    def steer(self, guide: Guidance, size: Size) -> Work[Guidance]:
         task, personal, steerings = self.task, self.conditions.personal, []
         for network, control in self.controls:
             steerings.append((yield from prepare(network, control, size, self.encode)))
@@ -178,14 +186,16 @@ class _Painter:
         patches = self.conditions.patches
         return replace(guide, slg=task.slg, patches=patches, steerings=steerings, later=later)
 
-    def levels(self, patches: int) -> Levels:
+    def noise_schedule(self, patches: int) -> NoiseSchedule:
         noise = self.family.noise
-        if not isinstance(noise, Flow):
-            return NoiseLevels(noise, self.model.zero_snr)
+        if not isinstance(noise, FlowSchedule):
+            return DiscreteNoiseSchedule(noise, self.model.zero_snr)
         if self.task.flow_shift is not None:
-            return FlowLevels(self.task.flow_shift)
-        return FlowLevels(noise.shift_at(patches), noise.last_sigma)
+            return FlowNoiseSchedule(self.task.flow_shift)
+        return FlowNoiseSchedule(noise.shift_at(patches), noise.last_sigma)
 
 
-def draw(pipeline: Pipeline, task: Drawing, report: Report | None = None) -> Work[Image.Image]:
-    return (yield from _Painter(pipeline, task, report).paint())
+def generate_image(
+    pipeline: Pipeline, task: ImageTask, report: ProgressCallback | None = None
+) -> Work[Image.Image]:
+    return (yield from _ImageGenerator(pipeline, task, report).paint())

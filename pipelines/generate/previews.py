@@ -9,22 +9,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipelines.engine.calls import Call, Stage, Work
-from pipelines.media.image_files import compress
-from pipelines.media.images import to_picture
-from pipelines.tasks import WHEN_CHEAP, Output, Picture, Progress
+from pipelines.engine.calls import ForwardCall, Stage, Work
+from pipelines.media.image_files import encode_image
+from pipelines.media.images import to_image
+from pipelines.tasks import WHEN_CHEAP, EncodedImage, OutputOptions, Progress
 
-Report = Callable[[Progress], None]
+ProgressCallback = Callable[[Progress], None]
 Encode = Callable[[Tensor], Work[Tensor]]
-Glimpse = Callable[[Tensor], Work[Tensor]]  # a latent, as pixels from 0 to 1
+PreviewDecoder = Callable[[Tensor], Work[Tensor]]  # a latent, as pixels from 0 to 1
 
-_FILE = Output("jpeg", 80)
+_FILE = OutputOptions("jpeg", 80)
 _BUDGET = 0.02  # of a job's time, for previews that come when they are cheap
 _COLOUR_MAPS = WeakKeyDictionary[Stage, Tensor]()  # by the VAE's encoder
 
 
 def decoded(decoder: Stage, latent: Tensor) -> Work[Tensor]:
-    [(pixels,)] = yield [Call(decoder, {"tile": latent})]
+    [(pixels,)] = yield [ForwardCall(decoder, {"tile": latent})]
     return pixels / 2 + 0.5
 
 
@@ -45,9 +45,9 @@ def projected(encoder: Stage, encode: Encode, latent: Tensor) -> Work[Tensor]:
 
 
 @dataclass
-class Watcher:
-    report: Report | None = None
-    glimpse: Glimpse | None = None
+class ProgressReporter:
+    report: ProgressCallback | None = None
+    glimpse: PreviewDecoder | None = None
     every: int = 0  # steps between glimpses
     earlier: int = 0  # steps of the passes before this one,
     later: int = 0  # and after it
@@ -72,7 +72,7 @@ class Watcher:
             pixels = yield from self.glimpse(denoised)
             if pixels.shape[2:] != denoised.shape[2:]:  # too large to compress on a device's thread
                 yield []
-            picture = to_picture(pixels.nan_to_num())
-            preview = Picture(compress(picture, _FILE), *picture.size)
+            picture = to_image(pixels.nan_to_num())
+            preview = EncodedImage(encode_image(picture, _FILE), *picture.size)
             self._costs.append(time.perf_counter() - began)
         self.report(Progress(step, steps, preview))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from devices.errors import OutOfMemoryError
-from pipelines.engine.calls import Call, Stage, Work, finite
+from pipelines.engine.calls import ForwardCall, Stage, Work, require_finite
 
 log = logging.getLogger(__name__)
 
@@ -51,14 +51,14 @@ def _in_tiles(stage: Stage, x: Tensor, tiling: Tiling, tile: int) -> Work[Tensor
     for rows, columns in product(_spans(height, tile, overlap), _spans(width, tile, overlap)):
         (top, bottom), (left, right) = rows, columns
         piece = x[..., top * before : bottom * before, left * before : right * before]
-        [(output,)] = yield [Call(stage, {"tile": piece})]
+        [(output,)] = yield [ForwardCall(stage, {"tile": piece})]
         if piece.shape == x.shape:
-            return finite(output, stage)
+            return require_finite(output, stage)
         if result is None:
             result = torch.zeros(*output.shape[:2], *coverage.shape)
         weights = _fade(rows, height, overlap, after).outer(_fade(columns, width, overlap, after))
         window = slice(top * after, bottom * after), slice(left * after, right * after)
-        result[..., *window] += finite(output, stage) * weights
+        result[..., *window] += require_finite(output, stage) * weights
         coverage[window] += weights
     assert result is not None
     return result.div_(coverage)

@@ -8,22 +8,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from devices.errors import OutOfMemoryError
-from pipelines.engine.calls import Call, Stage, Work, finite
+from pipelines.engine.calls import ForwardCall, Stage, Work, require_finite
 from pipelines.generate import tiling
-from pipelines.generate.denoising import CELLS_PER_PASS, drive
+from pipelines.generate.denoising import CELLS_PER_PASS, run_sampler
 from pipelines.generate.image import CELL, ENCODING
-from pipelines.generate.previews import Watcher
+from pipelines.generate.previews import ProgressReporter
 from pipelines.loading.pipeline import Pipeline
-from pipelines.media.images import to_picture, to_tensor
-from pipelines.models.vision import standardised
-from pipelines.sampling.base import Run
+from pipelines.media.images import to_image, to_tensor
+from pipelines.models.vision import normalize_pixels
+from pipelines.sampling.base import SamplerContext
 from pipelines.sampling.noise import noise_source
-from pipelines.sampling.noise_schedule import ContinuousLevels
+from pipelines.sampling.noise_schedule import ContinuousNoiseSchedule
 from pipelines.sampling.samplers import IMPLEMENTATIONS
 from pipelines.sampling.schedules import schedule
-from pipelines.tasks import Filming
+from pipelines.tasks import VideoTask
 
-_LEVELS = ContinuousLevels(0.002, 700.0)
+_LEVELS = ContinuousNoiseSchedule(0.002, 700.0)
 
 
 def _for_clip(pixels: Tensor, side: int) -> Tensor:
@@ -35,7 +35,7 @@ def _for_clip(pixels: Tensor, side: int) -> Tensor:
         padded = functional.pad(pixels, (reach, reach, 0, 0), mode="reflect")
         pixels = (padded.unfold(3, len(taps), 1) @ taps).transpose(2, 3)
     square = functional.interpolate(pixels, (side, side), mode="bicubic", align_corners=True)
-    return standardised(square)
+    return normalize_pixels(square)
 
 
 def _decode(stage: Stage, latents: Tensor, chunk: int) -> Work[list[Image.Image]]:
@@ -43,22 +43,24 @@ def _decode(stage: Stage, latents: Tensor, chunk: int) -> Work[list[Image.Image]
     frames: list[Image.Image] = []
     while len(frames) < latents.shape[1]:
         try:
-            [(pixels,)] = yield [Call(stage, {"tile": latents[:, len(frames) :][:, :chunk]})]
+            [(pixels,)] = yield [ForwardCall(stage, {"tile": latents[:, len(frames) :][:, :chunk]})]
         except OutOfMemoryError:
             if chunk == 1:
                 raise
             chunk //= 2
             continue
         yield []
-        frames += [to_picture(frame[None] / 2 + 0.5) for frame in finite(pixels, stage)[0]]
+        frames += [to_image(frame[None] / 2 + 0.5) for frame in require_finite(pixels, stage)[0]]
     return frames
 
 
-def film(pipeline: Pipeline, task: Filming, watcher: Watcher) -> Work[list[Image.Image]]:
+def generate_video(
+    pipeline: Pipeline, task: VideoTask, watcher: ProgressReporter
+) -> Work[list[Image.Image]]:
     model, eye = pipeline.model, pipeline.text_encoders[0].stage
     pixels = to_tensor(Image.fromarray(task.image))
     side = model.text_encoders[0].config["image_size"]
-    [(seen,)] = yield [Call(eye, {"pixels": _for_clip(pixels, side)})]
+    [(seen,)] = yield [ForwardCall(eye, {"pixels": _for_clip(pixels, side)})]
     yield []
     shape = 1, task.frames, 4, task.height // CELL, task.width // CELL
     noise = noise_source(task.rng, task.seed, shape)
@@ -68,21 +70,23 @@ def film(pipeline: Pipeline, task: Filming, watcher: Watcher) -> Work[list[Image
         pipeline.vae_encode, 2 * pixels - 1 + grain, ENCODING, tiled=False
     )
     sizes = torch.tensor([[task.fps - 1, task.motion, task.augmentation]])  # it counts from zero
-    shown = [(still[:, None].expand(shape), finite(seen, eye)[:, None])]
+    shown = [(still[:, None].expand(shape), require_finite(seen, eye)[:, None])]
     if (task.min_cfg_scale, task.cfg_scale) != (1, 1):
         shown.append((torch.zeros(shape), torch.zeros_like(shown[0][1])))
     scales = torch.linspace(task.min_cfg_scale, task.cfg_scale, task.frames).view(1, -1, 1, 1, 1)
-    share = task.frames * shape[3] * shape[4] / CELLS_PER_PASS
+    batch_cost = task.frames * shape[3] * shape[4] / CELLS_PER_PASS
 
     def denoised(x: Tensor, sigma: float, step: int) -> Work[Tensor]:
         shrink, time = 1 / math.hypot(1, sigma), torch.tensor([math.log(sigma) / 4])
         common = {"timestep": time, "sizes": sizes}
         rows = [{"latent": torch.cat([x * shrink, a], dim=2), "context": b} for a, b in shown]
-        outputs = yield [Call(pipeline.diffusion, common | row, share) for row in rows]
+        outputs = yield [ForwardCall(pipeline.diffusion, common | row, batch_cost) for row in rows]
         velocity = outputs[-1][0].lerp(outputs[0][0], scales)
-        return finite(x * shrink**2 - velocity * (sigma * shrink), pipeline.diffusion)
+        return require_finite(x * shrink**2 - velocity * (sigma * shrink), pipeline.diffusion)
 
-    run = Run(schedule("karras", task.steps, _LEVELS, ()), noise, task.eta or 0.0, _LEVELS)
+    run = SamplerContext(
+        schedule("karras", task.steps, _LEVELS, ()), noise, task.eta or 0.0, _LEVELS
+    )
     sampling = IMPLEMENTATIONS[task.sampler](noise() * math.hypot(1, run.sigmas[0]), run)
-    latents = (yield from drive(sampling, run, denoised, watcher)) / model.family.latent_scale
+    latents = (yield from run_sampler(sampling, run, denoised, watcher)) / model.family.latent_scale
     return (yield from _decode(pipeline.vae_decode, latents, task.decode_frames))

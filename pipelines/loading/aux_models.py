@@ -10,26 +10,26 @@ import diffusers
 from torch import Tensor, nn
 
 from devices.errors import OutOfMemoryError
-from devices.placement import Site, place
-from devices.quant.tensor import dense
+from devices.placement import DeviceAssignment, place
+from devices.quant.tensor import to_dense
 from pipelines.checkpoints.diffusers_folder import read_component
 from pipelines.configs import aux_configs, controlnets
 from pipelines.configs.upscalers import identify_upscaler
 from pipelines.engine.calls import Stage
-from pipelines.engine.remote import Elsewhere, Sites
-from pipelines.errors import blaming
+from pipelines.engine.remote import ComponentDevices, RemoteDevice
+from pipelines.errors import attributed_to
 from pipelines.formats.reader import read_header
 from pipelines.loading.file_cache import FileCache
-from pipelines.lora.key_map import Targets
-from pipelines.lora.loader import Loaded, load_adapter
+from pipelines.lora.key_map import LoraKeyMap
+from pipelines.lora.loader import LoadedLora, load_adapter
 from pipelines.models import esrgan
 from pipelines.models.controlnets import FluxControl, UNetControl
 from pipelines.models.vaes import TinyDecoder
 from pipelines.models.vision import IdentityEncoder
-from pipelines.specs.model import Config, Model, Part
-from pipelines.tasks import Caches, NamedFile
-from pipelines.weights.state_dict import build_empty, fill
-from pipelines.weights.tensor_reader import Files
+from pipelines.specs.model import ComponentSpec, Config, ModelSpec
+from pipelines.tasks import CacheLimits, NamedFile
+from pipelines.weights.state_dict import build_empty, load_weights
+from pipelines.weights.tensor_reader import TensorReader
 
 _EMBEDDINGS_KEPT, _DECODERS_KEPT = 256, 2
 
@@ -50,17 +50,17 @@ class ControlNet:
 class PhotoMaker:
     stage: Stage
     side: int  # of the photos that it takes
-    lora: Loaded
+    lora: LoadedLora
 
 
-class Extras:
+class AuxModels:
     def __init__(
         self,
-        model: Model,
-        sites: Sites,
-        targets: Targets,
+        model: ModelSpec,
+        sites: ComponentDevices,
+        targets: LoraKeyMap,
         unbatched: tuple[str, ...],
-        caches: Caches,
+        caches: CacheLimits,
     ) -> None:
         self._model, self._sites = model, sites
         self._adapter = partial(load_adapter, targets=targets, unbatched=unbatched)
@@ -72,12 +72,12 @@ class Extras:
         self._photomaker_loras = FileCache(self._photomaker_lora, 1)
         self.upscalers = FileCache(self._upscaler, _DECODERS_KEPT)
 
-    def adapter(self, source: tuple[str, NamedFile]) -> Loaded:
+    def adapter(self, source: tuple[str, NamedFile]) -> LoadedLora:
         kind, file = source
         return self.loras.get(file) if kind == "lora" else self._photomaker_loras.get(file)
 
     @contextmanager
-    def _room_on(self, site: Site) -> Iterator[None]:
+    def _room_on(self, site: DeviceAssignment) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -90,43 +90,45 @@ class Extras:
         name: str,
         component: str,
         file: NamedFile,
-        part: Part,
+        part: ComponentSpec,
         build: Callable[[], nn.Module],
         wrap: Callable[[nn.Module], nn.Module],
         **needs: Any,
     ) -> Stage:
-        if isinstance(sites := self._sites[component], Elsewhere):
+        if isinstance(sites := self._sites[component], RemoteDevice):
             return sites.stage(name, False, file)
         # A tiny decoder only borrows the VAE's device.
-        site = sites[0] if name == component else replace(sites[0], home="device")
-        module = wrap(fill(build_empty(build), part, Files().read))
+        site = sites[0] if name == component else replace(sites[0], residency="device")
+        module = wrap(load_weights(build_empty(build), part, TensorReader().read))
         compact = part.header.compact or self._model.compact
         with self._room_on(site), site.runtime.turn:
             runner = place(module, [site], compact=compact, passing=True, **needs)
         return Stage(name, site.runtime.device.name, runner, masks_text=False)
 
-    def _lora(self, file: NamedFile) -> Loaded:
-        with blaming("loras", file):
+    def _lora(self, file: NamedFile) -> LoadedLora:
+        with attributed_to("loras", file):
             return self._adapter(read_header(file.path), source=("lora", file))
 
     def _embedding(self, file: NamedFile) -> list[Tensor]:
-        with blaming("prompt", file):
+        with attributed_to("prompt", file):
             found = aux_configs.embedding(read_header(file.path), self._model)
-            vectors = [dense(Files().read(each)).reshape(-1, each.shape[-1]) for each in found]
+            vectors = [
+                to_dense(TensorReader().read(each)).reshape(-1, each.shape[-1]) for each in found
+            ]
             return [each.float().clone() for each in vectors]
 
     def _controlnet(self, file: NamedFile) -> ControlNet:
         family = self._model.family
         kind = UNetControl if family.unet else FluxControl
-        with blaming("controlnets", file):
+        with attributed_to("controlnets", file):
             part = controlnets.controlnet(*read_component(file.path), self._model)
             build = partial(kind.build, part.config)
-            needs = {"wide_range": family.wide_range, "exact_inputs": kind.EXACT_INPUTS}
+            needs = {"overflows_fp16": family.overflows_fp16, "exact_inputs": kind.EXACT_INPUTS}
             stage = self._stage("controlnet", "controlnet", file, part, build, kind, **needs)
             return ControlNet(stage, part.config)
 
     def _decoder(self, file: NamedFile) -> Stage:
-        with blaming("decoder", file):
+        with attributed_to("decoder", file):
             part = aux_configs.tiny_decoder(read_component(file.path)[0], self._model)
 
             def build() -> Any:
@@ -134,13 +136,13 @@ class Extras:
 
             return self._stage("tiny_decode", "vae", file, part, build, TinyDecoder)
 
-    def _photomaker_lora(self, file: NamedFile) -> Loaded:
-        with blaming("photomaker", file):
+    def _photomaker_lora(self, file: NamedFile) -> LoadedLora:
+        with attributed_to("photomaker", file):
             found = aux_configs.photomaker(read_header(file.path), self._model)
             return self._adapter(found.lora, source=("photomaker", file))
 
     def _photomaker(self, file: NamedFile) -> PhotoMaker:
-        with blaming("photomaker", file):
+        with attributed_to("photomaker", file):
             found = aux_configs.photomaker(read_header(file.path), self._model)
             part, lora = found.encoder, self._photomaker_loras.get(file)
             build = partial(IdentityEncoder, **part.config)
@@ -148,7 +150,7 @@ class Extras:
             return PhotoMaker(stage, part.config["image_size"], lora)
 
     def _upscaler(self, file: NamedFile) -> PlacedUpscaler:
-        with blaming("upscaler", file):
+        with attributed_to("upscaler", file):
             found = identify_upscaler(file.path)
             build = partial(esrgan.ARCHITECTURES[found.architecture], **found.part.config)
             stage = self._stage("upscaler", "upscaler", file, found.part, build, lambda same: same)

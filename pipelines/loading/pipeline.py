@@ -11,24 +11,30 @@ from torch import nn
 from tqdm import tqdm
 
 from devices.layers.modules import stored_bytes
-from devices.placement import Stack, place
+from devices.placement import BlockStack, place
 from pipelines.checkpoints.memory import activations_per_value
 from pipelines.engine.calls import Stage
-from pipelines.engine.remote import Elsewhere, Sites
-from pipelines.families.base import code_of
-from pipelines.loading.aux_models import Extras, PlacedUpscaler
-from pipelines.lora.key_map import Targets
+from pipelines.engine.remote import ComponentDevices, RemoteDevice
+from pipelines.families.base import family_model
+from pipelines.loading.aux_models import AuxModels, PlacedUpscaler
+from pipelines.lora.key_map import LoraKeyMap
 from pipelines.models import esrgan
-from pipelines.models.fusion import tune
+from pipelines.models.fusion import fuse_modules
 from pipelines.models.text_encoders import ClipEncoder, SentenceEncoder, build_encoder
-from pipelines.models.vaes import build_vae, halves
+from pipelines.models.vaes import build_vae, split_vae
 from pipelines.models.vision import VisionEncoder
-from pipelines.specs.model import Model, Prediction, Upscaler, components, text_encoder_names
-from pipelines.tasks import Caches
+from pipelines.specs.model import (
+    ModelSpec,
+    Prediction,
+    UpscalerSpec,
+    components,
+    text_encoder_names,
+)
+from pipelines.tasks import CacheLimits
 from pipelines.text.encoder import TextEncoder
 from pipelines.text.tokenizers import tokenizer_of
-from pipelines.weights.state_dict import build_empty, fill
-from pipelines.weights.tensor_reader import Files
+from pipelines.weights.state_dict import build_empty, load_weights
+from pipelines.weights.tensor_reader import TensorReader
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +43,13 @@ _CLIPS = {"clip": ClipEncoder, "vision": VisionEncoder}
 
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
-    model: Model  # its prediction is decided
+    model: ModelSpec  # its prediction is decided
     text_encoders: list[TextEncoder]
     diffusion: Stage
     vae_encode: Stage
     vae_decode: Stage
     upscaler: PlacedUpscaler | None
-    extras: Extras
+    aux_models: AuxModels
     max_native_size: int | None
 
     @property
@@ -52,12 +58,12 @@ class Pipeline:
         return {s.name: s for s in (*own, self.diffusion, self.vae_encode, self.vae_decode)}
 
 
-def empty_networks(model: Model, upscaler: Upscaler | None) -> dict[str, nn.Module]:
+def empty_networks(model: ModelSpec, upscaler: UpscalerSpec | None) -> dict[str, nn.Module]:
     builders: dict[str, Callable[[], nn.Module]] = {
-        name: partial(build_encoder, facts, part.config)
-        for name, (facts, part) in zip(text_encoder_names(model), model.encoders, strict=True)
+        name: partial(build_encoder, spec, part.config)
+        for name, (spec, part) in zip(text_encoder_names(model), model.encoders, strict=True)
     }
-    denoiser = code_of(model.family.name).DENOISER
+    denoiser = family_model(model.family.name).DENOISER
     builders["diffusion"] = partial(denoiser.build, model.diffusion.config)
     builders["vae"] = partial(build_vae, model.vae)
     if upscaler:
@@ -66,7 +72,7 @@ def empty_networks(model: Model, upscaler: Upscaler | None) -> dict[str, nn.Modu
     return {name: build_empty(build) for name, build in builders.items()}
 
 
-def probe_prediction(model: Model, diffusion: Stage) -> Prediction:
+def probe_prediction(model: ModelSpec, diffusion: Stage) -> Prediction:
     """At the highest noise an epsilon model returns nearly its input; a velocity model does not.
 
     The inputs and the threshold are those that A1111 and stable-diffusion.cpp use.
@@ -78,7 +84,7 @@ def probe_prediction(model: Model, diffusion: Stage) -> Prediction:
     return "v" if (output - 0.5).mean() < -1 else "epsilon"
 
 
-def _decide_prediction(model: Model, diffusion: Stage) -> Model:
+def _decide_prediction(model: ModelSpec, diffusion: Stage) -> ModelSpec:
     if model.prediction is not None:
         return model
     probes = model.family.probes_prediction
@@ -89,49 +95,51 @@ def _decide_prediction(model: Model, diffusion: Stage) -> Model:
 
 
 def load_pipeline(
-    model: Model,
-    sites: Sites,
-    upscaler: Upscaler | None = None,
+    model: ModelSpec,
+    sites: ComponentDevices,
+    upscaler: UpscalerSpec | None = None,
     max_native_size: int | None = None,
-    caches: Caches | None = None,
+    caches: CacheLimits | None = None,
 ) -> Pipeline:
     """`sites` says where each component goes. Only the denoiser may have more than one."""
-    parts, files, family = components(model, upscaler), Files(), model.family
+    parts, files, family = components(model, upscaler), TensorReader(), model.family
     tokenizer = tokenizer_of(model) if model.tokenizer_kind else None
     # Every part is checked before any is uploaded, which is the slow half.
     loaded = empty_networks(model, upscaler)
-    here = [name for name in loaded if not isinstance(sites[name], Elsewhere)]
+    here = [name for name in loaded if not isinstance(sites[name], RemoteDevice)]
     for name in here:
-        fill(loaded[name], parts[name], files.read)
-    kind = code_of(family.name).DENOISER
-    extras = Extras(model, sites, Targets(model, loaded), kind.UNBATCHED, caches or Caches())
-    encoding, decoding = halves(loaded["vae"])
+        load_weights(loaded[name], parts[name], files.read)
+    kind = family_model(family.name).DENOISER
+    aux_models = AuxModels(
+        model, sites, LoraKeyMap(model, loaded), kind.UNBATCHED, caches or CacheLimits()
+    )
+    encoding, decoding = split_vae(loaded["vae"])
     total = sum(stored_bytes(loaded[name]) for name in here)
     bar = tqdm(desc=f"Loading {model.name}", total=total, unit="B", unit_scale=True, mininterval=1)
 
     def stage(component: str, module: nn.Module, name: str = "", **needs: Any) -> Stage:
-        if isinstance(site := sites[component], Elsewhere):
+        if isinstance(site := sites[component], RemoteDevice):
             return site.stage(name or component, family.masks_text)
-        tune(module)
+        fuse_modules(module)
         compact = parts[component].header.compact or model.compact
-        needs["wide_range"] = model.overflows(component)
-        needs["aside"] = component != "diffusion"
+        needs["overflows_fp16"] = model.overflows(component)
+        needs["side_stream"] = component != "diffusion"
         runner = place(module, site, compact=compact, progress=bar.update, **needs)
         room, growth = site[0].room, activations_per_value(name or component, model)
         most = int(room / growth / runner.dtype.itemsize) if room is not None and growth else None
         device = runner.runtime.device.name
-        return Stage(name or component, device, runner, family.masks_text, most, runner.aside)
+        return Stage(name or component, device, runner, family.masks_text, most, runner.side_stream)
 
     with bar:
         encoders = []
-        for name, (facts, _) in zip(text_encoder_names(model), model.encoders, strict=True):
-            placed = stage(name, _CLIPS.get(facts.kind, SentenceEncoder)(loaded[name]))
-            encoders.append(TextEncoder(placed, facts, tokenizer))
+        for name, (spec, _) in zip(text_encoder_names(model), model.encoders, strict=True):
+            placed = stage(name, _CLIPS.get(spec.kind, SentenceEncoder)(loaded[name]))
+            encoders.append(TextEncoder(placed, spec, tokenizer))
         denoiser = kind(loaded["diffusion"])
         diffusion = stage(
             "diffusion",
             denoiser,
-            stack=Stack(denoiser.network, denoiser.blocks(), lambda: denoiser.steered),
+            stack=BlockStack(denoiser.network, denoiser.blocks(), lambda: denoiser.steered),
             repeated=denoiser.RECORDABLE,
             regions=denoiser.regions(),
             exact_inputs=denoiser.EXACT_INPUTS,
@@ -148,6 +156,6 @@ def load_pipeline(
         vae_encode=encode,
         vae_decode=decode,
         upscaler=enlarger,
-        extras=extras,
+        aux_models=aux_models,
         max_native_size=max_native_size,
     )

@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from devices.layers.deltas import Change, Form, Full, Hadamard, Kronecker, LowRank
+from devices.layers.deltas import DeltaKind, Full, Hadamard, Kronecker, LowRank, WeightDelta
 from pipelines.errors import AdapterError
-from pipelines.formats.index import Stored
-from pipelines.formats.key_map import Origin
-from pipelines.lora.entries import Entry
+from pipelines.formats.index import TensorInfo
+from pipelines.formats.key_map import TensorSource
+from pipelines.lora.entries import LoraEntry
 from pipelines.weights.state_dict import arrange
 
 Tensors = dict[str, Tensor]
@@ -30,7 +30,7 @@ def _lycoris(t: Tensors, prefix: str, core: str) -> LowRank:
     return _low_rank(up.T if core in t else up, down, t.pop(core, None))
 
 
-def _form(t: Tensors) -> tuple[Form | None, int | None]:
+def _form(t: Tensors) -> tuple[DeltaKind | None, int | None]:
     """Takes its tensors out. The rank, where there is one, divides alpha."""
     if "up" in t or "down" in t:
         pair = _low_rank(t.pop("up"), t.pop("down"), t.pop("mid", None))
@@ -51,7 +51,7 @@ def _form(t: Tensors) -> tuple[Form | None, int | None]:
     return None, None
 
 
-def _shape(form: Form) -> tuple[int, int]:
+def _shape(form: DeltaKind) -> tuple[int, int]:
     match form:
         case Full(values):
             return values.shape[0], values.shape[1]
@@ -65,7 +65,7 @@ def _shape(form: Form) -> tuple[int, int]:
     raise ValueError("their shapes do not fit each other")
 
 
-def _rows(form: Form, origin: Origin) -> Form:
+def _rows(form: DeltaKind, origin: TensorSource) -> DeltaKind:
     def cut(tensor: Tensor) -> Tensor:
         rows = arrange(tensor, origin)
         assert isinstance(rows, Tensor)
@@ -81,7 +81,7 @@ def _rows(form: Form, origin: Origin) -> Form:
     return replace(form, rows=cut(torch.arange(_shape(form)[0])))
 
 
-def read_change(entry: Entry, read: Callable[[Stored], Tensor]) -> Change:
+def read_delta(entry: LoraEntry, read: Callable[[TensorInfo], Tensor]) -> WeightDelta:
     t = {role: read(stored) for role, stored in entry.tensors.items()}
     if not all(tensor.isfinite().all() for role, tensor in t.items() if role != "alpha"):
         raise AdapterError(f"its tensors for {entry.layer!r} hold NaN or infinite values")
@@ -105,10 +105,12 @@ def read_change(entry: Entry, read: Callable[[Stored], Tensor]) -> Change:
     if magnitude is not None:
         by_input = magnitude.ndim > 1 and len(magnitude) == 1
         magnitude = magnitude.reshape((1, -1) if by_input else (-1, 1))
-    return Change(form, scale, None if bias is None else bias.flatten(), magnitude)
+    return WeightDelta(form, scale, None if bias is None else bias.flatten(), magnitude)
 
 
-def for_layer(change: Change, layer: str, origin: Origin, shape: tuple[int, ...]) -> Change:
+def for_layer(
+    change: WeightDelta, layer: str, origin: TensorSource, shape: tuple[int, ...]
+) -> WeightDelta:
     """The part of a change that falls on one of our layers, which the file may have fused."""
     start, stop, runs = origin.rows
     needed = shape[0] * runs // (stop - start), math.prod(shape[1:])
@@ -128,4 +130,4 @@ def for_layer(change: Change, layer: str, origin: Origin, shape: tuple[int, ...]
         magnitude = _rows(Full(magnitude), origin).matrix()
     if bias is not None:
         bias = _rows(Full(bias), origin).matrix()
-    return Change(change.form and _rows(change.form, origin), change.scale, bias, magnitude)
+    return WeightDelta(change.form and _rows(change.form, origin), change.scale, bias, magnitude)

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 from pipelines.errors import AdapterError
-from pipelines.formats.index import Header, Stored
+from pipelines.formats.index import CheckpointIndex, TensorInfo
 from pipelines.formats.reader import read_json
 from pipelines.specs.model import Config
 
@@ -26,15 +26,15 @@ _NAME = re.compile(rf"(?P<layer>.+?)(?:\.(?P<plain>{_PLAIN})|{_ENDINGS})")
 
 
 @dataclass(frozen=True)
-class Entry:
+class LoraEntry:
     layer: str  # as the file spells it
-    tensors: dict[str, Stored] = field(default_factory=dict)  # by role
+    tensors: dict[str, TensorInfo] = field(default_factory=dict)  # by role
     alpha: float | None = None  # where PEFT's config has it, not a tensor
     rank: float | None = None  # likewise; PEFT's LoKr divides by it even with whole factors
     root_rank: bool = False  # rank-stabilised: alpha is divided by the rank's root
 
 
-def _peft_config(header: Header) -> Config:
+def _peft_config(header: CheckpointIndex) -> Config:
     """diffusers keeps it in the metadata, with each network's name before the keys."""
     if text := header.metadata.get("lora_adapter_metadata"):
         try:
@@ -45,7 +45,7 @@ def _peft_config(header: Header) -> Config:
     return read_json(beside) if header.path.stem == "adapter_model" and beside.exists() else {}
 
 
-def _entry(layer: str, config: Config) -> Entry:
+def _entry(layer: str, config: Config) -> LoraEntry:
     network = f"{layer.partition('.')[0]}."
 
     def stated(key: str) -> Config | float | None:
@@ -58,7 +58,7 @@ def _entry(layer: str, config: Config) -> Entry:
         alpha = next(own, alpha)
     known = alpha if isinstance(alpha, int | float) else None
     rank = stated("r") if config.get("peft_type") == "LOKR" else None
-    return Entry(
+    return LoraEntry(
         layer,
         alpha=known,
         rank=rank if isinstance(rank, int) else None,
@@ -66,8 +66,8 @@ def _entry(layer: str, config: Config) -> Entry:
     )
 
 
-def read_entries(header: Header) -> list[Entry]:
-    entries: dict[str, Entry] = {}
+def read_entries(header: CheckpointIndex) -> list[LoraEntry]:
+    entries: dict[str, LoraEntry] = {}
     config = _peft_config(header)
     for name, stored in header.tensors.items():
         if not (found := _NAME.fullmatch(name)):

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from torch import nn
 
-from pipelines.formats.index import Header
-from pipelines.formats.key_map import Origin
-from pipelines.specs.model import Model, Naming, Part, text_encoder_names
-from pipelines.weights.key_maps import origin_of
+from pipelines.formats.index import CheckpointIndex
+from pipelines.formats.key_map import TensorSource
+from pipelines.specs.model import ComponentSpec, KeyMap, ModelSpec, text_encoder_names
+from pipelines.weights.key_maps import tensor_source
 
 _DENOISER = ("lora_unet", "lora_transformer", "lycoris", "unet", "transformer", "diffusion_model",
              "model.diffusion_model", "base_model.model", "")  # fmt: skip
@@ -18,11 +18,11 @@ _INSIDE_ENCODERS = ("", "text_model", "encoder", "model", "model.language_model"
 
 
 @dataclass(frozen=True)
-class Target:
+class LoraTarget:
     component: str
     path: str
     parent: nn.Module  # the layer itself is replaced when it is placed
-    origin: Origin
+    origin: TensorSource
     shape: tuple[int, ...]
 
     @property
@@ -35,40 +35,40 @@ def _key(*pieces: str) -> str:
     return "_".join(filter(None, pieces)).replace(".", "_")
 
 
-def _encoder_prefixes(model: Model) -> Iterator[list[str]]:
-    for index, (facts, _) in enumerate(model.encoders):
-        numbers = {index + 1, int(facts.folder[-1]) if facts.folder[-1].isdigit() else 1}
-        numbers |= {3} if facts.kind == "t5" else set()  # as kohya numbers FLUX's
+def _encoder_prefixes(model: ModelSpec) -> Iterator[list[str]]:
+    for index, (spec, _) in enumerate(model.encoders):
+        numbers = {index + 1, int(spec.folder[-1]) if spec.folder[-1].isdigit() else 1}
+        numbers |= {3} if spec.kind == "t5" else set()  # as kohya numbers FLUX's
         short = [f"{stem}{n}" for stem in ("lora_te", "te") for n in sorted(numbers)]
         only = ["lora_te", "te"] if index == 0 else []
-        yield [*short, *only, facts.folder, *(each[:-1] for each in facts.all_prefixes)]
+        yield [*short, *only, spec.folder, *(each[:-1] for each in spec.all_prefixes)]
 
 
-class Targets:
+class LoraKeyMap:
     """Made before the networks are wrapped and placed, while they have their library's names."""
 
-    def __init__(self, model: Model, networks: Mapping[str, nn.Module]) -> None:
-        self._table: dict[str, list[Target]] = {}
+    def __init__(self, model: ModelSpec, networks: Mapping[str, nn.Module]) -> None:
+        self._table: dict[str, list[LoraTarget]] = {}
         self._unused: list[str] = []
-        for name, (facts, part), prefixes in zip(
+        for name, (spec, part), prefixes in zip(
             text_encoder_names(model), model.encoders, _encoder_prefixes(model), strict=True
         ):
             heads = [_key(prefix, inside) for prefix in prefixes for inside in _INSIDE_ENCODERS]
             self._add(name, networks[name], heads, part, ["same"])
-            spare = [] if facts.projected else ["text_projection"]
-            if facts.unused_layers:
+            spare = [] if spec.projected else ["text_projection"]
+            if spec.unused_layers:
                 spare += [f"(encoder_)?layers_{part.config['num_hidden_layers']}_.*", "norm"]
             self._unused += [f"({'|'.join(heads)})_({layer})" for layer in spare]
-        namings: list[Naming] = ["same", model.family.naming]
-        self._add("diffusion", networks["diffusion"], _DENOISER, model.diffusion, namings)
+        key_maps: list[KeyMap] = ["same", model.family.key_map]
+        self._add("diffusion", networks["diffusion"], _DENOISER, model.diffusion, key_maps)
 
     def _add(
         self,
         component: str,
         network: nn.Module,
         heads: list[str] | tuple[str, ...],
-        part: Part,
-        namings: list[Naming],
+        part: ComponentSpec,
+        key_maps: list[KeyMap],
     ) -> None:
         config = dict(network.config) if component == "diffusion" else {}  # type: ignore[arg-type]
         for path, module in network.named_modules():
@@ -76,14 +76,16 @@ class Targets:
             if weight is None or isinstance(module, nn.Embedding):
                 continue
             parent = network.get_submodule(path.rpartition(".")[0])
-            spelt = (Part(config, Header(Path(), {}), naming) for naming in namings)
-            for origin in {origin_of(f"{path}.weight", each) for each in spelt}:
-                target = Target(component, path, parent, replace(origin, name=""), weight.shape)
+            spelt = (
+                ComponentSpec(config, CheckpointIndex(Path(), {}), key_map) for key_map in key_maps
+            )
+            for origin in {tensor_source(f"{path}.weight", each) for each in spelt}:
+                target = LoraTarget(component, path, parent, replace(origin, name=""), weight.shape)
                 layer = origin.name.rpartition(".")[0].removeprefix("text_model.")
                 for key in {_key(head, layer) for head in heads}:
                     self._table.setdefault(key, []).append(target)
 
-    def find(self, layer: str) -> list[Target] | None:
+    def find(self, layer: str) -> list[LoraTarget] | None:
         """Several for a fused layer, none for one that the model never runs, None if unknown."""
         old = re.sub(r"\.processor\.(to_out$)?", lambda m: ".to_out.0" if m[1] else ".", layer)
         key = _key(old)

@@ -5,26 +5,26 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from devices.layers.deltas import Change
-from devices.layers.lora import Patch
-from devices.quant.tensor import dense
+from devices.layers.deltas import WeightDelta
+from devices.layers.lora import LoraPatch
+from devices.quant.tensor import to_dense
 from pipelines.errors import AdapterError
-from pipelines.formats.index import Header, Stored
-from pipelines.lora.deltas import for_layer, read_change
+from pipelines.formats.index import CheckpointIndex, TensorInfo
+from pipelines.lora.deltas import for_layer, read_delta
 from pipelines.lora.entries import read_entries
-from pipelines.lora.key_map import Target, Targets
-from pipelines.weights.tensor_reader import Files
+from pipelines.lora.key_map import LoraKeyMap, LoraTarget
+from pipelines.weights.tensor_reader import TensorReader
 
 
 @dataclass(frozen=True)
-class Loaded:
-    patches: dict[str, Patch]  # by component
+class LoadedLora:
+    patches: dict[str, LoraPatch]  # by component
     nbytes: int
 
 
 def match(
-    header: Header, targets: Targets, read: Callable[[Stored], Tensor]
-) -> list[tuple[Target, Change]]:
+    header: CheckpointIndex, targets: LoraKeyMap, read: Callable[[TensorInfo], Tensor]
+) -> list[tuple[LoraTarget, WeightDelta]]:
     entries = [(entry, targets.find(entry.layer)) for entry in read_entries(header)]
     if unknown := [entry.layer for entry, found in entries if found is None]:
         raise AdapterError(
@@ -33,7 +33,7 @@ def match(
         )
     matched = []
     for entry, found in entries:
-        change = read_change(entry, read)
+        change = read_delta(entry, read)
         matched += [(t, for_layer(change, entry.layer, t.origin, t.shape)) for t in found or ()]
     if not matched:
         raise AdapterError("it changes no layer that the model uses")
@@ -41,18 +41,22 @@ def match(
 
 
 def load_adapter(
-    header: Header, targets: Targets, unbatched: Collection[str], source: object
-) -> Loaded:
+    header: CheckpointIndex, targets: LoraKeyMap, unbatched: Collection[str], source: object
+) -> LoadedLora:
     """`unbatched` names the denoiser's layers whose input does not keep a pass's rows apart."""
-    files = Files()
-    changes: dict[str, dict[nn.Module, Change]] = {}
+    files = TensorReader()
+    changes: dict[str, dict[nn.Module, WeightDelta]] = {}
     alone = set()
     # Copied out of the mapping, because people overwrite adapters while they train them.
-    for target, change in match(header, targets, lambda stored: dense(files.read(stored)).clone()):
+    for target, change in match(
+        header, targets, lambda stored: to_dense(files.read(stored)).clone()
+    ):
         own = changes.setdefault(target.component, {})
         if own.setdefault(target.module, change) is not change:
             raise AdapterError(f"it changes {target.path!r} twice, under two names")
         if target.path.startswith(tuple(unbatched)):
             alone.add(target.component)
     size = sum(change.nbytes for own in changes.values() for change in own.values())
-    return Loaded({name: Patch(own, name in alone, source) for name, own in changes.items()}, size)
+    return LoadedLora(
+        {name: LoraPatch(own, name in alone, source) for name, own in changes.items()}, size
+    )

@@ -4,7 +4,7 @@ import io
 
 from PIL import ExifTags, Image, PngImagePlugin
 
-from pipelines.tasks import Output
+from pipelines.tasks import OutputOptions
 
 _JPEG_SEGMENT = 65533
 _PNG_LEVEL = 3  # the default, 6, takes twice as long to save a few percent
@@ -19,11 +19,11 @@ def exif_of(parameters: str) -> bytes:
     return exif.tobytes()
 
 
-def parameters_fit(output: Output) -> bool:
+def parameters_fit(output: OutputOptions) -> bool:
     return output.format != "jpeg" or len(exif_of(output.parameters)) <= _JPEG_SEGMENT
 
 
-def flattened(picture: Image.Image, background: str = "white") -> Image.Image:
+def remove_alpha(picture: Image.Image, background: str = "white") -> Image.Image:
     if picture.mode != "RGBA":
         return picture
     return Image.alpha_composite(Image.new("RGBA", picture.size, background), picture).convert(
@@ -31,7 +31,7 @@ def flattened(picture: Image.Image, background: str = "white") -> Image.Image:
     )
 
 
-def compress(picture: Image.Image, output: Output) -> bytes:
+def encode_image(picture: Image.Image, output: OutputOptions) -> bytes:
     file = io.BytesIO()
     if output.format == "png":
         chunks = PngImagePlugin.PngInfo()
@@ -39,6 +39,6 @@ def compress(picture: Image.Image, output: Output) -> bytes:
             chunks.add_text("parameters", output.parameters)
         picture.save(file, "png", pnginfo=chunks, compress_level=_PNG_LEVEL)
     else:
-        saved = flattened(picture) if output.format == "jpeg" else picture
+        saved = remove_alpha(picture) if output.format == "jpeg" else picture
         saved.save(file, output.format, quality=output.quality, exif=exif_of(output.parameters))
     return file.getvalue()

@@ -15,7 +15,7 @@ def to_tensor(picture: Image.Image) -> Tensor:
     return torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1)[None] / 255
 
 
-def to_picture(tensor: Tensor) -> Image.Image:
+def to_image(tensor: Tensor) -> Image.Image:
     levels = tensor[0].mul(255).round_().clamp_(0, 255).byte()
     return Image.fromarray(levels.permute(1, 2, 0).numpy())
 
@@ -24,7 +24,7 @@ def resized(picture: Image.Image, size: Size) -> Image.Image:
     return picture.resize(size, Image.Resampling.LANCZOS)
 
 
-def laid_onto(canvas: Canvas, picture: Image.Image) -> Image.Image:
+def paste_onto_canvas(canvas: Canvas, picture: Image.Image) -> Image.Image:
     left, top, right, bottom = canvas.box
     whole = (
         Image.new(picture.mode, canvas.size)

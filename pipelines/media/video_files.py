@@ -5,10 +5,10 @@ import io
 from PIL import Image
 
 from pipelines.media.image_files import exif_of
-from pipelines.tasks import Output
+from pipelines.tasks import OutputOptions
 
 
-def _mp4(frames: list[Image.Image], fps: int, output: Output) -> bytes:
+def _mp4(frames: list[Image.Image], fps: int, output: OutputOptions) -> bytes:
     import av  # most workers never need it
 
     file = io.BytesIO()
@@ -22,7 +22,7 @@ def _mp4(frames: list[Image.Image], fps: int, output: Output) -> bytes:
     return file.getvalue()
 
 
-def compress_video(frames: list[Image.Image], fps: int, output: Output) -> bytes:
+def encode_video(frames: list[Image.Image], fps: int, output: OutputOptions) -> bytes:
     if output.format == "mp4":
         return _mp4(frames, fps, output)
     file, options = io.BytesIO(), {"quality": output.quality, "exif": exif_of(output.parameters)}

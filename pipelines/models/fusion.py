@@ -9,19 +9,19 @@ from diffusers.models.resnet import ResnetBlock2D
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
-from devices.kernels.activations import gated_gelu, normed_silu
+from devices.kernels.activations import geglu, group_norm_silu
 
 
 class _Gated(nn.Module):
     proj: nn.Module
 
     def forward(self, x: Tensor) -> Tensor:
-        return gated_gelu(self.proj(x))
+        return geglu(self.proj(x))
 
 
 class _NormedSilu(nn.GroupNorm):
     def forward(self, input: Tensor) -> Tensor:
-        return normed_silu(input, self.num_groups, self.weight, self.bias, self.eps)
+        return group_norm_silu(input, self.num_groups, self.weight, self.bias, self.eps)
 
 
 class Residual(nn.Module):
@@ -60,7 +60,7 @@ def _pixels_from_tokens(
     return residual.add(pixels if linear else block.proj_out(pixels))
 
 
-def tune(network: nn.Module) -> None:
+def fuse_modules(network: nn.Module) -> None:
     for module in network.modules():
         if isinstance(module, GEGLU):
             module.__class__ = _Gated

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from pipelines.configs.vaes import TEMPORAL, is_video_vae
-from pipelines.specs.model import Part
+from pipelines.specs.model import ComponentSpec
 
 
-def build_vae(part: Part) -> Any:
+def build_vae(part: ComponentSpec) -> Any:
     if part.config.get("_class_name") == TEMPORAL:
         return diffusers.AutoencoderKLTemporalDecoder.from_config(part.config)
     if not is_video_vae(part):
@@ -97,7 +97,7 @@ def _for_stills(vae: Any) -> tuple[nn.Module, nn.Module]:
     )
 
 
-def halves(vae: Any) -> tuple[nn.Module, nn.Module]:
+def split_vae(vae: Any) -> tuple[nn.Module, nn.Module]:
     """The encoder and the decoder."""
     if "z_dim" in vae.config:
         return _for_stills(vae)

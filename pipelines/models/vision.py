@@ -13,7 +13,7 @@ _MEAN = torch.tensor([0.48145466, 0.4578275, 0.40821073])[:, None, None]
 _SPREAD = torch.tensor([0.26862954, 0.26130258, 0.27577711])[:, None, None]
 
 
-def standardised(pixels: Tensor) -> Tensor:
+def normalize_pixels(pixels: Tensor) -> Tensor:
     return (pixels - _MEAN) / _SPREAD
 
 

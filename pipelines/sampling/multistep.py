@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from pipelines.sampling.base import Run, Sampling, descend
+from pipelines.sampling.base import SamplerContext, Sampling, euler_step
 
 _ADAMS_BASHFORTH = (
     (1,),
@@ -14,7 +14,7 @@ _ADAMS_BASHFORTH = (
 )
 
 
-def dpmpp_2m(x: Tensor, run: Run) -> Sampling:
+def dpmpp_2m(x: Tensor, run: SamplerContext) -> Sampling:
     """DPM-Solver++(2M) (Lu et al. 2022b). With eta above zero it is the midpoint SDE solver."""
     before: tuple[Tensor, float] | None = None
     for sigma, target in run.steps():
@@ -29,7 +29,7 @@ def dpmpp_2m(x: Tensor, run: Run) -> Sampling:
     return x
 
 
-def dpmpp_2m_v2(x: Tensor, run: Run) -> Sampling:
+def dpmpp_2m_v2(x: Tensor, run: SamplerContext) -> Sampling:
     """stable-diffusion.cpp's variant of 2M, which averages the lengths of the last two steps."""
     before: tuple[Tensor, float] | None = None
     for sigma, target in run.steps():
@@ -44,7 +44,7 @@ def dpmpp_2m_v2(x: Tensor, run: Run) -> Sampling:
     return x
 
 
-def dpmpp_3m_sde(x: Tensor, run: Run) -> Sampling:
+def dpmpp_3m_sde(x: Tensor, run: SamplerContext) -> Sampling:
     """DPM-Solver++(3M) for the SDE, from the estimate's first two divided differences."""
     history: list[tuple[Tensor, float]] = []  # newest first
     for sigma, target in run.steps():
@@ -69,7 +69,7 @@ def dpmpp_3m_sde(x: Tensor, run: Run) -> Sampling:
     return x
 
 
-def unipc(x: Tensor, run: Run) -> Sampling:
+def unipc(x: Tensor, run: SamplerContext) -> Sampling:
     """UniPC (Zhao et al. 2023), of second order, with B(h) = exp(h) - 1."""
     denoised = yield x, run.sigmas[0]
     before: tuple[Tensor, float] | None = None
@@ -78,7 +78,7 @@ def unipc(x: Tensor, run: Run) -> Sampling:
             break
         h = math.log(sigma / target)
         gain = -math.expm1(-h)
-        base = descend(x, denoised, sigma, target)
+        base = euler_step(x, denoised, sigma, target)
         if before is None:
             latest = yield base, target
             correction = (latest - denoised) / 2
@@ -95,7 +95,7 @@ def unipc(x: Tensor, run: Run) -> Sampling:
     return denoised
 
 
-def ipndm(x: Tensor, run: Run, uneven: bool = False) -> Sampling:
+def ipndm(x: Tensor, run: SamplerContext, uneven: bool = False) -> Sampling:
     """iPNDM (Zhang and Chen 2022): Adams-Bashforth, up to fourth order.
 
     `uneven` is stable-diffusion.cpp's "v" form, whose second step allows for its length.

@@ -5,29 +5,29 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class SamplerFacts:
+class SamplerSpec:
     label: str  # as A1111 writes it
     scheduler: str = "discrete"
     eta: float | None = None  # None where the sampler has no such setting
 
 
 SAMPLERS = {
-    "euler": SamplerFacts("Euler"),
-    "euler_a": SamplerFacts("Euler a", eta=1.0),
-    "heun": SamplerFacts("Heun"),
-    "dpm2": SamplerFacts("DPM2", "karras"),
-    "dpm++2s_a": SamplerFacts("DPM++ 2S a", "karras", eta=1.0),
-    "dpm++2m": SamplerFacts("DPM++ 2M", "karras"),
-    "dpm++2mv2": SamplerFacts("DPM++ 2M v2", "karras"),
-    "dpm++sde": SamplerFacts("DPM++ SDE", "karras", eta=1.0),
-    "dpm++2m_sde": SamplerFacts("DPM++ 2M SDE", "exponential", eta=1.0),
-    "dpm++3m_sde": SamplerFacts("DPM++ 3M SDE", "exponential", eta=1.0),
-    "unipc": SamplerFacts("UniPC"),
-    "ipndm": SamplerFacts("iPNDM"),
-    "ipndm_v": SamplerFacts("iPNDM v"),
-    "lcm": SamplerFacts("LCM", "lcm"),
-    "ddim": SamplerFacts("DDIM", "simple", eta=0.0),
-    "tcd": SamplerFacts("TCD", "lcm", eta=0.3),
+    "euler": SamplerSpec("Euler"),
+    "euler_a": SamplerSpec("Euler a", eta=1.0),
+    "heun": SamplerSpec("Heun"),
+    "dpm2": SamplerSpec("DPM2", "karras"),
+    "dpm++2s_a": SamplerSpec("DPM++ 2S a", "karras", eta=1.0),
+    "dpm++2m": SamplerSpec("DPM++ 2M", "karras"),
+    "dpm++2mv2": SamplerSpec("DPM++ 2M v2", "karras"),
+    "dpm++sde": SamplerSpec("DPM++ SDE", "karras", eta=1.0),
+    "dpm++2m_sde": SamplerSpec("DPM++ 2M SDE", "exponential", eta=1.0),
+    "dpm++3m_sde": SamplerSpec("DPM++ 3M SDE", "exponential", eta=1.0),
+    "unipc": SamplerSpec("UniPC"),
+    "ipndm": SamplerSpec("iPNDM"),
+    "ipndm_v": SamplerSpec("iPNDM v"),
+    "lcm": SamplerSpec("LCM", "lcm"),
+    "ddim": SamplerSpec("DDIM", "simple", eta=0.0),
+    "tcd": SamplerSpec("TCD", "lcm", eta=0.3),
 }
 
 SCHEDULERS = {
@@ -51,7 +51,7 @@ def _bare(name: str) -> str:
 
 
 _SAMPLER_SPELLINGS = {
-    _bare(spelling): name for name, facts in SAMPLERS.items() for spelling in (name, facts.label)
+    _bare(spelling): name for name, spec in SAMPLERS.items() for spelling in (name, spec.label)
 } | {"ddimtrailing": "ddim", "eulerancestral": "euler_a"}
 _SCHEDULER_SPELLINGS = {
     _bare(spelling): name for name, label in SCHEDULERS.items() for spelling in (name, label)

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from pipelines.specs.family import Betas
+from pipelines.specs.family import BetaSchedule
 
 Floats = NDArray[np.float64]
 
@@ -14,7 +14,7 @@ _TIMES = np.arange(TIMESTEPS, dtype=float)
 _LAST_SIGNAL = 4.8973451890853435e-08  # A1111's stand-in for zero, whose sigma would be infinite
 
 
-class Levels(ABC):
+class NoiseSchedule(ABC):
     """At each sigma, a latent is `signal(sigma)` times the picture plus sigma times the noise."""
 
     @abstractmethod
@@ -35,8 +35,8 @@ class Levels(ABC):
         return float(self.sigmas(TIMESTEPS - 1))
 
 
-class NoiseLevels(Levels):
-    def __init__(self, betas: Betas, zero_snr: bool = False) -> None:
+class DiscreteNoiseSchedule(NoiseSchedule):
+    def __init__(self, betas: BetaSchedule, zero_snr: bool = False) -> None:
         roots = np.linspace(
             betas.start ** (1 / betas.root), betas.end ** (1 / betas.root), TIMESTEPS
         )
@@ -58,7 +58,7 @@ class NoiseLevels(Levels):
         return 1.0
 
 
-class ContinuousLevels(Levels):
+class ContinuousNoiseSchedule(NoiseSchedule):
     """For models that are told their sigma itself, and have only a range (Karras et al. 2022)."""
 
     def __init__(self, lowest: float, highest: float) -> None:
@@ -75,7 +75,7 @@ class ContinuousLevels(Levels):
         return 1.0
 
 
-class FlowLevels(Levels):
+class FlowNoiseSchedule(NoiseSchedule):
     """A rectified flow, whose sigma is its time. Its equation has the same form as the others'."""
 
     def __init__(self, shift: float, last_sigma: float | None = None) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy.special import betaincinv
 
-from pipelines.sampling.noise_schedule import TIMESTEPS, Floats, FlowLevels, Levels
+from pipelines.sampling.noise_schedule import TIMESTEPS, Floats, FlowNoiseSchedule, NoiseSchedule
 
 _LAST = TIMESTEPS - 1
 _LCM_STRIDE = 20  # consistency models are distilled on every twentieth timestep
@@ -44,60 +44,64 @@ def _stretch(table: Sequence[float] | Floats, n: int) -> Floats:
     return np.exp(np.interp(np.arange(n) / n, _even(0, 1, len(table)), np.log(table)))
 
 
-def _discrete(n: int, levels: Levels) -> Floats:
-    return levels.sigmas(_even(_LAST, 0, n))
+def _discrete(n: int, noise_schedule: NoiseSchedule) -> Floats:
+    return noise_schedule.sigmas(_even(_LAST, 0, n))
 
 
-def _karras(n: int, levels: Levels) -> Floats:
+def _karras(n: int, noise_schedule: NoiseSchedule) -> Floats:
     """Karras et al. 2022, equation 5."""
-    return _even(levels.highest ** (1 / 7), levels.lowest ** (1 / 7), n) ** 7
+    return _even(noise_schedule.highest ** (1 / 7), noise_schedule.lowest ** (1 / 7), n) ** 7
 
 
-def _exponential(n: int, levels: Levels) -> Floats:
-    return np.exp(_even(np.log(levels.highest), np.log(levels.lowest), n))
+def _exponential(n: int, noise_schedule: NoiseSchedule) -> Floats:
+    return np.exp(_even(np.log(noise_schedule.highest), np.log(noise_schedule.lowest), n))
 
 
-def _gits(n: int, levels: Levels) -> Floats:
+def _gits(n: int, noise_schedule: NoiseSchedule) -> Floats:
     stops = _GITS_STOPS[min(max(n, 2), 20) - 2]
-    return _stretch(levels.sigmas(np.array([100, *stops, 0]) * _LAST / 100), n)
+    return _stretch(noise_schedule.sigmas(np.array([100, *stops, 0]) * _LAST / 100), n)
 
 
-def _sgm_uniform(n: int, levels: Levels) -> Floats:
-    return _discrete(n + 1, levels)[:-1]
+def _sgm_uniform(n: int, noise_schedule: NoiseSchedule) -> Floats:
+    return _discrete(n + 1, noise_schedule)[:-1]
 
 
-def _simple(n: int, levels: Levels) -> Floats:
-    if not isinstance(levels, FlowLevels):
-        return levels.sigmas(_LAST - np.arange(n) * TIMESTEPS // n)
-    sigmas = levels.sigmas(_LAST - np.arange(n) * TIMESTEPS / n)
-    if levels.last_sigma and n > 1:
-        sigmas = 1 - (1 - sigmas) * (1 - levels.last_sigma) / (1 - float(sigmas[-1]))
+def _simple(n: int, noise_schedule: NoiseSchedule) -> Floats:
+    if not isinstance(noise_schedule, FlowNoiseSchedule):
+        return noise_schedule.sigmas(_LAST - np.arange(n) * TIMESTEPS // n)
+    sigmas = noise_schedule.sigmas(_LAST - np.arange(n) * TIMESTEPS / n)
+    if noise_schedule.last_sigma and n > 1:
+        sigmas = 1 - (1 - sigmas) * (1 - noise_schedule.last_sigma) / (1 - float(sigmas[-1]))
     return sigmas
 
 
-def _smoothstep(n: int, levels: Levels) -> Floats:
+def _smoothstep(n: int, noise_schedule: NoiseSchedule) -> Floats:
     u = 1 - np.arange(n) / n
-    return levels.sigmas(np.floor(u * u * (3 - 2 * u) * _LAST + 0.5))
+    return noise_schedule.sigmas(np.floor(u * u * (3 - 2 * u) * _LAST + 0.5))
 
 
-def _kl_optimal(n: int, levels: Levels) -> Floats:
+def _kl_optimal(n: int, noise_schedule: NoiseSchedule) -> Floats:
     """Sabour et al. 2024, theorem 3.1."""
-    return np.tan(_even(np.arctan(levels.highest), np.arctan(levels.lowest), n))
+    return np.tan(_even(np.arctan(noise_schedule.highest), np.arctan(noise_schedule.lowest), n))
 
 
-def _lcm(n: int, levels: Levels) -> Floats:
-    return levels.sigmas(_LAST - np.arange(n) * (TIMESTEPS // _LCM_STRIDE) // n * _LCM_STRIDE)
+def _lcm(n: int, noise_schedule: NoiseSchedule) -> Floats:
+    return noise_schedule.sigmas(
+        _LAST - np.arange(n) * (TIMESTEPS // _LCM_STRIDE) // n * _LCM_STRIDE
+    )
 
 
-def _beta(n: int, levels: Levels) -> Floats:
+def _beta(n: int, noise_schedule: NoiseSchedule) -> Floats:
     """Lee et al. 2024, spread over sigma as A1111 and diffusers spread it."""
-    if isinstance(levels, FlowLevels):  # over timesteps, as ComfyUI does, so that the shift counts
-        return levels.sigmas(np.rint(betaincinv(0.6, 0.6, 1 - np.arange(n) / n) * _LAST))
+    if isinstance(
+        noise_schedule, FlowNoiseSchedule
+    ):  # over timesteps, as ComfyUI does, so that the shift counts
+        return noise_schedule.sigmas(np.rint(betaincinv(0.6, 0.6, 1 - np.arange(n) / n) * _LAST))
     quantiles: Floats = betaincinv(0.6, 0.6, _even(1, 0, n))
-    return levels.lowest + quantiles * (levels.highest - levels.lowest)
+    return noise_schedule.lowest + quantiles * (noise_schedule.highest - noise_schedule.lowest)
 
 
-_SCHEDULES: dict[str, Callable[[int, Levels], Floats]] = {
+_SCHEDULES: dict[str, Callable[[int, NoiseSchedule], Floats]] = {
     "discrete": _discrete,
     "normal": _discrete,
     "karras": _karras,
@@ -113,9 +117,13 @@ _SCHEDULES: dict[str, Callable[[int, Levels], Floats]] = {
 
 
 def schedule(
-    name: str, steps: int, levels: Levels, ays: Sequence[float], last: int | None = None
+    name: str,
+    steps: int,
+    noise_schedule: NoiseSchedule,
+    ays: Sequence[float],
+    last: int | None = None,
 ) -> list[float]:
     """The sigmas of `steps` steps, or of their `last` few, and a final zero."""
-    sigmas = _stretch(ays, steps) if name == "ays" else _SCHEDULES[name](steps, levels)
+    sigmas = _stretch(ays, steps) if name == "ays" else _SCHEDULES[name](steps, noise_schedule)
     # Schedules on whole timesteps repeat some when the steps are many; samplers divide by the gap.
     return [*sorted(set(sigmas[-(last or steps) :].tolist()), reverse=True), 0.0]

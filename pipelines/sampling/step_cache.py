@@ -7,19 +7,19 @@ import math
 
 from torch import Tensor
 
-from pipelines.sampling.base import Run
-from pipelines.sampling.noise_schedule import FlowLevels
+from pipelines.sampling.base import SamplerContext
+from pipelines.sampling.noise_schedule import FlowNoiseSchedule
 
 _SHARE, _FEWEST = 0.45, 4  # of the steps, for which the network runs
 _DAMPING = 0.6  # the estimate settles as the noise falls, so a straight line overshoots
 _FIRST_GAP, _LAST_GAP = 0.6, 0.7  # against the others
 
 
-def computed_steps(run: Run) -> list[int]:
+def computed_steps(run: SamplerContext) -> list[int]:
     """Evenly spaced in the root of sigma. A flow's schedule already leans as its model needs."""
     steps = len(run.sigmas) - 1
     count = min(steps, max(_FEWEST, int(steps * _SHARE)))
-    flows = isinstance(run.levels, FlowLevels)
+    flows = isinstance(run.noise_schedule, FlowNoiseSchedule)
     left = [steps - i if flows else math.sqrt(sigma) for i, sigma in enumerate(run.sigmas)]
     chosen = [0]
     for more in range(count - 1, 0, -1):
@@ -29,8 +29,8 @@ def computed_steps(run: Run) -> list[int]:
     return chosen
 
 
-class Forecast:
-    def __init__(self, run: Run) -> None:
+class StepCache:
+    def __init__(self, run: SamplerContext) -> None:
         self._computed = set(computed_steps(run))
         self._known: dict[int, tuple[float, Tensor]] = {}  # by step, for the last two
 

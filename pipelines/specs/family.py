@@ -9,7 +9,7 @@ EncoderKind = Literal["clip", "t5", "qwen2", "qwen3", "vision"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Encoder:
+class EncoderSpec:
     slot: Slot
     kind: EncoderKind = "clip"
     folder: str = "text_encoder"  # where a diffusers folder keeps it
@@ -34,7 +34,7 @@ class Encoder:
 
 
 @dataclass(frozen=True)
-class Defaults:
+class SamplingDefaults:
     steps: int = 20
     cfg_scale: float = 7.0
     sampler: str = "euler_a"
@@ -43,7 +43,7 @@ class Defaults:
 
 
 @dataclass(frozen=True)
-class Flow:
+class FlowSchedule:
     """How far a rectified flow's schedule leans towards noise (Esser et al. 2024, 5.3.2)."""
 
     shift: float  # at 256 patches
@@ -56,21 +56,21 @@ class Flow:
 
 
 @dataclass(frozen=True)
-class Betas:
+class BetaSchedule:
     start: float = 0.00085
     end: float = 0.012
     root: int = 2  # they are evenly spaced in this root
 
 
 @dataclass(frozen=True, kw_only=True)
-class Family:
+class FamilySpec:
     name: str
     label: str
-    encoders: tuple[Encoder, ...]
+    encoders: tuple[EncoderSpec, ...]
     size: int = 1024
     size_multiple: int = 16
-    defaults: Defaults = Defaults()
-    noise: Betas | Flow = Betas()
+    defaults: SamplingDefaults = SamplingDefaults()
+    noise: BetaSchedule | FlowSchedule = BetaSchedule()
     ays: tuple[float, ...] = ()  # Align Your Steps (Sabour et al. 2024): the sigmas for ten steps
     clip_skip: int = 1  # the layer it was trained on, counted from the end
 
@@ -79,10 +79,10 @@ class Family:
     latent_shift: float = 0.0
     video_vae: bool = False  # Wan 2.1's architecture
 
-    naming: Literal["same", "ldm_unet", "flux", "sd3", "pixart", "z_image"] = "same"  # its maker's
+    key_map: Literal["same", "ldm_unet", "flux", "sd3", "pixart", "z_image"] = "same"  # its maker's
     unet: bool = False
     video: bool = False  # it turns a picture into frames
-    wide_range: bool = False  # the denoiser's activations outgrow fp16
+    overflows_fp16: bool = False  # the denoiser's activations outgrow fp16
     masks_text: bool = True  # so prompts of different lengths can share a pass
     skips_layers: bool = False  # it can do skip-layer guidance
     keeps_guided_length: bool = False  # guidance may turn a patch's prediction, not lengthen it

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from pipelines.formats.index import Header
-from pipelines.specs.family import Defaults, Encoder, Family
+from pipelines.formats.index import CheckpointIndex
+from pipelines.specs.family import EncoderSpec, FamilySpec, SamplingDefaults
 
 Config = dict[str, Any]
 Prediction = Literal["epsilon", "v", "flow"]
-Naming = Literal["same", "ldm_unet", "ldm_vae", "old_vae", "wan_vae", "clip", "open_clip", "t5",
+KeyMap = Literal["same", "ldm_unet", "ldm_vae", "old_vae", "wan_vae", "clip", "open_clip", "t5",
                  "llama_cpp_t5", "llama_cpp_llm", "flux", "sd3", "pixart", "z_image",
                  "old_esrgan", "esrgan", "ldm_controlnet", "flux_controlnet", "taesd",
                  "taesd_diffusers", "clip_vision", "open_clip_vision", "photomaker", "svd_unet",
@@ -17,19 +17,19 @@ Naming = Literal["same", "ldm_unet", "ldm_vae", "old_vae", "wan_vae", "clip", "o
 
 
 @dataclass(frozen=True)
-class Part:
+class ComponentSpec:
     config: Config
-    header: Header
-    naming: Naming
+    header: CheckpointIndex
+    key_map: KeyMap
 
 
 @dataclass(frozen=True, kw_only=True)
-class Model:
+class ModelSpec:
     name: str
-    family: Family  # with whatever a folder's configs or a setting changed
-    text_encoders: tuple[Part, ...]  # an optional last one may be absent
-    diffusion: Part
-    vae: Part
+    family: FamilySpec  # with whatever a folder's configs or a setting changed
+    text_encoders: tuple[ComponentSpec, ...]  # an optional last one may be absent
+    diffusion: ComponentSpec
+    vae: ComponentSpec
     tokenizer: Path | None = None  # T5's or Qwen's
     part_names: tuple[tuple[str, str], ...] = ()  # of files named apart: TE, Unet or VAE, and name
     prediction: Prediction | None = None  # None until a setting, a marker or a probe decides
@@ -37,7 +37,7 @@ class Model:
     trained_size: int | None = None
 
     @property
-    def encoders(self) -> list[tuple[Encoder, Part]]:
+    def encoders(self) -> list[tuple[EncoderSpec, ComponentSpec]]:
         return list(zip(self.family.encoders, self.text_encoders, strict=False))
 
     @property
@@ -54,8 +54,8 @@ class Model:
     def overflows(self, component: str) -> bool:
         """Whether its activations outgrow fp16."""
         encoders = zip(text_encoder_names(self), self.encoders, strict=True)
-        large = [name for name, (facts, _) in encoders if facts.kind not in ("clip", "vision")]
-        large += ["diffusion", "controlnet"] if self.family.wide_range else []
+        large = [name for name, (spec, _) in encoders if spec.kind not in ("clip", "vision")]
+        large += ["diffusion", "controlnet"] if self.family.overflows_fp16 else []
         return component in ("vae", *large)
 
     @property
@@ -68,16 +68,16 @@ class Model:
         return self.diffusion.config.get("time_cond_proj_dim")
 
     @property
-    def defaults(self) -> Defaults:
+    def defaults(self) -> SamplingDefaults:
         if self.guidance_width:
-            return Defaults(steps=4, cfg_scale=1.0, sampler="lcm", guidance=8.0)
+            return SamplingDefaults(steps=4, cfg_scale=1.0, sampler="lcm", guidance=8.0)
         return self.family.defaults
 
     @property
     def max_clip_skip(self) -> int:
         if not self.family.unet and self.family.clip_skip == 1:  # it reads no CLIP layer's states
             return 1
-        clips = [(facts, part) for facts, part in self.encoders if facts.kind == "clip"]
+        clips = [(spec, part) for spec, part in self.encoders if spec.kind == "clip"]
         return int(min(part.config["num_hidden_layers"] + e.unused_layers for e, part in clips))
 
     @property
@@ -95,21 +95,21 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Upscaler:
+class UpscalerSpec:
     name: str
     architecture: Literal["rrdb", "compact"]
     scale: int
-    part: Part
+    part: ComponentSpec
 
 
-def components(model: Model, upscaler: Upscaler | None) -> dict[str, Part]:
+def components(model: ModelSpec, upscaler: UpscalerSpec | None) -> dict[str, ComponentSpec]:
     """Everything that can be placed, by the name that placements and `/devices` use."""
     parts = dict(zip(text_encoder_names(model), model.text_encoders, strict=True))
     parts |= {"diffusion": model.diffusion, "vae": model.vae}
     return parts | ({"upscaler": upscaler.part} if upscaler else {})
 
 
-def text_encoder_names(model: Model) -> list[str]:
+def text_encoder_names(model: ModelSpec) -> list[str]:
     if model.family.video:
         return ["clip_vision"]
     return [

@@ -10,7 +10,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from pipelines.errors import ModelError, one_line
 from pipelines.formats.gguf_file import read_fields
-from pipelines.specs.model import Model
+from pipelines.specs.model import ModelSpec
 
 # Every T5 shares one vocabulary, and so do Qwen2.5 and Qwen3. These repositories are not gated.
 HUB_REPOSITORIES = {"t5": "google-t5/t5-small", "qwen": "Qwen/Qwen3-4B"}
@@ -22,7 +22,7 @@ _QWEN_WORDS = (
 )
 
 
-def beside(model: Model) -> Path | None:
+def beside(model: ModelSpec) -> Path | None:
     """The tokenizer that came with the model's last text encoder, if one did."""
     header = model.text_encoders[-1].header
     if model.tokenizer_kind is None:
@@ -98,7 +98,7 @@ def load(path: Path) -> Any:
     return tokenizer
 
 
-def tokenizer_of(model: Model) -> Any:
+def tokenizer_of(model: ModelSpec) -> Any:
     assert model.tokenizer is not None and model.tokenizer_kind is not None
     tokenizer, rows = load(model.tokenizer), model.text_encoders[-1].config["vocab_size"]
     landmark = tokenizer.token_to_id(LANDMARKS[model.tokenizer_kind])

@@ -6,8 +6,8 @@ Mapping this way round lets an error name a missing tensor as the file would spe
 from collections.abc import Callable
 
 from pipelines.configs import dit_keys, text_encoder_keys, unet_keys
-from pipelines.formats.key_map import Origin, swap
-from pipelines.specs.model import Naming, Part
+from pipelines.formats.key_map import TensorSource, rename_segments
+from pipelines.specs.model import ComponentSpec, KeyMap
 
 _OLD_VAE = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
 _WAN_VAE = {
@@ -37,7 +37,7 @@ _ESRGAN = {"body": "RRDB_trunk", "conv_body": "trunk_conv", "conv_hr": "HRconv"}
 }
 
 
-def _old_esrgan(name: str, part: Part) -> str:
+def _old_esrgan(name: str, part: ComponentSpec) -> str:
     doublings = part.config["doublings"]
     layers = {
         "conv_first": "model.0",
@@ -47,15 +47,17 @@ def _old_esrgan(name: str, part: Part) -> str:
         "conv_last": f"model.{3 * doublings + 4}",
     }
     layers |= {f"conv_up{i}": f"model.{3 * i}" for i in range(1, doublings + 1)}
-    return swap(name, layers | _DENSE_BLOCKS | {f"conv{i}": f"conv{i}.0" for i in range(1, 6)})
+    return rename_segments(
+        name, layers | _DENSE_BLOCKS | {f"conv{i}": f"conv{i}.0" for i in range(1, 6)}
+    )
 
 
-def _taesd(name: str, part: Part) -> str:
+def _taesd(name: str, part: ComponentSpec) -> str:
     _, layer, rest = name.split(".", 2)
     return f"{int(layer) + 1}.{rest}"
 
 
-_NAMINGS: dict[Naming, Callable[[str, Part], str]] = {
+_NAMINGS: dict[KeyMap, Callable[[str, ComponentSpec], str]] = {
     "same": lambda name, _: name,
     "ldm_unet": unet_keys.ldm_unet,
     "ldm_vae": unet_keys.ldm_vae,
@@ -68,8 +70,8 @@ _NAMINGS: dict[Naming, Callable[[str, Part], str]] = {
     "clip_vision": text_encoder_keys.clip_vision,
     "photomaker": text_encoder_keys.photomaker,
     "flux_controlnet": dit_keys.flux_controlnet,
-    "old_vae": lambda name, _: swap(name, _OLD_VAE),
-    "wan_vae": lambda name, _: swap(name, _WAN_RESNET | _WAN_VAE),
+    "old_vae": lambda name, _: rename_segments(name, _OLD_VAE),
+    "wan_vae": lambda name, _: rename_segments(name, _WAN_RESNET | _WAN_VAE),
     "clip": text_encoder_keys.clip,
     "open_clip": text_encoder_keys.open_clip,
     "t5": text_encoder_keys.t5,
@@ -80,12 +82,12 @@ _NAMINGS: dict[Naming, Callable[[str, Part], str]] = {
     "pixart": dit_keys.pixart,
     "z_image": dit_keys.z_image,
     "old_esrgan": _old_esrgan,
-    "esrgan": lambda name, _: swap(name, _ESRGAN | _DENSE_BLOCKS),
+    "esrgan": lambda name, _: rename_segments(name, _ESRGAN | _DENSE_BLOCKS),
 }
 
 
-def origin_of(parameter: str, part: Part) -> Origin:
-    origin = Origin.parse(_NAMINGS[part.naming](parameter, part))
+def tensor_source(parameter: str, part: ComponentSpec) -> TensorSource:
+    origin = TensorSource.parse(_NAMINGS[part.key_map](parameter, part))
     if f"{origin.name}.1" in part.header:  # stable-diffusion.cpp renames the pieces without fusing
-        return Origin(origin.name + (f".{origin.rows[0]}" if origin.rows[0] else ""))
+        return TensorSource(origin.name + (f".{origin.rows[0]}" if origin.rows[0] else ""))
     return origin

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from devices.layers.modules import holds_packed
-from devices.quant.tensor import Packed, Values, dense
+from devices.layers.modules import supports_quantized
+from devices.quant.tensor import QuantizedTensor, WeightData, to_dense
 from pipelines.errors import ModelError
-from pipelines.formats.index import Stored
-from pipelines.formats.key_map import Origin
-from pipelines.specs.model import Part
-from pipelines.weights.key_maps import origin_of
+from pipelines.formats.index import TensorInfo
+from pipelines.formats.key_map import TensorSource
+from pipelines.specs.model import ComponentSpec
+from pipelines.weights.key_maps import tensor_source
 
 _BUILDING = ContextVar("building", default=False)
 
@@ -43,41 +43,47 @@ def _fits(stored: Sequence[int], needed: Sequence[int]) -> bool:
     return found in allowed
 
 
-def _stored_shape(origin: Origin, parameter: Sequence[int]) -> list[int]:
+def _stored_shape(origin: TensorSource, parameter: Sequence[int]) -> list[int]:
     start, stop, runs = origin.rows
     shape = [parameter[0] * runs // (stop - start), *parameter[1:]]
     return shape[::-1] if origin.transposed else shape
 
 
-def arrange(values: Values, origin: Origin) -> Values:
+def arrange(values: WeightData, origin: TensorSource) -> WeightData:
     """A parameter, out of the tensor that holds it. Quantised rows stay so wherever they can."""
     start, stop, runs = origin.rows
     run = values.shape[0] // (2 if origin.swapped else runs)
     if origin.transposed:
-        return dense(values).t()
-    if isinstance(values, Packed) and run % values.row_step:
-        values = dense(values)
+        return to_dense(values).t()
+    if isinstance(values, QuantizedTensor) and run % values.row_step:
+        values = to_dense(values)
     if origin.swapped:
-        return values.rolled(run) if isinstance(values, Packed) else values.roll(run, 0)
+        return values.rolled(run) if isinstance(values, QuantizedTensor) else values.roll(run, 0)
     return values[start * run : stop * run]
 
 
-def _assign(network: nn.Module, name: str, values: Values) -> None:
+def _assign(network: nn.Module, name: str, values: WeightData) -> None:
     path, _, attribute = name.rpartition(".")
     module = network.get_submodule(path)
     if not isinstance(getattr(module, attribute), nn.Parameter):
         setattr(module, attribute, values if isinstance(values, Tensor) else values.to(torch.half))
-    elif isinstance(values, Packed) and attribute == "weight" and holds_packed(module, values):
+    elif (
+        isinstance(values, QuantizedTensor)
+        and attribute == "weight"
+        and supports_quantized(module, values)
+    ):
         delattr(module, attribute)
         setattr(module, attribute, values)
     else:
-        setattr(module, attribute, nn.Parameter(dense(values), requires_grad=False))
+        setattr(module, attribute, nn.Parameter(to_dense(values), requires_grad=False))
 
 
-def fill(network: nn.Module, part: Part, read: Callable[[Stored], Values]) -> nn.Module:
+def load_weights(
+    network: nn.Module, part: ComponentSpec, read: Callable[[TensorInfo], WeightData]
+) -> nn.Module:
     header, used = part.header, set()
     for name, empty in network.state_dict().items():
-        origin = origin_of(name, part)
+        origin = tensor_source(name, part)
         stored, needed = header[origin.name], _stored_shape(origin, empty.shape)
         if not _fits(stored.shape, needed):
             raise ModelError(

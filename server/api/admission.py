@@ -9,17 +9,17 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pipelines.media.image_files import flattened, parameters_fit
+from pipelines.media.image_files import parameters_fit, remove_alpha
 from pipelines.sampling.names import SAMPLERS
 from pipelines.tasks import (
     LATENT_UPSCALERS,
-    Drawing,
     Format,
     Hires,
-    Output,
+    ImageTask,
+    OutputOptions,
     SkipLayers,
     Task,
-    Upscaling,
+    UpscaleTask,
 )
 from server.api import uploads
 from server.api.enlarging import find_upscaler
@@ -28,8 +28,8 @@ from server.api.infotext import infotext
 from server.api.schemas import HiresOptions, Img2Img, SkipLayerOptions, Txt2Img, Upscale
 from server.api.steering import steer, steering_used, untagged
 from server.api.suitability import check_options, check_prompt
-from server.registry.served_model import Offer
-from server.requests import Admitted
+from server.registry.served_model import ServedModel
+from server.requests import ResolvedRequest
 
 _LANCZOS_SCALE = 4
 _LONGEST_SIDE = {"webp": 16383, "jpeg": 65500}
@@ -41,8 +41,8 @@ def at_most(field: str, value: int, limit: int) -> int:
     return value
 
 
-def _longest_side(offer: Offer) -> int:
-    limits, model = offer.settings, offer.model
+def _longest_side(served: ServedModel) -> int:
+    limits, model = served.settings, served.model
     longest = limits.max_size
     if model.longest_side and (limits.max_native_size or longest) > model.longest_side:
         longest = min(longest, model.longest_side)
@@ -50,10 +50,14 @@ def _longest_side(offer: Offer) -> int:
 
 
 def _size(
-    width: int | None, height: int | None, like: tuple[float, float], offer: Offer, prefix: str = ""
+    width: int | None,
+    height: int | None,
+    like: tuple[float, float],
+    served: ServedModel,
+    prefix: str = "",
 ) -> tuple[int, int]:
     """Sides that are not given follow the shape, or the size, of `like`."""
-    limit, multiple = _longest_side(offer), offer.model.family.size_multiple
+    limit, multiple = _longest_side(served), served.model.family.size_multiple
     given = {f"{prefix}width": width, f"{prefix}height": height}
     for field, side in given.items():
         if at_most(field, side or 0, limit) % multiple:
@@ -67,14 +71,14 @@ def _size(
     return sides[0], sides[1]
 
 
-def _hires(options: HiresOptions, size: tuple[int, int], steps: int, offer: Offer) -> Hires:
+def _hires(options: HiresOptions, size: tuple[int, int], steps: int, served: ServedModel) -> Hires:
     if options.scale and (options.width or options.height):
         raise BadInputError("hires.scale", "must be left out when width or height is given")
     scale = options.scale or 2
-    enlarger = find_upscaler("hires.upscaler", options.upscaler, offer, LATENT_UPSCALERS)
+    enlarger = find_upscaler("hires.upscaler", options.upscaler, served, LATENT_UPSCALERS)
     return Hires(
-        *_size(options.width, options.height, (size[0] * scale, size[1] * scale), offer, "hires."),
-        steps=at_most("hires.steps", options.steps or steps, offer.settings.max_steps),
+        *_size(options.width, options.height, (size[0] * scale, size[1] * scale), served, "hires."),
+        steps=at_most("hires.steps", options.steps or steps, served.settings.max_steps),
         strength=options.strength,
         upscaler=enlarger.name,
         upscaler_file=enlarger.file,
@@ -87,26 +91,26 @@ def _skip_layers(options: SkipLayerOptions | None) -> SkipLayers | None:
     return SkipLayers(options.scale, tuple(sorted(set(options.layers))), options.start, options.end)
 
 
-def _drawing(request: Txt2Img, offer: Offer, source: Image.Image | None) -> Drawing:
-    model, limits, defaults = offer.model, offer.settings, offer.model.defaults
+def _drawing(request: Txt2Img, served: ServedModel, source: Image.Image | None) -> ImageTask:
+    model, limits, defaults = served.model, served.settings, served.model.defaults
     sampler = request.sampler or defaults.sampler
     check_options(request, sampler, model)
     prompt, loras = untagged(request)
-    check_prompt("prompt", prompt, offer)
-    check_prompt("negative_prompt", request.negative_prompt, offer)
+    check_prompt("prompt", prompt, served)
+    check_prompt("negative_prompt", request.negative_prompt, served)
     if source is None:
-        usual = min(model.default_size, _longest_side(offer))
-        size = _size(request.width or usual, request.height or usual, (1, 1), offer)
+        usual = min(model.default_size, _longest_side(served))
+        size = _size(request.width or usual, request.height or usual, (1, 1), served)
     else:
-        shrink = min(1, _longest_side(offer) / max(source.size))
+        shrink = min(1, _longest_side(served) / max(source.size))
         size = _size(
-            request.width, request.height, (source.width * shrink, source.height * shrink), offer
+            request.width, request.height, (source.width * shrink, source.height * shrink), served
         )
     steps = at_most(
         "steps", request.steps or min(defaults.steps, limits.max_steps), limits.max_steps
     )
     clip_skip = max(request.clip_skip or 1, model.family.clip_skip)
-    task = Drawing(
+    task = ImageTask(
         prompt=prompt,
         negative_prompt=request.negative_prompt,
         width=size[0],
@@ -124,17 +128,17 @@ def _drawing(request: Txt2Img, offer: Offer, source: Image.Image | None) -> Draw
         rng=request.rng,
         preset=request.preset,
         vae_tiling=request.vae_tiling,
-        hires=_hires(request.hires, size, steps, offer) if request.hires else None,
+        hires=_hires(request.hires, size, steps, served) if request.hires else None,
     )
-    return steer(task, request, loras, offer)
+    return steer(task, request, loras, served)
 
 
-def _redrawing(request: Img2Img, offer: Offer) -> Drawing:
-    megapixels = offer.settings.max_megapixels
-    source = flattened(uploads.open_picture(request.image, megapixels))
-    task = _drawing(request, offer, source)
+def _redrawing(request: Img2Img, served: ServedModel) -> ImageTask:
+    megapixels = served.settings.max_megapixels
+    source = remove_alpha(uploads.open_picture(request.image, megapixels))
+    task = _drawing(request, served, source)
     mask = None if request.mask is None else uploads.open_mask(request.mask, megapixels)
-    usual = 1.0 if mask and offer.model.inpaints else 0.75
+    usual = 1.0 if mask and served.model.inpaints else 0.75
     return replace(
         task,
         image=np.asarray(source.resize(task.final_size, Image.Resampling.LANCZOS)),
@@ -143,38 +147,38 @@ def _redrawing(request: Img2Img, offer: Offer) -> Drawing:
     )
 
 
-def usual_fields(offer: Offer) -> dict[str, Any]:
+def usual_fields(served: ServedModel) -> dict[str, Any]:
     """What a request gets for the fields that it leaves out."""
-    side = min(offer.model.default_size, _longest_side(offer))
-    usual = {k: v for k, v in vars(offer.model.defaults).items() if v is not None}
+    side = min(served.model.default_size, _longest_side(served))
+    usual = {k: v for k, v in vars(served.model.defaults).items() if v is not None}
     tables = (
-        each.model_dump(exclude_none=True) for each in (offer.table.defaults, offer.table.pinned)
+        each.model_dump(exclude_none=True) for each in (served.table.defaults, served.table.pinned)
     )
     return reduce(or_, tables, usual | {"width": side, "height": side})
 
 
-def _with_models_fields(request: Txt2Img, offer: Offer) -> Txt2Img:
-    usual = offer.table.defaults.model_dump(exclude_none=True, exclude=request.model_fields_set)
+def _with_models_fields(request: Txt2Img, served: ServedModel) -> Txt2Img:
+    usual = served.table.defaults.model_dump(exclude_none=True, exclude=request.model_fields_set)
     if isinstance(request, Img2Img):  # its size is the picture's
         usual = {k: v for k, v in usual.items() if k not in ("width", "height")}
-    fields = usual | offer.table.pinned.model_dump(exclude_none=True)
-    if offer.table.pinned.sampler and SAMPLERS[offer.table.pinned.sampler].eta is None:
+    fields = usual | served.table.pinned.model_dump(exclude_none=True)
+    if served.table.pinned.sampler and SAMPLERS[served.table.pinned.sampler].eta is None:
         fields["eta"] = None
     return request.model_copy(update=fields)
 
 
-def admit_drawing(request: Txt2Img, offer: Offer, file_format: Format) -> Admitted:
-    request = _with_models_fields(request, offer)
-    at_most("count", request.count, offer.settings.max_count)
+def admit_drawing(request: Txt2Img, served: ServedModel, file_format: Format) -> ResolvedRequest:
+    request = _with_models_fields(request, served)
+    at_most("count", request.count, served.settings.max_count)
     first = (
-        _redrawing(request, offer)
+        _redrawing(request, served)
         if isinstance(request, Img2Img)
-        else _drawing(request, offer, None)
+        else _drawing(request, served, None)
     )
     tasks: list[Task] = []
     for index in range(request.count):
         task = replace(first, seed=first.seed + index)
-        output = Output(file_format, request.quality, infotext(task, offer.model))
+        output = OutputOptions(file_format, request.quality, infotext(task, served.model))
         if not parameters_fit(output):
             raise BadInputError("format", "must be png or webp: JPEG cannot hold so long a prompt")
         tasks.append(replace(task, output=output))
@@ -188,20 +192,20 @@ def admit_drawing(request: Txt2Img, offer: Offer, file_format: Format) -> Admitt
         del used["hires"]["upscaler_file"]
     used |= steering_used(first)
     used["slg"] = first.slg and asdict(first.slg)
-    used |= {"model": offer.model.name, "count": request.count, "format": file_format}
+    used |= {"model": served.model.name, "count": request.count, "format": file_format}
     used["quality"] = request.quality
-    return Admitted(
+    return ResolvedRequest(
         tasks,
         {name: value for name, value in used.items() if value is not None},
-        offer.recipe,
+        served.model_plan,
         request,
     )
 
 
-def admit_upscaling(request: Upscale, offer: Offer, file_format: Format) -> Admitted:
+def admit_upscaling(request: Upscale, served: ServedModel, file_format: Format) -> ResolvedRequest:
     enlarger, megapixels = (
-        find_upscaler("upscaler", request.upscaler, offer),
-        offer.settings.max_megapixels,
+        find_upscaler("upscaler", request.upscaler, served),
+        served.settings.max_megapixels,
     )
     name, model_scale = enlarger.name, enlarger.scale
     scale = request.scale or model_scale or _LANCZOS_SCALE
@@ -215,16 +219,16 @@ def admit_upscaling(request: Upscale, offer: Offer, file_format: Format) -> Admi
         )
     if max(width, height) > (side := _LONGEST_SIDE.get(file_format, 2**31)):
         raise BadInputError("format", f"must be png for a side above {side} pixels")
-    task = Upscaling(
+    task = UpscaleTask(
         image=np.asarray(source),
         upscaler=name,
         upscaler_file=enlarger.file,
         repeats=request.repeats,
         width=width,
         height=height,
-        output=Output(file_format, request.quality, str(source.info.get("parameters", ""))),
+        output=OutputOptions(file_format, request.quality, str(source.info.get("parameters", ""))),
     )
     if not parameters_fit(task.output):
-        task = replace(task, output=Output(file_format, request.quality))
+        task = replace(task, output=OutputOptions(file_format, request.quality))
     used = {"upscaler": name, "repeats": request.repeats, "scale": scale, "format": file_format}
-    return Admitted([task], used | {"quality": request.quality}, offer.recipe, request)
+    return ResolvedRequest([task], used | {"quality": request.quality}, served.model_plan, request)

@@ -14,7 +14,7 @@ from server import VERSION
 from server.api.compat import openai, sdcpp
 from server.api.compat.a1111 import lists, routes
 from server.api.errors import error_response
-from server.api.middleware import Guards
+from server.api.middleware import AuthMiddleware
 from server.api.routes import generation, jobs, models, status
 from server.service import Service
 
@@ -49,7 +49,7 @@ def create_app(service: Service) -> FastAPI:
         exception_handlers={HTTPException: _unrouted, Exception: _unrouted},
     )
     app.state.service = service
-    app.add_middleware(Guards, settings=service.settings)
+    app.add_middleware(AuthMiddleware, settings=service.settings)
     if origins := service.settings.cors_origins:
         shown = ["Location", "Retry-After", "X-Request-Id", "X-Seed"]
         app.add_middleware(

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from pipelines.checkpoints.file_index import pick
 from pipelines.configs.upscalers import identify_upscaler
-from pipelines.errors import AdapterError, blaming
+from pipelines.errors import AdapterError, attributed_to
 from pipelines.tasks import LANCZOS, NEAREST, NamedFile
 from server.api.errors import BadInputError
-from server.registry.served_model import Offer
+from server.registry.served_model import ServedModel
 
 # A1111's labels. It has its own for the Real-ESRGAN files that it downloads.
 LATENT_LABELS = {
@@ -32,7 +32,7 @@ _LABELS = LATENT_LABELS | {
 
 
 @dataclass(frozen=True)
-class Enlarger:
+class Upscaler:
     name: str
     file: NamedFile | None = None
     scale: int | None = None  # a network's own
@@ -42,24 +42,26 @@ def native_upscaler(label: str) -> str:
     return _LABELS.get(label, label)
 
 
-def upscaler_names(offer: Offer) -> list[str]:
+def upscaler_names(served: ServedModel) -> list[str]:
     """The default comes first."""
-    own = [offer.upscaler.name] if offer.upscaler else []
-    return list(dict.fromkeys([*own, LANCZOS, NEAREST, *(f.name for f in offer.upscalers.files())]))
+    own = [served.upscaler.name] if served.upscaler else []
+    return list(
+        dict.fromkeys([*own, LANCZOS, NEAREST, *(f.name for f in served.upscalers.files())])
+    )
 
 
 def find_upscaler(
-    field: str, given: str | None, offer: Offer, more: Collection[str] = ()
-) -> Enlarger:
-    own = offer.upscaler
+    field: str, given: str | None, served: ServedModel, more: Collection[str] = ()
+) -> Upscaler:
+    own = served.upscaler
     built_in = [*[each.name for each in [own] if each], LANCZOS, NEAREST, *more]
-    files = {file.name: file for file in offer.upscalers.files() if file.name not in built_in}
+    files = {file.name: file for file in served.upscalers.files() if file.name not in built_in}
     try:
         named = [*(NamedFile(name, Path()) for name in built_in), *files.values()]
         name = pick(named, given or built_in[0]).name
         if file := files.get(name):
-            with blaming(field, file):
-                return Enlarger(name, file, identify_upscaler(file.path).scale)
+            with attributed_to(field, file):
+                return Upscaler(name, file, identify_upscaler(file.path).scale)
     except AdapterError as error:
         raise BadInputError(field, str(error)) from error
-    return Enlarger(name, scale=own.scale if own and name == own.name else None)
+    return Upscaler(name, scale=own.scale if own and name == own.name else None)

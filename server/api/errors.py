@@ -10,7 +10,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from server.errors import JobError, QueueFullError
+from server.errors import QueueFullError, TaskError
 
 MEDIA_TYPE = "application/problem+json"
 _RETRY_SOON = {"Retry-After": "5"}
@@ -41,7 +41,7 @@ def problem_of(error: BaseException) -> tuple[ProblemDetails, Mapping[str, str]]
     """With the reply's headers."""
     errors, cause = None, None
     headers: Mapping[str, str] = {}
-    if isinstance(error, JobError) and error.field:
+    if isinstance(error, TaskError) and error.field:
         error = BadInputError(error.field, str(error))
     elif isinstance(error, RequestValidationError):
         first = error.errors()[0]
@@ -51,7 +51,7 @@ def problem_of(error: BaseException) -> tuple[ProblemDetails, Mapping[str, str]]
             status, detail, errors = error.status, str(error), error.errors
         case QueueFullError():
             status, detail, headers = 429, str(error), _RETRY_SOON
-        case JobError():
+        case TaskError():
             status, detail, cause = _STATUS_BY_CAUSE.get(error.cause, 500), str(error), error.cause
             headers = _RETRY_SOON if status == 503 else {}
         case HTTPException():

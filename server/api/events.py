@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from pipelines.tasks import Progress
 from server.api.errors import problem_of
 from server.api.responses import EVENT_STREAM, result_of
-from server.requests import Run
+from server.requests import GenerationRequest
 
 HEARTBEAT = 2  # seconds; proxies close a silent connection
 KEEP_ALIVE = b":\n\n"
@@ -21,7 +21,9 @@ KEEP_ALIVE = b":\n\n"
 class EventStream(StreamingResponse):
     """`owned` is a run that nobody else waits for, and so ends with the connection."""
 
-    def __init__(self, events: AsyncIterator[bytes], owned: Run | None = None) -> None:
+    def __init__(
+        self, events: AsyncIterator[bytes], owned: GenerationRequest | None = None
+    ) -> None:
         unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         super().__init__(events, headers=unbuffered, media_type=EVENT_STREAM)
         self._owned = owned
@@ -54,7 +56,7 @@ def error_event(error: BaseException) -> bytes:
     return event("error", problem_of(error)[0].model_dump(exclude_none=True))
 
 
-async def events(run: Run) -> AsyncIterator[bytes]:
+async def events(run: GenerationRequest) -> AsyncIterator[bytes]:
     yield waiting_event(run.position)
     async for change in run.changes(HEARTBEAT):
         yield progress_event(*change) if change else waiting_event(run.position)

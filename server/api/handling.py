@@ -13,15 +13,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from server.api.errors import BadInputError, error_response
-from server.errors import JobError, QueueFullError
-from server.requests import Admitted, Caller, Run
+from server.errors import QueueFullError, TaskError
+from server.requests import Caller, GenerationRequest, ResolvedRequest
 from server.service import Service
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _CLIENT_HUNG_UP = 499
-_EXPECTED = (BadInputError, QueueFullError, JobError, HTTPException, RequestValidationError)
+_EXPECTED = (BadInputError, QueueFullError, TaskError, HTTPException, RequestValidationError)
 
 
 def service_of(request: Request) -> Service:
@@ -39,13 +39,15 @@ def require_room(request: Request) -> None:
     service_of(request).pool.require_room(caller_of(request).name)
 
 
-def start_run(request: Request, admitted: Admitted, *, watched: bool) -> Run:
-    note_prompt(request, admitted)
-    return Run(admitted, caller_of(request), service_of(request).pool, watched)
+def start_request(
+    request: Request, resolved: ResolvedRequest, *, watched: bool
+) -> GenerationRequest:
+    note_prompt(request, resolved)
+    return GenerationRequest(resolved, caller_of(request), service_of(request).pool, watched)
 
 
-def note_prompt(request: Request, admitted: Admitted) -> None:
-    if service_of(request).settings.log_prompts and (prompt := admitted.settings.get("prompt")):
+def note_prompt(request: Request, resolved: ResolvedRequest) -> None:
+    if service_of(request).settings.log_prompts and (prompt := resolved.settings.get("prompt")):
         log.info("Prompt: %a", prompt)
 
 
@@ -62,7 +64,7 @@ async def while_connected(request: Request, answering: Awaitable[T]) -> T:
         hang_up.cancel()
 
 
-async def to_its_end(run: Run) -> Run:
+async def wait_until_done(run: GenerationRequest) -> GenerationRequest:
     """Nobody is left to want the pictures if this is cancelled."""
     try:
         await run.ended.wait()

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping
 
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS
-from pipelines.specs.model import Model
-from pipelines.tasks import Drawing, Filming, Lora
+from pipelines.specs.model import ModelSpec
+from pipelines.tasks import ImageTask, Lora, VideoTask
 from server import VERSION
 
 _UPSCALER_LABELS = {
@@ -27,13 +27,13 @@ def _tag(lora: Lora) -> str:
     return f"<lora:{lora.file.name.encode(errors='replace').decode()}:{':'.join(weights)}>"
 
 
-def _last_line(pairs: Mapping[str, object], model: Model) -> str:
+def _last_line(pairs: Mapping[str, object], model: ModelSpec) -> str:
     # As in stable-diffusion.cpp, each text encoder has a TE of its own.
     listed = (*pairs.items(), *model.part_names, ("Version", f"latentd {VERSION}"))
     return ", ".join(f"{k}: {_quoted(v)}" for k, v in listed if v is not None)
 
 
-def infotext(task: Drawing, model: Model) -> str:
+def infotext(task: ImageTask, model: ModelSpec) -> str:
     hires, sampler = task.hires, SAMPLERS[task.sampler]
     pairs = {
         "Steps": task.steps,
@@ -81,7 +81,7 @@ def infotext(task: Drawing, model: Model) -> str:
     return "\n".join([prompt, *negative, _last_line(pairs, model)])
 
 
-def video_infotext(task: Filming, model: Model) -> str:
+def video_infotext(task: VideoTask, model: ModelSpec) -> str:
     pairs = {
         "Steps": task.steps,
         "Sampler": SAMPLERS[task.sampler].label,

@@ -37,7 +37,7 @@ def _offered(authorization: str) -> list[bytes]:
     return [key] if key else []
 
 
-class Guards:
+class AuthMiddleware:
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._origins = app, settings.cors_origins
         # Digests are compared, so the time that it takes tells nothing of a key.

@@ -6,8 +6,8 @@ from typing import Any
 
 from PIL import Image
 
-from pipelines.media.image_files import compress
-from pipelines.tasks import Output
+from pipelines.media.image_files import encode_image
+from pipelines.tasks import OutputOptions
 from server.api import errors
 from server.api.responses import EVENT_STREAM, media_types
 from server.api.schemas import Body, Img2Img, Img2Vid, Parameters, Reply, Txt2Img, Upscale
@@ -27,7 +27,7 @@ _ERRORS = {
 def _square(colour: str, background: str) -> str:
     picture = Image.new("RGB", (64, 64), background)
     picture.paste(colour, (16, 16, 48, 48))
-    return base64.b64encode(compress(picture, Output())).decode()
+    return base64.b64encode(encode_image(picture, OutputOptions())).decode()
 
 
 _IMAGE, _MASK = _square("blue", "white"), _square("white", "black")

@@ -12,15 +12,15 @@ from pipelines.tasks import Format
 from server.api.errors import BadInputError
 from server.api.schemas import Body, ImageReply, Img2Vid, MediaRequest, Reply, Txt2Img
 from server.jobs import snapshots
-from server.jobs.records import ImageFacts
-from server.requests import Run
+from server.jobs.records import ImageInfo
+from server.requests import GenerationRequest
 
 EVENT_STREAM = "text/event-stream"
 _PICTURES: dict[str, Format] = {"image/png": "png", "image/jpeg": "jpeg", "image/webp": "webp"}
 _VIDEOS: dict[str, Format] = {"video/mp4": "mp4", "image/webp": "webp"}
 _JSON = ("application/json", "*/*")
 
-Manner = Literal["json", "bare", "events"]
+ResponseMode = Literal["json", "bare", "events"]
 
 
 def media_types(schema: type[Body]) -> dict[str, Format]:
@@ -39,7 +39,7 @@ def _accepted(header: str, known: Collection[str]) -> list[str]:
     return sorted((t for t in weights if t in known and weights[t] > 0), key=lambda t: -weights[t])
 
 
-def negotiate(accept: str, request: MediaRequest) -> tuple[Format, Manner]:
+def negotiate(accept: str, request: MediaRequest) -> tuple[Format, ResponseMode]:
     """The file format, and how to send it."""
     files = media_types(type(request))
     ranges = {f"{name.partition('/')[0]}/*": files[name] for name in reversed(files)}
@@ -73,7 +73,7 @@ def as_file(data: bytes, file_format: Format, seed: int | None) -> Response:
 
 
 def reply_of(
-    images: list[ImageFacts],
+    images: list[ImageInfo],
     files: Iterable[bytes],
     settings: dict[str, Any],
     timings: dict[str, float],
@@ -85,6 +85,6 @@ def reply_of(
     return Reply(images=listed, settings=settings, timings=timings).model_dump()
 
 
-def result_of(run: Run) -> dict[str, Any]:
+def result_of(run: GenerationRequest) -> dict[str, Any]:
     fields, files = snapshots.ended(run)
     return reply_of(fields["images"], files.values(), run.settings, run.timings)

@@ -30,8 +30,8 @@ def _from_base64(given: Any) -> Any:
         raise ValueError("must be a picture in base64, or a file sent as multipart") from None
 
 
-def _spelt(normalise: Any) -> BeforeValidator:
-    return BeforeValidator(lambda given: normalise(given) if isinstance(given, str) else given)
+def _spelt(normalize: Any) -> BeforeValidator:
+    return BeforeValidator(lambda given: normalize(given) if isinstance(given, str) else given)
 
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from contextlib import suppress
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from pipelines.media.image_files import flattened
+from pipelines.media.image_files import remove_alpha
 from server.api.errors import BadInputError
 
 # Pillow opens more, but some formats run other programs (EPS) or are rarely exercised.
@@ -94,7 +94,7 @@ def open_picture(data: bytes, megapixels: int, field: str = "image") -> Image.Im
 def open_mask(data: bytes, megapixels: int) -> Image.Image:
     """Grey. Any bright colour marks as white does, and so do dark strokes on a clear layer."""
     picture = _plain(decode(data, "mask", megapixels))
-    levels = np.asarray(flattened(picture, "black")).max(axis=2)
+    levels = np.asarray(remove_alpha(picture, "black")).max(axis=2)
     if picture.mode == "RGBA" and levels.max() < _DARK:
         alpha = np.asarray(picture.getchannel("A"))
         levels = alpha if alpha.min() != alpha.max() else levels

@@ -6,30 +6,30 @@ from dataclasses import fields, replace
 import numpy as np
 from PIL import Image, ImageOps
 
-from pipelines.media.image_files import flattened
+from pipelines.media.image_files import remove_alpha
 from pipelines.sampling.names import SAMPLERS
-from pipelines.tasks import Filming, Format, Output
+from pipelines.tasks import Format, OutputOptions, VideoTask
 from server.api import uploads
 from server.api.admission import at_most
 from server.api.errors import BadInputError
 from server.api.infotext import video_infotext
 from server.api.schemas import Img2Vid
-from server.registry.served_model import Offer
-from server.requests import Admitted
+from server.registry.served_model import ServedModel
+from server.requests import ResolvedRequest
 
 _WIDE, _NARROW = 1024, 576
 
 
-def admit_filming(request: Img2Vid, offer: Offer, file_format: Format) -> Admitted:
-    model, limits = offer.model, offer.settings
+def admit_filming(request: Img2Vid, served: ServedModel, file_format: Format) -> ResolvedRequest:
+    model, limits = served.model, served.settings
     if not model.family.video:
         raise BadInputError("model", f"must be a video model, and {model.family.label} is not one")
-    source = flattened(uploads.open_picture(request.image, limits.max_megapixels))
+    source = remove_alpha(uploads.open_picture(request.image, limits.max_megapixels))
     usual = (_WIDE, _NARROW) if source.width >= source.height else (_NARROW, _WIDE)
     width = at_most("width", request.width or usual[0], limits.max_size)
     height = at_most("height", request.height or usual[1], limits.max_size)
     frames = request.frames or model.diffusion.config.get("num_frames", 25)
-    task = Filming(
+    task = VideoTask(
         image=np.asarray(ImageOps.fit(source, (width, height), Image.Resampling.LANCZOS)),
         width=width,
         height=height,
@@ -46,12 +46,14 @@ def admit_filming(request: Img2Vid, offer: Offer, file_format: Format) -> Admitt
         rng=request.rng,
         decode_frames=request.decode_frames,
     )
-    task = replace(task, output=Output(file_format, request.quality, video_infotext(task, model)))
+    task = replace(
+        task, output=OutputOptions(file_format, request.quality, video_infotext(task, model))
+    )
     used = {f.name: getattr(task, f.name) for f in fields(task) if f.name in Img2Vid.model_fields}
     del used["image"]
-    return Admitted(
+    return ResolvedRequest(
         [task],
         used | {"model": model.name, "format": file_format, "quality": request.quality},
-        offer.recipe,
+        served.model_plan,
         request,
     )

@@ -5,17 +5,17 @@ from server.cli.tables import print_table
 from server.config.settings import Settings
 from server.planning.export import as_toml
 from server.pool.discovery import find_devices
-from server.registry.model_registry import Catalogue
+from server.registry.model_registry import ModelRegistry
 from server.service import plan_for
 
 
 async def list_devices(settings: Settings) -> None:
-    offer, inventory = Catalogue(settings).default.offer, await find_devices(settings)
-    assert offer is not None
-    plans = plan_for(offer, inventory)
+    served, inventory = ModelRegistry(settings).default.served, await find_devices(settings)
+    assert served is not None
+    plans = plan_for(served, inventory)
     rows = [("NAME", "DESCRIPTION", "MEMORY", "FREE", "WOULD HOLD")]
     for device in inventory.devices:
-        seats = [
+        placements = [
             f"worker {plan.index}: {', '.join(parts)}"
             for plan in plans
             if (parts := plan.components_on(device))
@@ -27,7 +27,7 @@ async def list_devices(settings: Settings) -> None:
                 device.description + " (software)" * device.software,
                 gigabytes(device.memory),
                 free,
-                "; ".join(seats) or "-",
+                "; ".join(placements) or "-",
             )
         )
     print_table(rows)

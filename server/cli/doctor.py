@@ -5,10 +5,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from devices.device import PCI_VENDORS, Device, Inventory, PrecisionName
+from devices.device import PCI_VENDORS, Device, DeviceInventory, PrecisionName
 from pipelines.checkpoints.memory import gigabytes
 from server.config.settings import Settings
-from server.ipc.child_process import Child
+from server.ipc.child_process import ChildProcess
 from server.pool.discovery import find_devices
 from server.worker import entrypoints
 
@@ -35,7 +35,7 @@ def _vendors_present(root: Path) -> set[str]:
     return {PCI_VENDORS.get(int((card / "vendor").read_text(), 16), "") for card in cards}
 
 
-def advice(inventory: Inventory, root: Path = Path("/")) -> Iterator[str]:
+def advice(inventory: DeviceInventory, root: Path = Path("/")) -> Iterator[str]:
     """For each vendor that has a card on the bus, but no device of its own back end."""
     for vendor in sorted(_vendors_present(root) & _VENDORS.keys()):
         backend, node, remedy = _VENDORS[vendor]
@@ -59,7 +59,7 @@ def advice(inventory: Inventory, root: Path = Path("/")) -> Iterator[str]:
 async def _examine(device: Device, precision: PrecisionName) -> bool:
     label = ", a software driver" if device.software else ""
     print(f"{device.name}: {device.description}, {gigabytes(device.memory)}{label}", flush=True)
-    child, healthy = Child(entrypoints.examine, device, precision), True
+    child, healthy = ChildProcess(entrypoints.examine, device, precision), True
     try:
         while isinstance(finding := await child.receive(), tuple):
             case, fault = finding

@@ -6,12 +6,12 @@ from pipelines.checkpoints import hub
 from pipelines.errors import ModelError
 from pipelines.text.tokenizers import HUB_REPOSITORIES
 from server.config.settings import Settings
-from server.registry.model_registry import Catalogue
+from server.registry.model_registry import ModelRegistry
 
 
 def fetch(settings: Settings) -> None:
     """What the named model needs, or with none named, every tokenizer."""
-    catalogue, failures = Catalogue(settings), []
+    registry, failures = ModelRegistry(settings), []
     if settings.serves_demo:
         for kind in HUB_REPOSITORIES:
             try:
@@ -19,7 +19,7 @@ def fetch(settings: Settings) -> None:
             except ModelError as error:  # the other may still come
                 failures.append(error)
     else:
-        print(f"{catalogue.default.name} has all that it needs.")
+        print(f"{registry.default.name} has all that it needs.")
     if failures:
         raise failures[0]
     print(f"For another machine, copy {constants.HF_HUB_CACHE} to its HF_HUB_CACHE.")

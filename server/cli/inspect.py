@@ -5,19 +5,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from pipelines.checkpoints.describe import kind_of
-from pipelines.checkpoints.identify import Source, find_parts
-from pipelines.checkpoints.memory import denoiser_activations, gigabytes, weights_needs
+from pipelines.checkpoints.identify import Checkpoint, find_parts
+from pipelines.checkpoints.memory import denoiser_activations, estimate_weights, gigabytes
 from pipelines.errors import ModelError
-from pipelines.formats.index import Header
-from pipelines.specs.family import Family
-from pipelines.specs.model import Part
+from pipelines.formats.index import CheckpointIndex
+from pipelines.specs.family import FamilySpec
+from pipelines.specs.model import ComponentSpec
 from server.cli.tables import print_table
 
 _HEADINGS = ("PART", "PARAMETERS", "STORED", "ON A GPU", "ON THE CPU", "STREAMED", "TYPES")
 
 
-def _row(name: str, header: Header, compact: bool = False) -> tuple[str, ...]:
-    needs, types = weights_needs(header, compact), Counter[str]()
+def _row(name: str, header: CheckpointIndex, compact: bool = False) -> tuple[str, ...]:
+    needs, types = estimate_weights(header, compact), Counter[str]()
     for stored in header.tensors.values():
         types[stored.dtype + (" scaled" if stored.scale else "")] += stored.nbytes
     sizes = (
@@ -32,7 +32,7 @@ def _row(name: str, header: Header, compact: bool = False) -> tuple[str, ...]:
     return name, f"{header.parameters / 1e6:,.1f} M", *map(gigabytes, sizes), mix
 
 
-def _notes(family: Family, denoiser: Part, missing: list[str]) -> Iterator[str]:
+def _notes(family: FamilySpec, denoiser: ComponentSpec, missing: list[str]) -> Iterator[str]:
     size = family.size
     values = denoiser_activations(family, denoiser.config, size)
     yield (
@@ -43,7 +43,7 @@ def _notes(family: Family, denoiser: Part, missing: list[str]) -> Iterator[str]:
 
 
 def inspect(path: Path) -> None:
-    source = Source.open(path)
+    source = Checkpoint.open(path)
     notes: list[str] = []
     try:
         found = source.denoiser()

@@ -63,7 +63,7 @@ async def _come_up(service: Service, port: int) -> None:
         log.info(greeting.partition(" (")[0])
     else:
         print(greeting, flush=True)
-    await service.keeper.sweep_for_ever(partial(readmit, service))
+    await service.job_manager.sweep_for_ever(partial(readmit, service))
 
 
 async def serve(settings: Settings) -> None:

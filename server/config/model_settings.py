@@ -7,9 +7,9 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS, sampler_name, scheduler_name
 
 
-def _one_of(names: Any, normalise: Any) -> AfterValidator:
+def _one_of(names: Any, normalize: Any) -> AfterValidator:
     def check(given: str) -> str:
-        if (name := normalise(given)) not in names:
+        if (name := normalize(given)) not in names:
             raise ValueError(f"must be one of: {', '.join(names)}")
         return str(name)
 

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel, ByteSize, ConfigDict, RootModel, field_validator, model_validator
 
-from devices.device import Home
+from devices.device import Residency
 
 _COMPONENTS = {
     "text_encoders": ("te", "clip", "text_encoder"),
@@ -61,7 +61,7 @@ class ByComponent(BaseModel, Generic[T]):
         return {names[name]: value for name, value in given.items()}
 
 
-class Placement(ByComponent[str]):
+class PlacementSettings(ByComponent[str]):
     """Components that are not named compute on the worker's device."""
 
     EXAMPLE = "component=device, such as te=cpu,vae=cuda:1"
@@ -70,7 +70,7 @@ class Placement(ByComponent[str]):
     diffusion: str | list[str] | None = None  # type: ignore[assignment]  # several split it
 
 
-class Weights(ByComponent[Home]):
+class ResidencySettings(ByComponent[Residency]):
     """The homes of components that are not named are planned."""
 
     EXAMPLE = "component=home, such as te=disk,diffusion=ram"
@@ -96,5 +96,5 @@ class WorkerSettings(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     device: str
-    placement: Placement = Placement()
-    weights: Weights = Weights()
+    placement: PlacementSettings = PlacementSettings()
+    weights: ResidencySettings = ResidencySettings()

@@ -17,7 +17,13 @@ from pydantic_settings import (
 from devices.device import LoraMode, PrecisionName, Switch
 from pipelines.checkpoints.model_folders import models_root
 from server.config.model_settings import ModelSettings
-from server.config.placement import ByComponent, MemoryLimits, Placement, Weights, WorkerSettings
+from server.config.placement import (
+    ByComponent,
+    MemoryLimits,
+    PlacementSettings,
+    ResidencySettings,
+    WorkerSettings,
+)
 from server.errors import StartupError
 from server.logs import Logs
 
@@ -80,11 +86,12 @@ class Settings(BaseSettings):
     device: Annotated[list[str], NoDecode] = Field(
         [], description="run a worker on this device; repeat it for more workers"
     )
-    place: Annotated[Placement, NoDecode] = Field(
-        Placement(), description="where every worker's components sit, such as te=cpu,vae=cuda:1"
+    place: Annotated[PlacementSettings, NoDecode] = Field(
+        PlacementSettings(),
+        description="where every worker's components sit, such as te=cpu,vae=cuda:1",
     )
-    weights: Annotated[Weights, NoDecode] = Field(
-        Weights(), description="where weights wait (device, ram or disk), such as te=disk"
+    weights: Annotated[ResidencySettings, NoDecode] = Field(
+        ResidencySettings(), description="where weights wait (device, ram or disk), such as te=disk"
     )
     max_memory: Annotated[MemoryLimits, NoDecode] = Field(
         MemoryLimits({}), description="the most to use of each device, such as cuda:0=6GiB"

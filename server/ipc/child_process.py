@@ -7,10 +7,10 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
-from server.ipc.transport import Target, open_link
+from server.ipc.transport import Target, open_transport
 
 
-class Child:
+class ChildProcess:
     """Threads do the blocking reads and writes, so a stalled child never stalls the event loop."""
 
     def __init__(
@@ -19,7 +19,7 @@ class Child:
         self._loop = asyncio.get_running_loop()
         self._inbox: asyncio.Queue[Any] = asyncio.Queue()
         self._outbox: SimpleQueue[object] = SimpleQueue()
-        self._link = open_link(target, node, ray_address)
+        self._link = open_transport(target, node, ray_address)
         self.send(arguments)
         for loop in (self._read, self._write):
             threading.Thread(target=loop, daemon=True).start()

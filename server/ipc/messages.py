@@ -3,24 +3,24 @@
 from dataclasses import dataclass, field
 
 from devices.device import LoraMode, PrecisionName
-from pipelines.checkpoints.file_index import Stamps
-from pipelines.specs.model import Model, Prediction, Upscaler
-from pipelines.tasks import Caches, Picture, Progress, Task
+from pipelines.checkpoints.file_index import Fingerprints
+from pipelines.specs.model import ModelSpec, Prediction, UpscalerSpec
+from pipelines.tasks import CacheLimits, EncodedImage, Progress, Task
 from server.errors import Cause
 from server.logs import Logs
 from server.planning.planner import WorkerPlan
 
 
 @dataclass(frozen=True)
-class Assignment:
+class WorkerConfig:
     plan: WorkerPlan
-    model: Model
-    stamps: Stamps
-    upscaler: Upscaler | None
+    model: ModelSpec
+    fingerprints: Fingerprints
+    upscaler: UpscalerSpec | None
     precision: PrecisionName
     tuned: bool
     lora_mode: LoraMode
-    caches: Caches
+    caches: CacheLimits
     max_native_size: int | None
     logs: Logs
     hang_seconds: float
@@ -48,7 +48,7 @@ class Ready:
 
 
 @dataclass(frozen=True)
-class Alive:
+class Heartbeat:
     pass
 
 
@@ -58,19 +58,21 @@ class CannotLoad:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class WorkerDiagnostics:
     kernels: dict[str, dict[str, str]] = field(default_factory=dict)  # by device
     precision: dict[str, dict[str, str]] = field(default_factory=dict)  # likewise
     stages: dict[str, dict[str, str]] = field(default_factory=dict)
     fallbacks: dict[str, dict[str, int]] = field(default_factory=dict)  # by back end
     memory: dict[str, int | None] = field(default_factory=dict)  # by device
 
-    def __or__(self, other: "Tuning") -> "Tuning":
-        return Tuning(**{name: own | vars(other)[name] for name, own in vars(self).items()})
+    def __or__(self, other: "WorkerDiagnostics") -> "WorkerDiagnostics":
+        return WorkerDiagnostics(
+            **{name: own | vars(other)[name] for name, own in vars(self).items()}
+        )
 
 
 @dataclass(frozen=True)
-class Passed:
+class BatchStats:
     stage: str
     rows: int
     seconds: float
@@ -85,7 +87,7 @@ class Progressed:
 @dataclass(frozen=True)
 class Finished:
     job: int
-    picture: Picture
+    picture: EncodedImage
     timings: dict[str, float]
 
 
@@ -97,4 +99,6 @@ class Failed:
     field: str = ""  # of the request, for bad input
 
 
-Report = Ready | Alive | CannotLoad | Tuning | Passed | Progressed | Finished | Failed
+Report = (
+    Ready | Heartbeat | CannotLoad | WorkerDiagnostics | BatchStats | Progressed | Finished | Failed
+)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from server.ipc.transport import LocalLink, Target
+from server.ipc.transport import LocalTransport, Target
 
 _CONNECTING = threading.Lock()
 # Ray would hide the cards from an actor that reserves none.
@@ -22,7 +22,7 @@ class Relay:
     def __init__(self, target: Target, folder: Path) -> None:
         with suppress(OSError):
             os.chdir(folder)  # so that relative paths mean the same on every node
-        self._link = LocalLink(target)
+        self._link = LocalTransport(target)
 
     def pid(self) -> int | None:
         return self._link.pid
@@ -62,7 +62,7 @@ def _start_relay(target: Target, name: str, address: str | None) -> Any:
     return relay.remote(target, Path.cwd())
 
 
-class RayLink:
+class RayTransport:
     """It connects at its first use."""
 
     def __init__(self, target: Target, node: str, address: str | None) -> None:

@@ -10,7 +10,7 @@ from typing import Protocol
 Target = Callable[..., None]  # it gets its end of the pipe, and the first message as arguments
 
 
-class Link(Protocol):
+class Transport(Protocol):
     pid: int | None
     failure: str | None  # why the child could not be reached
 
@@ -26,7 +26,7 @@ class Link(Protocol):
         """The exit code, where it is known."""
 
 
-class LocalLink:
+class LocalTransport:
     failure: str | None = None
 
     def __init__(self, target: Target) -> None:
@@ -64,9 +64,9 @@ def _enter(pipe: Connection, target: Target) -> None:
     target(pipe, *arguments)
 
 
-def open_link(target: Target, node: str, ray_address: str | None) -> Link:
+def open_transport(target: Target, node: str, ray_address: str | None) -> Transport:
     if not node:
-        return LocalLink(target)
-    from server.ipc.ray_transport import RayLink
+        return LocalTransport(target)
+    from server.ipc.ray_transport import RayTransport
 
-    return RayLink(target, node, ray_address)
+    return RayTransport(target, node, ray_address)

@@ -16,36 +16,38 @@ from typing import Any, TypeVar
 
 from server.api.errors import problem_of
 from server.config.settings import Settings
-from server.errors import JobError, QueueFullError
+from server.errors import QueueFullError, TaskError
 from server.jobs import snapshots
-from server.jobs.records import Record
+from server.jobs.records import JobRecord
 from server.jobs.snapshots import RECORD_BYTES, Fields, Files
-from server.jobs.store.base import Store
+from server.jobs.store.base import JobStore
 from server.logs import REQUEST_ID
 from server.metrics import Metrics
 from server.pool.pool import Pool
-from server.requests import Admitted, Caller, Run
+from server.requests import Caller, GenerationRequest, ResolvedRequest
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-Readmit = Callable[[dict[str, Any]], Awaitable[Admitted]]
+Readmit = Callable[[dict[str, Any]], Awaitable[ResolvedRequest]]
 
 TICK = 0.25  # seconds between looks at a job
 _MOST_LAPSES = 5  # by then, the job may be what kills replicas
 _SWEPT_AT_ONCE = 1000
 
 
-class StoreError(JobError):
+class StoreError(TaskError):
     def __init__(self) -> None:
         super().__init__(
             "unavailable", "the job store cannot be reached; the server's log says why"
         )
 
 
-class Keeper:
-    def __init__(self, store: Store, pool: Pool, settings: Settings, metrics: Metrics) -> None:
+class JobManager:
+    def __init__(self, store: JobStore, pool: Pool, settings: Settings, metrics: Metrics) -> None:
         self.store, self._pool, self._settings, self._metrics = store, pool, settings, metrics
-        self.held: dict[str, tuple[Run, asyncio.Task[None]]] = {}  # the task ends with the record
+        self.held: dict[
+            str, tuple[GenerationRequest, asyncio.Task[None]]
+        ] = {}  # the task ends with the record
         self._leaving = False
         self._threads = ThreadPoolExecutor(4, "store")
 
@@ -61,16 +63,16 @@ class Keeper:
     def _lease(self, owner: str) -> Fields:
         return {"owner": owner, "due": time.time() + self._settings.lease_seconds}
 
-    def _ending(self, record: Record, fields: Fields, files: Files) -> Record:
+    def _ending(self, record: JobRecord, fields: Fields, files: Files) -> JobRecord:
         now, texts = time.time(), len(json.dumps(record.settings))
         size = RECORD_BYTES + texts + sum(map(len, files.values()))
         last = {"finished": now, "due": now + self._settings.job_ttl, "size": size}
         return record.model_copy(update=fields | last | {"position": None, "previews": {}})
 
     async def _change_own(
-        self, job: str, owner: str, change: Callable[[Record], Record], files: Files
+        self, job: str, owner: str, change: Callable[[JobRecord], JobRecord], files: Files
     ) -> bool:
-        def if_own(record: Record | None) -> Record | None:
+        def if_own(record: JobRecord | None) -> JobRecord | None:
             return (
                 change(record) if record and record.owner == owner and not record.finished else None
             )
@@ -78,22 +80,22 @@ class Keeper:
         return await self.call(self.store.update, job, if_own, files) is not None
 
     async def submit(
-        self, admitted: Admitted, caller: Caller, job: str = "", digest: str | None = None
-    ) -> Record:
+        self, resolved: ResolvedRequest, caller: Caller, job: str = "", digest: str | None = None
+    ) -> JobRecord:
         """If that id is taken, this returns the job that has it."""
-        request = await asyncio.to_thread(snapshots.request_file, admitted)
-        size = RECORD_BYTES + len(request) + sum(map(snapshots.most_bytes, admitted.tasks))
+        request = await asyncio.to_thread(snapshots.request_file, resolved)
+        size = RECORD_BYTES + len(request) + sum(map(snapshots.most_bytes, resolved.tasks))
         used = await self.call(self.store.total_size)
         if used and used + size > self._settings.job_store_mb * 2**20:
             raise QueueFullError("the job store is full; fetch and delete finished jobs, or wait")
-        run = Run(admitted, caller, self._pool, watched=True)
-        new = Record(
+        run = GenerationRequest(resolved, caller, self._pool, watched=True)
+        new = JobRecord(
             id=job or run.id,
             caller=caller.name,
             has_key=caller.has_key,
             digest=digest,
             count=len(run.jobs),
-            settings=admitted.settings,
+            settings=resolved.settings,
             size=size,
             created=run.created,
             **self._lease(run.id) | snapshots.under_way(run),
@@ -112,7 +114,7 @@ class Keeper:
             await self._release({new.id: run.id})
         return written or await self.call(self.store.read, new.id) or new
 
-    def _hold(self, job: str, run: Run) -> None:
+    def _hold(self, job: str, run: GenerationRequest) -> None:
         def let_go(_: object) -> None:
             if self.held.get(job) == (run, attending):
                 del self.held[job]
@@ -123,7 +125,7 @@ class Keeper:
         self.held[job] = run, (attending := asyncio.create_task(self._attend(job, run)))
         attending.add_done_callback(let_go)
 
-    async def _attend(self, job: str, run: Run) -> None:
+    async def _attend(self, job: str, run: GenerationRequest) -> None:
         told, told_at = (run.started, 0.0), time.monotonic()
         while True:
             with suppress(TimeoutError):
@@ -137,7 +139,7 @@ class Keeper:
             except StoreError:
                 await asyncio.sleep(1)
 
-    async def _record(self, job: str, run: Run) -> bool:
+    async def _record(self, job: str, run: GenerationRequest) -> bool:
         """Say whether the job goes on, and is still ours."""
         if run.finished:
             fields, files = snapshots.ended(run)
@@ -155,7 +157,7 @@ class Keeper:
     async def cancel(self, job: str) -> None:
         """Its owner finds out when it next writes."""
 
-        def cancelled(old: Record | None) -> Record | None:
+        def cancelled(old: JobRecord | None) -> JobRecord | None:
             return (
                 self._ending(old, {"state": "cancelled"}, {}) if old and not old.finished else None
             )
@@ -203,7 +205,7 @@ class Keeper:
             await self.call(self.store.delete, job)
             return
 
-        def change(old: Record | None) -> Record | None:
+        def change(old: JobRecord | None) -> JobRecord | None:
             if old is None or old.due > time.time() or not (old.finished or takes):
                 return None
             if old.finished:  # for a while, it can still say that it was here
@@ -217,17 +219,17 @@ class Keeper:
         if (record := await self.call(self.store.update, job, change)) and not record.finished:
             await self._take_over(record, owner, readmit)
 
-    async def _take_over(self, record: Record, owner: str, readmit: Readmit) -> None:
+    async def _take_over(self, record: JobRecord, owner: str, readmit: Readmit) -> None:
         request = await self.call(self.store.file, record.id, "request")
         context = REQUEST_ID.set(record.id)
         try:
             if record.lapses >= _MOST_LAPSES:
-                raise JobError(
+                raise TaskError(
                     "crashed", f"the server died {record.lapses} times while it had this job"
                 )
-            admitted = await readmit(await asyncio.to_thread(json.loads, request or b""))
+            resolved = await readmit(await asyncio.to_thread(json.loads, request or b""))
             caller = Caller(record.caller, record.has_key)
-            run = Run(admitted, caller, self._pool, watched=True, accepted=True)
+            run = GenerationRequest(resolved, caller, self._pool, watched=True, accepted=True)
             run.id = owner
             self._hold(record.id, run)
             self._metrics.takeovers.inc()

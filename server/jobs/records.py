@@ -9,21 +9,21 @@ from pipelines.tasks import Format
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 
 
-class ImageFacts(BaseModel):
+class ImageInfo(BaseModel):
     seed: int | None
     width: int
     height: int
     format: Format
 
 
-class Glimpse(BaseModel):
+class PreviewInfo(BaseModel):
     step: int
     steps: int
     width: int
     height: int
 
 
-class Record(BaseModel):
+class JobRecord(BaseModel):
     """Its files are `request` and `preview.N` until it ends, and then `image.N`."""
 
     format: Literal[1] = 1
@@ -47,8 +47,8 @@ class Record(BaseModel):
     position: int | None = None
     progress: float = 0.0
     steps: dict[int, tuple[int, int]] = {}  # by picture: its last step, and of how many
-    previews: dict[int, Glimpse] = {}
+    previews: dict[int, PreviewInfo] = {}
 
-    images: list[ImageFacts] = []
+    images: list[ImageInfo] = []
     timings: dict[str, float] = {}
     error: dict[str, Any] | None = None

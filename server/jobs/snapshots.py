@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from pipelines.tasks import Drawing, Filming, Task
+from pipelines.tasks import ImageTask, Task, VideoTask
 from server.api.errors import problem_of
-from server.jobs.records import Glimpse, ImageFacts
-from server.requests import Admitted, Run
+from server.jobs.records import ImageInfo, PreviewInfo
+from server.requests import GenerationRequest, ResolvedRequest
 
 Fields = dict[str, Any]
 Files = dict[str, bytes]
@@ -15,22 +15,22 @@ RECORD_BYTES = 4096  # what a record is counted as, beside its settings and file
 _FIXED = ("seed", "model", "format", "steps", "cfg_scale", "sampler", "scheduler", "upscaler")
 
 
-def request_file(admitted: Admitted) -> bytes:
+def request_file(resolved: ResolvedRequest) -> bytes:
     """Enough for any replica to make the same pictures."""
-    fixed = {name: value for name, value in admitted.settings.items() if name in _FIXED}
-    fields = admitted.request.model_dump(exclude_unset=True) | fixed
-    stored = {"kind": type(admitted.request).__name__.lower(), "fields": fields}
-    return json.dumps(stored | {"labelled": admitted.labelled}).encode()
+    fixed = {name: value for name, value in resolved.settings.items() if name in _FIXED}
+    fields = resolved.request.model_dump(exclude_unset=True) | fixed
+    stored = {"kind": type(resolved.request).__name__.lower(), "fields": fields}
+    return json.dumps(stored | {"labelled": resolved.labelled}).encode()
 
 
 def most_bytes(task: Task) -> int:
-    width, height = task.output_size if isinstance(task, Drawing) else (task.width, task.height)
-    return 3 * width * height * (task.frames if isinstance(task, Filming) else 1)
+    width, height = task.output_size if isinstance(task, ImageTask) else (task.width, task.height)
+    return 3 * width * height * (task.frames if isinstance(task, VideoTask) else 1)
 
 
-def under_way(run: Run) -> Fields:
+def under_way(run: GenerationRequest) -> Fields:
     previews = {
-        index: Glimpse(step=told.step, steps=told.steps, width=seen.width, height=seen.height)
+        index: PreviewInfo(step=told.step, steps=told.steps, width=seen.width, height=seen.height)
         for index, told in run.previews.items()
         if (seen := told.preview)
     }
@@ -44,14 +44,14 @@ def under_way(run: Run) -> Fields:
     }
 
 
-def preview_files(run: Run) -> Files:
+def preview_files(run: GenerationRequest) -> Files:
     return {f"preview.{i}": told.preview.data for i, told in run.previews.items() if told.preview}
 
 
-def ended(run: Run) -> tuple[Fields, Files]:
+def ended(run: GenerationRequest) -> tuple[Fields, Files]:
     results = run.results if run.state == "done" else []
     images = [
-        ImageFacts(
+        ImageInfo(
             seed=getattr(task, "seed", None),
             width=result.picture.width,
             height=result.picture.height,

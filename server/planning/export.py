@@ -28,7 +28,7 @@ def as_toml(plans: Sequence[WorkerPlan], settings: Settings) -> str:
             lines.append(f"# No worker on {plan.full_name(plan.device.name)}: {plan.problem}")
             continue
         lines += ["[[workers]]", f"device = {json.dumps(plan.full_name(plan.device.name))}"]
-        seats = plan.seats.items()
-        lines += _table("placement", {k: [d.name for d in seat.devices] for k, seat in seats})
-        lines += _table("weights", {k: [seat.home] for k, seat in seats})
+        placements = plan.placements.items()
+        lines += _table("placement", {k: [d.name for d in seat.devices] for k, seat in placements})
+        lines += _table("weights", {k: [seat.residency] for k, seat in placements})
     return "\n".join(lines)

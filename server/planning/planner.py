@@ -4,18 +4,25 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from devices.device import Device, Inventory, Switches, needs_own_process
-from pipelines.checkpoints.memory import Needs, model_needs
-from pipelines.specs.model import Model, Upscaler, text_encoder_names
-from server.config.placement import EVERY_DEVICE, ByComponent, Placement, WorkerSettings
+from devices.device import Device, DeviceInventory, KernelOptions, needs_own_process
+from pipelines.checkpoints.memory import MemoryEstimate, estimate_model
+from pipelines.specs.model import ModelSpec, UpscalerSpec, text_encoder_names
+from server.config.placement import EVERY_DEVICE, ByComponent, PlacementSettings, WorkerSettings
 from server.config.settings import Settings
 from server.errors import StartupError
-from server.planning.memory import DoesNotFitError, Fit, Seat, Wish, cost, fit
+from server.planning.memory import (
+    DoesNotFitError,
+    MemoryPlan,
+    Placement,
+    PlacementRequest,
+    cost,
+    fit,
+)
 
 _PROCESS = 700 * 10**6  # a worker's RAM before any weights: torch and the libraries
 _CARD_RESERVE = 300 * 10**6  # what a card's driver and libraries take outside torch's allocator
 
-Wishes = dict[str, Wish]
+Wishes = dict[str, PlacementRequest]
 
 
 @dataclass(frozen=True)
@@ -23,7 +30,7 @@ class WorkerPlan:
     index: int
     device: Device
     threads: int
-    seats: dict[str, Seat] = field(default_factory=dict)  # by component
+    placements: dict[str, Placement] = field(default_factory=dict)  # by component
     memory_shares: dict[str, float] = field(default_factory=dict)  # by device name
     spare: dict[str, int] = field(default_factory=dict)  # likewise, in bytes
     problem: str | None = None  # why the model does not fit; such a worker never starts
@@ -40,7 +47,9 @@ class WorkerPlan:
 
     @property
     def devices(self) -> list[Device]:
-        return list(dict.fromkeys(each for seat in self.seats.values() for each in seat.devices))
+        return list(
+            dict.fromkeys(each for seat in self.placements.values() for each in seat.devices)
+        )
 
     @property
     def apart(self) -> list[Device]:
@@ -50,7 +59,7 @@ class WorkerPlan:
     def components_on(self, device: Device) -> list[str]:
         return [
             k
-            for k, seat in self.seats.items()
+            for k, seat in self.placements.items()
             if device.name in (self.full_name(d.name) for d in seat.devices)
         ]
 
@@ -65,9 +74,9 @@ class _Planner:
     def __init__(
         self,
         settings: Settings,
-        inventory: Inventory,
-        model: Model,
-        needs: dict[str, Needs],
+        inventory: DeviceInventory,
+        model: ModelSpec,
+        needs: dict[str, MemoryEstimate],
         node: str = "",
     ) -> None:
         self.settings, self.inventory, self.model = settings, inventory.seen_from(node), model
@@ -86,14 +95,14 @@ class _Planner:
         if (text := values.pop("text_encoders", None)) is not None:
             listed = [text] * len(encoders) if isinstance(text, str) else text
             if len(listed) != len(encoders):
-                what = "devices" if isinstance(table, Placement) else "values"
+                what = "devices" if isinstance(table, PlacementSettings) else "values"
                 raise StartupError(
                     f"text_encoders lists {len(listed)} {what}, but the model has {len(encoders)}"
                 )
             values = dict(zip(encoders, listed, strict=True)) | values
         return values
 
-    def placed(self, placement: Placement) -> dict[str, tuple[Device, ...]]:
+    def placed(self, placement: PlacementSettings) -> dict[str, tuple[Device, ...]]:
         found = {}
         for component, names in self.by_component(placement).items():
             listed = [names] if isinstance(names, str) else names
@@ -104,17 +113,19 @@ class _Planner:
 
     def wishes(self, worker: WorkerSettings) -> Wishes:
         devices = self.placed(worker.placement) | self.placed(self.settings.place)
-        homes = self.by_component(worker.weights) | self.by_component(self.settings.weights)
+        residencies = self.by_component(worker.weights) | self.by_component(self.settings.weights)
         own = (self.find(worker.device),)
-        switches = {key: self.by_component(getattr(self.settings, key)) for key in vars(Switches())}
+        switches = {
+            key: self.by_component(getattr(self.settings, key)) for key in vars(KernelOptions())
+        }
         wishes = {}
         for name, needs in self.needs.items():
-            chosen = Switches(**{k: table.get(name, "auto") for k, table in switches.items()})
+            chosen = KernelOptions(**{k: table.get(name, "auto") for k, table in switches.items()})
             where = devices.get(name, own)
             if self.settings.tuned and all(device.native for device in where):
                 needs = replace(needs, compact=True)
-            home = homes.get(name, "disk" if self.settings.low_memory else None)
-            wishes[name] = Wish(needs, where, home, chosen)
+            residency = residencies.get(name, "disk" if self.settings.low_memory else None)
+            wishes[name] = PlacementRequest(needs, where, residency, chosen)
         split, used = wishes["diffusion"].devices, {d for w in wishes.values() for d in w.devices}
         if len(split) > 1 and (apart := [d.name for d in split if needs_own_process(d, used)]):
             raise StartupError(
@@ -135,7 +146,7 @@ class _Planner:
         """What a worker would hold if memory were ample."""
         load: Counter[Device] = Counter()
         for wish in wishes.values():
-            staying = cost(wish, wish.home or "device", self.settings.precision)[0]
+            staying = cost(wish, wish.residency or "device", self.settings.precision)[0]
             load.update(dict.fromkeys(wish.devices, staying // len(wish.devices)))
         return load
 
@@ -168,7 +179,7 @@ class _Planner:
                 spare = {device.name: size for device, size in fitted.spare.items()}
                 working = {device.name: size for device, size in fitted.working.items()}
                 plans.append(
-                    WorkerPlan(*basics, fitted.seats, shares, spare, None, working, self.node)
+                    WorkerPlan(*basics, fitted.placements, shares, spare, None, working, self.node)
                 )
         return plans
 
@@ -176,10 +187,10 @@ class _Planner:
         wishes = self.wishes(_worker(cards))
         budgets = {device: self.budget(device, 1) for device in self.load(wishes)}
         try:
-            fitted: Fit = fit(wishes, budgets, 0, self.settings.precision)
+            fitted: MemoryPlan = fit(wishes, budgets, 0, self.settings.precision)
         except DoesNotFitError:
             return False
-        return fitted.seats["diffusion"].home == "device"
+        return fitted.placements["diffusion"].residency == "device"
 
     def default_workers(self) -> list[WorkerSettings]:
         """One per GPU, but none on one that is named only to hold a component.
@@ -206,19 +217,19 @@ class _Planner:
 
 def _worker(cards: list[Device]) -> WorkerSettings:
     names = [card.name for card in cards]
-    return WorkerSettings(device=names[0], placement=Placement(diffusion=names))
+    return WorkerSettings(device=names[0], placement=PlacementSettings(diffusion=names))
 
 
 def plan_workers(
     settings: Settings,
-    inventory: Inventory,
-    model: Model,
-    upscaler: Upscaler | None,
+    inventory: DeviceInventory,
+    model: ModelSpec,
+    upscaler: UpscalerSpec | None,
     threads: int,
-    later: dict[str, Needs] | None = None,
+    later: dict[str, MemoryEstimate] | None = None,
 ) -> list[WorkerPlan]:
     """A pure function. At least one of the workers fits. `later` is what requests will load."""
-    planner = _Planner(settings, inventory, model, model_needs(model, upscaler) | (later or {}))
+    planner = _Planner(settings, inventory, model, estimate_model(model, upscaler) | (later or {}))
     named = [WorkerSettings(device=name) for name in settings.device] or settings.workers
     by_node: dict[str, list[WorkerSettings]] = {}
     for worker in named or planner.default_workers():

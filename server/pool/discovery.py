@@ -6,10 +6,10 @@ import time
 from dataclasses import replace
 from functools import partial
 
-from devices.device import Device, Inventory
+from devices.device import Device, DeviceInventory
 from server.config.settings import Settings
 from server.errors import StartupError
-from server.ipc.child_process import Child
+from server.ipc.child_process import ChildProcess
 from server.worker import entrypoints
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ class NodeMissingError(StartupError):
 async def _ask(names: list[str], node: str, ray_address: str | None) -> Answers:
     """No names means all."""
     child, answers = (
-        Child(entrypoints.report_devices, names, node=node, ray_address=ray_address),
+        ChildProcess(entrypoints.report_devices, names, node=node, ray_address=ray_address),
         Answers(),
     )
     try:
@@ -70,7 +70,7 @@ async def _when_it_joins(node: str, ray_address: str | None, deadline: float) ->
             await asyncio.sleep(5)
 
 
-async def find_devices(settings: Settings | None = None, patience: float = 0) -> Inventory:
+async def find_devices(settings: Settings | None = None, patience: float = 0) -> DeviceInventory:
     """Here, and on each node that the settings name."""
     nodes, address = (settings.nodes, settings.ray_address) if settings else ([], None)
     if nodes and not address:
@@ -78,4 +78,6 @@ async def find_devices(settings: Settings | None = None, patience: float = 0) ->
     found = await asyncio.gather(
         *(_when_it_joins(node, address, time.monotonic() + patience) for node in ("", *nodes))
     )
-    return Inventory.of({name: answer for answers in found for name, answer in answers.items()})
+    return DeviceInventory.of(
+        {name: answer for answers in found for name, answer in answers.items()}
+    )

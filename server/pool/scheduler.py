@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Load:
+class WorkerLoad:
     ready: bool
     jobs: int
     reserved: bool = False  # it runs a job that must be alone
@@ -16,7 +16,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Waiting:
+class WaitingTask:
     model: Hashable
     workers: Collection[int]  # those that can load it
     since: float = 0.0
@@ -32,7 +32,7 @@ class Decision:
     swaps: dict[int, int] = field(default_factory=dict)
 
 
-def pick_worker(loads: Sequence[Load], max_batch: int, *, alone: bool) -> int | None:
+def pick_worker(loads: Sequence[WorkerLoad], max_batch: int, *, alone: bool) -> int | None:
     """The least busy worker with room, and the best device among equals."""
     room = 1 if alone else max_batch
     free = [
@@ -42,7 +42,11 @@ def pick_worker(loads: Sequence[Load], max_batch: int, *, alone: bool) -> int | 
 
 
 def decide(
-    queue: Sequence[Waiting], loads: Sequence[Load], max_batch: int, now: float, turn: float
+    queue: Sequence[WaitingTask],
+    loads: Sequence[WorkerLoad],
+    max_batch: int,
+    now: float,
+    turn: float,
 ) -> Decision:
     """Jobs go in order, to workers that hold their model.
 
@@ -62,7 +66,7 @@ def decide(
             pick := pick_worker([loads[i] for i in offered], max_batch, alone=job.alone)
         ) is not None:
             load = loads[worker := offered[pick]]
-            loads[worker] = Load(True, load.jobs + 1, job.alone, load.model, since=load.since)
+            loads[worker] = WorkerLoad(True, load.jobs + 1, job.alone, load.model, since=load.since)
             decision.starts[place] = worker
             continue
         closed.update(holders)
@@ -87,5 +91,5 @@ def decide(
     return decision
 
 
-def _reluctance(load: Load, wanted: Collection[Hashable]) -> tuple[object, ...]:
+def _reluctance(load: WorkerLoad, wanted: Collection[Hashable]) -> tuple[object, ...]:
     return load.loading, load.jobs, load.model in wanted, load.model is not None, load.since

@@ -6,35 +6,35 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 from pipelines.specs.model import Prediction
-from pipelines.tasks import Picture, Progress, Task
-from server.errors import Cause, JobError
-from server.ipc.messages import Assignment
+from pipelines.tasks import EncodedImage, Progress, Task
+from server.errors import Cause, TaskError
+from server.ipc.messages import WorkerConfig
 
 Listener = Callable[[int, Progress], None]  # with the task's place in its request
 
 
 @dataclass(eq=False)
-class Recipe:
+class ModelPlan:
     """One model, as each worker would load it. Only jobs with the same one share a worker."""
 
-    assignments: list[Assignment]
+    worker_configs: list[WorkerConfig]
     prediction: Prediction | None = None  # as a worker has found it
 
 
 @dataclass(frozen=True)
-class Result:
-    picture: Picture
+class TaskResult:
+    picture: EncodedImage
     timings: dict[str, float]
 
 
 @dataclass(eq=False)
-class Job:
+class PoolTask:
     """It may run more than once, but its outcome is set once. Cancel the outcome to cancel it."""
 
     id: int
     task: Task
-    recipe: Recipe
-    outcome: asyncio.Future[Result]
+    model_plan: ModelPlan
+    outcome: asyncio.Future[TaskResult]
     watcher: Callable[[Progress], None] | None = None
     queued_at: float = field(default_factory=time.monotonic)
     waited: float = 0.0
@@ -54,4 +54,4 @@ class Job:
 
     def fail(self, cause: Cause, message: str, field: str = "") -> None:
         if not self.outcome.done():
-            self.outcome.set_exception(JobError(cause, message, field))
+            self.outcome.set_exception(TaskError(cause, message, field))

@@ -8,8 +8,8 @@ from functools import lru_cache
 from pathlib import Path
 
 from pipelines.checkpoints import detection, model_folders
-from pipelines.checkpoints.file_index import Library, changed, pick
-from pipelines.checkpoints.identify import Source
+from pipelines.checkpoints.file_index import FileIndex, changed, pick
+from pipelines.checkpoints.identify import Checkpoint
 from pipelines.checkpoints.matching import missing_parts
 from pipelines.configs import text_encoders, vaes
 from pipelines.errors import AdapterError, ModelError, one_line
@@ -17,23 +17,23 @@ from pipelines.tasks import NamedFile
 from server.config.model_settings import ModelSettings
 from server.config.settings import Settings
 from server.errors import StartupError
-from server.registry.served_model import PARTS, Offer, find_models
+from server.registry.served_model import PARTS, ServedModel, find_models
 
 _OWN_SETTINGS = ModelSettings.model_fields.keys() - {"defaults", "pinned", "max_native_size"}
 
 
 @dataclass(frozen=True)
-class Listed:
+class RegistryEntry:
     name: str
     title: str  # with its file's extension, as A1111's clients show it
-    offer: Offer | None = None
+    served: ServedModel | None = None
     error: str | None = None
 
 
 @lru_cache(1024)
-def _opened(file: NamedFile) -> Source | ModelError:
+def _opened(file: NamedFile) -> Checkpoint | ModelError:
     try:
-        return Source.open(file.path)
+        return Checkpoint.open(file.path)
     except Exception as error:  # one odd file must not hide the others
         return ModelError(str(error))
 
@@ -48,7 +48,7 @@ def _is_part(file: NamedFile) -> bool:
     return False
 
 
-class Catalogue:
+class ModelRegistry:
     """The folder is read anew at each call, and a file's header again when the file changes."""
 
     def __init__(self, settings: Settings) -> None:
@@ -56,12 +56,14 @@ class Catalogue:
         if self._root and not self._root.is_dir():
             raise StartupError(f"{self._root}: no such folder for --models-dir")
         self._models = (
-            model_folders.models_in(self._root) if self._root else Library("--models-dir")
+            model_folders.models_in(self._root) if self._root else FileIndex("--models-dir")
         )
-        self._parts = Library(
-            "--models-dir", shelves=model_folders.shelves_for("parts", self._root)
+        self._parts = FileIndex(
+            "--models-dir", model_folders=model_folders.folders_for("parts", self._root)
         )
-        self._known: dict[str, tuple[object, Listed]] = {}  # with the files that it came from
+        self._known: dict[
+            str, tuple[object, RegistryEntry]
+        ] = {}  # with the files that it came from
         self._reading = threading.RLock()
         self._default = self._choose_default()
         names = {file.name for file in self._models.files()} | {self.default.name}
@@ -70,22 +72,22 @@ class Catalogue:
                 raise StartupError(f"setting models.{name}: no such model, and it names no file")
 
     @property
-    def default(self) -> Listed:
+    def default(self) -> RegistryEntry:
         with self._reading:
-            if (offer := self._default.offer) and changed(offer.stamps):
+            if (served := self._default.served) and changed(served.fingerprints):
                 with suppress(
                     ModelError, StartupError, OSError
                 ):  # a worker may still hold the old one
                     self._default = self._choose_default(self._default.name)
             return self._default
 
-    def _choose_default(self, same: str | None = None) -> Listed:
+    def _choose_default(self, same: str | None = None) -> RegistryEntry:
         settings = self._settings
         own = settings.model_dump(include=set(_OWN_SETTINGS), exclude_none=True)
         files = self._files()
         if settings.serves_demo:
             first = next(
-                (f for f in files if same in (None, f.name) and self._entry(f, []).offer), None
+                (f for f in files if same in (None, f.name) and self._entry(f, []).served), None
             )
             if same and not first:
                 raise ModelError(f"{same} cannot be used")
@@ -95,12 +97,12 @@ class Catalogue:
             first = None
         if first:
             own.pop("model", None)
-            return Listed(first.name, _title(first), self._offer(first, own))
-        offer = find_models(self._completed(settings))
-        name = offer.model.name
+            return RegistryEntry(first.name, _title(first), self._offer(first, own))
+        served = find_models(self._completed(settings))
+        name = served.model.name
         if table := settings.models.get(name):
-            offer = self._offer(NamedFile(name, Path()), own | table.model_dump(exclude_none=True))
-        return Listed(name, name, offer)
+            served = self._offer(NamedFile(name, Path()), own | table.model_dump(exclude_none=True))
+        return RegistryEntry(name, name, served)
 
     def _files(self) -> list[NamedFile]:
         """A model that only the settings describe has an empty path."""
@@ -131,48 +133,59 @@ class Catalogue:
             return settings
         located = {slot: str(path) for slot, path in paths.items() if path.exists()}
         if len(located) == len(paths):
-            apart = {slot: Source.open(path) for slot, path in paths.items()}
+            apart = {slot: Checkpoint.open(path) for slot, path in paths.items()}
             main = apart.pop("model", None) or apart["diffusion_model"]
-            loose = [s for s in map(_opened, self._loose_parts()) if isinstance(s, Source)]
+            loose = [s for s in map(_opened, self._loose_parts()) if isinstance(s, Checkpoint)]
             located |= {k: str(v.path) for k, v in missing_parts(main, apart, loose).items()}
         return settings.model_copy(update=located)
 
-    def _offer(self, file: NamedFile, overrides: dict[str, object], lazy: bool = False) -> Offer:
+    def _offer(
+        self, file: NamedFile, overrides: dict[str, object], lazy: bool = False
+    ) -> ServedModel:
         table = self._settings.models.get(file.name, ModelSettings())
         own = dict.fromkeys(_OWN_SETTINGS) | {"model": str(file.path) if file.path.name else None}
         own |= table.model_dump(exclude_none=True) | overrides
         own.pop("defaults"), own.pop("pinned")
-        offer = find_models(self._completed(self._settings.model_copy(update=own)), lazy)
-        return replace(offer, model=replace(offer.model, name=file.name), table=table)
+        served = find_models(self._completed(self._settings.model_copy(update=own)), lazy)
+        return replace(served, model=replace(served.model, name=file.name), table=table)
 
-    def _read(self, file: NamedFile) -> Listed:
+    def _read(self, file: NamedFile) -> RegistryEntry:
         try:
-            return Listed(file.name, _title(file), self._offer(file, {}, lazy=True))
+            return RegistryEntry(file.name, _title(file), self._offer(file, {}, lazy=True))
         except Exception as error:  # one odd file must not hide the others
             reason = one_line(error).removeprefix(f"{file.path}: ")
-            return Listed(file.name, _title(file), error=reason.replace(f"{self._root}/", ""))
+            return RegistryEntry(
+                file.name, _title(file), error=reason.replace(f"{self._root}/", "")
+            )
 
-    def _entry(self, file: NamedFile, loose: list[NamedFile]) -> Listed:
+    def _entry(self, file: NamedFile, loose: list[NamedFile]) -> RegistryEntry:
         with self._reading:
             origin, known = self._known.get(file.name, (None, None))
             # The files of one that only the settings describe may turn up at any time.
-            current = known and (not changed(known.offer.stamps) if known.offer else file.path.name)
+            current = known and (
+                not changed(known.served.fingerprints) if known.served else file.path.name
+            )
             if known and current and origin == (file, loose):
                 return known
             listed = self._read(file)
             # Another file in the folder is no reason to load a model again.
-            if known and known.offer and listed.offer and known.offer.stamps == listed.offer.stamps:
+            if (
+                known
+                and known.served
+                and listed.served
+                and known.served.fingerprints == listed.served.fingerprints
+            ):
                 listed = known
             self._known[file.name] = (file, loose), listed
             return listed
 
-    def listing(self) -> Iterator[Listed]:
+    def listing(self) -> Iterator[RegistryEntry]:
         """The default comes first."""
         yield (default := self.default)
         loose = self._loose_parts()
         yield from (self._entry(file, loose) for file in self._files() if file.name != default.name)
 
-    def find(self, given: str | None) -> Listed:
+    def find(self, given: str | None) -> RegistryEntry:
         if given in (None, (default := self.default).name, default.title):
             return default
         files = {file.name: file for file in self._files()}

@@ -7,20 +7,20 @@ from pathlib import Path
 from pipelines.checkpoints import demo, hub
 from pipelines.checkpoints.describe import flag
 from pipelines.checkpoints.diffusers_folder import NETWORK_FOLDERS, read_component
-from pipelines.checkpoints.file_index import Library, Stamps, stamp
+from pipelines.checkpoints.file_index import FileIndex, Fingerprints, fingerprint
 from pipelines.checkpoints.identify import identify
-from pipelines.checkpoints.memory import Needs, weights_needs
-from pipelines.checkpoints.model_folders import shelves_for
+from pipelines.checkpoints.memory import MemoryEstimate, estimate_weights
+from pipelines.checkpoints.model_folders import folders_for
 from pipelines.configs.upscalers import identify_upscaler
 from pipelines.errors import ModelError
-from pipelines.formats.index import Header, Stored
-from pipelines.specs.family import Family, Flow
-from pipelines.specs.model import Model, Upscaler, components
+from pipelines.formats.index import CheckpointIndex, TensorInfo
+from pipelines.specs.family import FamilySpec, FlowSchedule
+from pipelines.specs.model import ModelSpec, UpscalerSpec, components
 from pipelines.text.tokenizers import tokenizer_of
 from server.config.model_settings import ModelSettings
 from server.config.settings import Settings
 from server.errors import StartupError
-from server.pool.tasks import Recipe
+from server.pool.tasks import ModelPlan
 
 # By setting: its label in a picture's parameters, and the folders that may hold it on the hub.
 PARTS = {
@@ -36,27 +36,29 @@ _CHROMA = ("chroma_t5_mask", "chroma_dit_mask", "chroma_mask_pad")
 
 
 @dataclass(frozen=True)
-class Offer:
+class ServedModel:
     """What requests may ask for."""
 
-    model: Model
-    upscaler: Upscaler | None
+    model: ModelSpec
+    upscaler: UpscalerSpec | None
     settings: Settings
-    loras: Library
-    embeddings: Library
-    controlnets: Library
-    decoders: Library
-    photomakers: Library
-    upscalers: Library  # beside `upscaler`, which is always loaded
-    stamps: Stamps  # of the model's files, when their headers were read
+    loras: FileIndex
+    embeddings: FileIndex
+    controlnets: FileIndex
+    decoders: FileIndex
+    photomakers: FileIndex
+    upscalers: FileIndex  # beside `upscaler`, which is always loaded
+    fingerprints: Fingerprints  # of the model's files, when their headers were read
     table: ModelSettings = field(default_factory=ModelSettings)
-    recipe: Recipe = field(default_factory=lambda: Recipe([]))  # empty until it is planned
+    model_plan: ModelPlan = field(
+        default_factory=lambda: ModelPlan([])
+    )  # empty until it is planned
 
     @property
-    def libraries(self) -> dict[str, Library]:
-        return {name: each for name, each in vars(self).items() if isinstance(each, Library)}
+    def libraries(self) -> dict[str, FileIndex]:
+        return {name: each for name, each in vars(self).items() if isinstance(each, FileIndex)}
 
-    def later_needs(self) -> dict[str, Needs]:
+    def aux_memory(self) -> dict[str, MemoryEstimate]:
         """Of the networks that requests will load: the largest that are there now."""
         found = {}
         for component, library, count in (
@@ -64,18 +66,18 @@ class Offer:
             ("clip_vision", self.photomakers, 1),
             *[("upscaler", self.upscalers, 1)] * (self.upscaler is None),
         ):
-            tensors: dict[str, Stored] = {}
-            for file in sorted(library.files(), key=lambda file: -file.stamp[1])[:count]:
+            tensors: dict[str, TensorInfo] = {}
+            for file in sorted(library.files(), key=lambda file: -file.fingerprint[1])[:count]:
                 with suppress(ModelError):  # whoever names it will hear why
                     listed = read_component(file.path)[0].tensors.items()
                     tensors |= {f"{name} of {file.name}": stored for name, stored in listed}
             if library and (component == "upscaler" or not self.model.family.video):
-                needs = weights_needs(Header(Path(), tensors), self.model.compact)
-                found[component] = replace(needs, wide_range=self.model.overflows(component))
+                needs = estimate_weights(CheckpointIndex(Path(), tensors), self.model.compact)
+                found[component] = replace(needs, overflows_fp16=self.model.overflows(component))
         return found
 
 
-def _library(settings: Settings, kind: str, *names: str) -> Library:
+def _library(settings: Settings, kind: str, *names: str) -> FileIndex:
     """Settings that end in `_dir` name a folder of files. The others may name one network."""
     folders, singles = [], []
     for name in names:
@@ -91,14 +93,14 @@ def _library(settings: Settings, kind: str, *names: str) -> Library:
             singles.append((label or (path.resolve().name if path.is_dir() else path.stem), path))
     if settings.serves_demo and (demo.FOLDER / kind).is_dir():
         folders.append(demo.FOLDER / kind)
-    flags, shelves = (
+    flags, model_folders = (
         " or ".join(map(flag, (*names, "models_dir"))),
-        shelves_for(kind, settings.models_root),
+        folders_for(kind, settings.models_root),
     )
-    return Library(flags, tuple(folders), tuple(singles), shelves)
+    return FileIndex(flags, tuple(folders), tuple(singles), model_folders)
 
 
-def _assembled(settings: Settings) -> Model:
+def _assembled(settings: Settings) -> ModelSpec:
     main: tuple[Path | None, str | None] = (demo.FOLDER if settings.serves_demo else None), None
     if settings.model:
         main = hub.locate(settings.model, NETWORK_FOLDERS)
@@ -113,16 +115,16 @@ def _assembled(settings: Settings) -> Model:
     return replace(model, name=name, part_names=names)
 
 
-def _refuse_idle_settings(settings: Settings, model: Model) -> None:
+def _refuse_idle_settings(settings: Settings, model: ModelSpec) -> None:
     idle = [] if model.family.name == "chroma" else [*_CHROMA]
-    idle += ["prediction", "zero_snr"] if isinstance(model.family.noise, Flow) else []
+    idle += ["prediction", "zero_snr"] if isinstance(model.family.noise, FlowSchedule) else []
     idle += [] if model.tokenizer_kind else ["tokenizer"]
     for name in idle:
         if getattr(settings, name) is not None:
             raise StartupError(f"{model.name}: {model.family.label} has no use for {flag(name)}")
 
 
-def _adjusted(family: Family, settings: Settings) -> Family:
+def _adjusted(family: FamilySpec, settings: Settings) -> FamilySpec:
     if settings.serves_demo:
         family = replace(family, defaults=demo.DEFAULTS)
     if family.name == "chroma":
@@ -134,19 +136,19 @@ def _adjusted(family: Family, settings: Settings) -> Family:
     return replace(family, latent_scale=settings.latent_scale or family.latent_scale)
 
 
-def with_tokenizer(offer: Offer) -> Offer:
-    model, given = offer.model, offer.settings.tokenizer
+def with_tokenizer(served: ServedModel) -> ServedModel:
+    model, given = served.model, served.settings.tokenizer
     if not model.tokenizer_kind:
-        return offer
+        return served
     named = hub.locate(given)[0] if given else None
     model = replace(
         model, tokenizer=named or model.tokenizer or hub.tokenizer(model.tokenizer_kind)
     )
     tokenizer_of(model)  # admission needs it, and a wrong one should stop the start
-    return replace(offer, model=model)
+    return replace(served, model=model)
 
 
-def find_models(settings: Settings, lazy: bool = False) -> Offer:
+def find_models(settings: Settings, lazy: bool = False) -> ServedModel:
     """`lazy` leaves the tokenizer, which may need a download, for later."""
     model = _assembled(settings)
     _refuse_idle_settings(settings, model)
@@ -158,7 +160,7 @@ def find_models(settings: Settings, lazy: bool = False) -> Offer:
     )
     upscaler = identify_upscaler(hub.locate(settings.upscaler)[0]) if settings.upscaler else None
     paths = (part.header.path for part in components(model, None).values())
-    offer = Offer(
+    served = ServedModel(
         model,
         upscaler,
         settings,
@@ -168,6 +170,6 @@ def find_models(settings: Settings, lazy: bool = False) -> Offer:
         decoders=_library(settings, "decoders", "taesd"),
         photomakers=_library(settings, "photomakers", "photomaker"),
         upscalers=_library(settings, "upscalers"),
-        stamps={path: stamp(path) for path in paths},
+        fingerprints={path: fingerprint(path) for path in paths},
     )
-    return offer if lazy else with_tokenizer(offer)
+    return served if lazy else with_tokenizer(served)

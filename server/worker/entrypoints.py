@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from devices import host as machine
 from devices.device import Device, PrecisionName
-from server.ipc.messages import Assignment
+from server.ipc.messages import WorkerConfig
 from server.logs import configure_logging
 
 
@@ -54,30 +54,30 @@ def examine(pipe: Connection, device: Device, precision: PrecisionName) -> None:
     pipe.send(True)
 
 
-def work(pipe: Connection, assignment: Assignment) -> None:
-    plan = assignment.plan
+def run_worker(pipe: Connection, worker_config: WorkerConfig) -> None:
+    plan = worker_config.plan
     _prepare([device.backend for device in plan.devices if device not in plan.apart])
-    configure_logging(assignment.logs, f"worker {plan.index}: ")
+    configure_logging(worker_config.logs, f"worker {plan.index}: ")
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(plan.threads)
     if plan.uses_cpu:
         os.nice(5)  # so that the front answers probes while every core computes
         # oneDNN would keep code for a thousand shapes, and each batch size is another.
         os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "128")
-        machine.tune_allocator(frugal=assignment.low_memory)
+        machine.tune_allocator(frugal=worker_config.low_memory)
     # torch's own choice is a temporary folder.
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser())
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache / "latentd" / "compiled"))
     from server.worker.main import serve
 
-    serve(pipe, assignment)
+    serve(pipe, worker_config)
 
 
-def host(pipe: Connection, assignment: Assignment, device: Device) -> None:
+def run_remote_stages(pipe: Connection, worker_config: WorkerConfig, device: Device) -> None:
     _prepare([device.backend])
-    configure_logging(assignment.logs, f"worker {assignment.plan.index}, {device.name}: ")
+    configure_logging(worker_config.logs, f"worker {worker_config.plan.index}, {device.name}: ")
     if device.node and device.threads:
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(device.threads)
     from server.worker.remote_stages import serve
 
     with suppress(EOFError, OSError):  # its worker has gone
-        serve(pipe, assignment, device)
+        serve(pipe, worker_config, device)

@@ -5,40 +5,46 @@ from dataclasses import dataclass
 
 from devices.backends import fallbacks
 from devices.device import Device
-from devices.placement import Site
-from devices.runner import Runner
+from devices.placement import DeviceAssignment
+from devices.runner import ModelRunner
 from devices.runtime import Runtime
-from pipelines.engine.remote import Elsewhere
+from pipelines.engine.remote import RemoteDevice
 from pipelines.loading.pipeline import Pipeline, load_pipeline
-from server.ipc.messages import Assignment, Tuning
+from server.ipc.messages import WorkerConfig, WorkerDiagnostics
 
 
 @dataclass(frozen=True)
-class Opened:
+class LoadedPipeline:
     pipeline: Pipeline
     runtimes: dict[str, Runtime]
 
-    def tuning(self) -> Tuning:
+    def diagnostics(self) -> WorkerDiagnostics:
         stages = self.pipeline.stages.items()
-        return Tuning(
+        return WorkerDiagnostics(
             {name: dict(runtime.kernels) for name, runtime in self.runtimes.items()},
             {name: runtime.policy.describe() for name, runtime in self.runtimes.items()},
-            {name: stage.run.describe() for name, stage in stages if isinstance(stage.run, Runner)},
+            {
+                name: stage.run.describe()
+                for name, stage in stages
+                if isinstance(stage.run, ModelRunner)
+            },
             fallbacks.counted(),
             {name: each.backend.held_memory(each.device) for name, each in self.runtimes.items()},
         )
 
 
-def open_pipeline(assignment: Assignment, elsewhere: Mapping[Device, Elsewhere]) -> Opened:
-    plan = assignment.plan
+def open_pipeline(
+    worker_config: WorkerConfig, elsewhere: Mapping[Device, RemoteDevice]
+) -> LoadedPipeline:
+    plan = worker_config.plan
     runtimes = {
         device.name: Runtime(
             device.seen_from(device.node),
-            assignment.precision,
+            worker_config.precision,
             plan.memory_shares[device.name],
-            assignment.tuned,
+            worker_config.tuned,
             plan.spare[device.name],
-            assignment.lora_mode,
+            worker_config.lora_mode,
         )
         for device in plan.devices
         if device not in elsewhere
@@ -52,9 +58,9 @@ def open_pipeline(assignment: Assignment, elsewhere: Mapping[Device, Elsewhere])
     sites = {
         component: elsewhere.get(seat.devices[0])
         or [
-            Site(
+            DeviceAssignment(
                 runtimes[device.name],
-                seat.home,
+                seat.residency,
                 kept,
                 share,
                 seat.switches,
@@ -63,9 +69,13 @@ def open_pipeline(assignment: Assignment, elsewhere: Mapping[Device, Elsewhere])
             )
             for device, kept, share in zip(seat.devices, seat.kept, seat.shares, strict=True)
         ]
-        for component, seat in plan.seats.items()
+        for component, seat in plan.placements.items()
     }
     pipeline = load_pipeline(
-        assignment.model, sites, assignment.upscaler, assignment.max_native_size, assignment.caches
+        worker_config.model,
+        sites,
+        worker_config.upscaler,
+        worker_config.max_native_size,
+        worker_config.caches,
     )
-    return Opened(pipeline, runtimes)
+    return LoadedPipeline(pipeline, runtimes)

@@ -11,11 +11,11 @@ import torch
 from devices.device import Device
 from devices.errors import OutOfMemoryError
 from pipelines.engine.calls import Outputs
-from pipelines.engine.remote import Elsewhere, Errand
+from pipelines.engine.remote import RemoteCall, RemoteDevice
 from pipelines.errors import AdapterError, ModelError, one_line
-from pipelines.loading.remote_executor import Errands
-from server.ipc.messages import Assignment, Tuning
-from server.ipc.transport import open_link
+from pipelines.loading.remote_executor import RemoteCallExecutor
+from server.ipc.messages import WorkerConfig, WorkerDiagnostics
+from server.ipc.transport import open_transport
 from server.worker import entrypoints
 from server.worker.loading import open_pipeline
 
@@ -25,20 +25,22 @@ def _send(pipe: Connection, message: object) -> None:
     pipe.send_bytes(pickle.dumps(message))
 
 
-class Guest:
+class RemoteStageClient:
     """The worker's end. Any failure but the expected ones ends the worker, and so the guest."""
 
-    def __init__(self, assignment: Assignment, device: Device) -> None:
-        self.device, self.tuning = device, Tuning()
+    def __init__(self, worker_config: WorkerConfig, device: Device) -> None:
+        self.device, self.diagnostics = device, WorkerDiagnostics()
         self._talking = threading.Lock()
-        self._link = open_link(entrypoints.host, device.node, assignment.ray_address)
-        self.send((assignment, device))
+        self._link = open_transport(
+            entrypoints.run_remote_stages, device.node, worker_config.ray_address
+        )
+        self.send((worker_config, device))
 
     def send(self, message: Any) -> Outputs:
         try:
             with self._talking:
                 self._link.send(pickle.dumps(message))
-                outcome, self.tuning = pickle.loads(self._link.receive())
+                outcome, self.diagnostics = pickle.loads(self._link.receive())
         except (EOFError, OSError) as error:
             why = self._link.failure or "its process has ended"
             raise RuntimeError(f"{self.device.name} is lost: {why}") from error
@@ -48,7 +50,7 @@ class Guest:
         return outputs
 
 
-def _not_here(errand: Errand) -> NoReturn:
+def _not_here(errand: RemoteCall) -> NoReturn:
     raise RuntimeError(f"{errand.stage} is not in this process")
 
 
@@ -57,18 +59,18 @@ def _portable(error: Exception) -> Exception:
     return error if expected else RuntimeError(one_line(error))
 
 
-def serve(pipe: Connection, assignment: Assignment, device: Device) -> None:
-    others = {d: Elsewhere(d.name, _not_here) for d in assignment.plan.devices if d != device}
+def serve(pipe: Connection, worker_config: WorkerConfig, device: Device) -> None:
+    others = {d: RemoteDevice(d.name, _not_here) for d in worker_config.plan.devices if d != device}
     # The worker decides the prediction type, which no network needs.
-    model = replace(assignment.model, prediction=assignment.model.prediction or "epsilon")
+    model = replace(worker_config.model, prediction=worker_config.model.prediction or "epsilon")
     try:
-        opened = open_pipeline(replace(assignment, model=model), others)
+        opened = open_pipeline(replace(worker_config, model=model), others)
     except Exception as error:
-        return _send(pipe, (_portable(error), Tuning()))
-    errands = Errands(opened.pipeline)
+        return _send(pipe, (_portable(error), WorkerDiagnostics()))
+    errands = RemoteCallExecutor(opened.pipeline)
     outcome: Outputs | Exception = ()
     while True:
-        _send(pipe, (outcome, opened.tuning()))
+        _send(pipe, (outcome, opened.diagnostics()))
         errand = pipe.recv()
         try:
             with torch.inference_mode():

@@ -8,13 +8,13 @@ from torch.nn import functional
 from devices import conformance
 from devices.backends import fallbacks
 from devices.conformance import Bench
-from devices.device import Switches
+from devices.device import KernelOptions
 from devices.errors import OutOfMemoryError
 from devices.kernels import attention
 from devices.kernels.compare import MismatchError
-from devices.placement import Site, place
+from devices.placement import DeviceAssignment, place
 from devices.quant.decoders import DECODERS
-from devices.quant.tensor import Packed
+from devices.quant.tensor import QuantizedTensor
 from devices.runtime import Runtime
 from pipelines.convert.writer import encode
 from pipelines.formats.index import BLOCKS
@@ -43,7 +43,7 @@ def test_the_quick_cases(device, precision, case):
 
 @pytest.mark.parametrize("choice", ["on", "off"])
 def test_both_sides_of_each_switch(device, choice):
-    bench = Bench(Runtime(device), Switches(flash_attention=choice, conv_direct=choice))
+    bench = Bench(Runtime(device), KernelOptions(flash_attention=choice, conv_direct=choice))
     conformance.attention(bench)
     conformance.convolution(bench)
 
@@ -76,10 +76,11 @@ def held(runtime, action):
 def test_quantised_weights_stay_their_size(device):
     layer, blocks = nn.Linear(2048, 2048, device="meta", bias=False), torch.zeros(2**17, 18).byte()
     del layer.weight
-    layer.weight, runtime = Packed("Q4_0", blocks, (2048, 2048)), Runtime(device)
+    layer.weight, runtime = QuantizedTensor("Q4_0", blocks, (2048, 2048)), Runtime(device)
     conformance.linear(Bench(runtime))
     assert (
-        held(runtime, lambda: place(nn.Sequential(layer), [Site(runtime)])) < 1.2 * blocks.nbytes
+        held(runtime, lambda: place(nn.Sequential(layer), [DeviceAssignment(runtime)]))
+        < 1.2 * blocks.nbytes
     )  # allocators round up
 
 
@@ -89,7 +90,9 @@ def test_attentions_memory_is_linear_in_the_tokens(device, monkeypatch):
     runtime = Runtime(device)
 
     def need(tokens, choice):
-        runner = place(Attend(), [Site(runtime, switches=Switches(flash_attention=choice))])
+        runner = place(
+            Attend(), [DeviceAssignment(runtime, switches=KernelOptions(flash_attention=choice))]
+        )
         return held(runtime, lambda: runner(x=torch.randn(1, 1, tokens, 16)))
 
     assert need(1024, "auto") < 4.4 * need(256, "auto")
@@ -103,7 +106,7 @@ def test_too_large_a_tensor_is_an_out_of_memory_error_and_the_device_survives(de
 
     runtime = Runtime(device)
     with pytest.raises(OutOfMemoryError, match=device.name):
-        place(Greedy(), [Site(runtime)])(x=torch.ones(1))
+        place(Greedy(), [DeviceAssignment(runtime)])(x=torch.ones(1))
     conformance.linear(Bench(runtime))
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from devices import host
-from devices.device import Device, Inventory, canonical_name
+from devices.device import Device, DeviceInventory, canonical_name
 from devices.discovery import discover
 from devices.errors import UnknownDeviceError
 from devices.runtime import Runtime
@@ -30,7 +30,9 @@ def test_spellings(spelling, name):
 
 
 def test_a_wrong_name_lists_the_right_ones_and_the_back_ends_trouble():
-    inventory = Inventory([Device("xpu:0", "", 1), Device("cpu", "", 1)], {"cuda": "no driver"})
+    inventory = DeviceInventory(
+        [Device("xpu:0", "", 1), Device("cpu", "", 1)], {"cuda": "no driver"}
+    )
     with pytest.raises(UnknownDeviceError, match=r"'cuda:3' \(no driver\).*xpu:0, cpu"):
         inventory.find("cuda:3")
 

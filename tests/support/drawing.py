@@ -9,22 +9,22 @@ import numpy as np
 from PIL import Image
 
 from devices.backends.cpu import Cpu
-from devices.placement import Site
+from devices.placement import DeviceAssignment
 from devices.runtime import Runtime
 from pipelines.checkpoints import demo
 from pipelines.checkpoints.identify import identify
 from pipelines.engine.calls import run_alone
-from pipelines.generate.dispatch import perform
+from pipelines.generate.dispatch import run_task
 from pipelines.loading.pipeline import load_pipeline
 from pipelines.sampling.names import SAMPLERS
-from pipelines.tasks import Drawing, NamedFile
+from pipelines.tasks import ImageTask, NamedFile
 
 SAME = 45  # dB
 [CPU] = Cpu().devices()
 
 
 def load(model, upscaler=None, device=CPU, max_native_size=None, **options):
-    sites = [Site(Runtime(device, **options))]
+    sites = [DeviceAssignment(Runtime(device, **options))]
     return load_pipeline(model, defaultdict(lambda: sites), upscaler, max_native_size)
 
 
@@ -46,7 +46,7 @@ def task(sampler="euler", **changes):
         "seed": 7,
         "rng": "cpu",
     }
-    return Drawing(sampler=sampler, **usual | changes)
+    return ImageTask(sampler=sampler, **usual | changes)
 
 
 def named(path):
@@ -58,7 +58,7 @@ def opened(data):
 
 
 def draw(pipeline, work):
-    return np.asarray(opened(run_alone(perform(pipeline, work)).data))
+    return np.asarray(opened(run_alone(run_task(pipeline, work)).data))
 
 
 def photo(width=64, height=64, seed=0):
@@ -79,17 +79,17 @@ class Recorder:
     def __init__(self):
         self.endings, self.passes, self.on_pass = SimpleQueue(), [], lambda: None
 
-    def finished(self, job, result, timings):
+    def on_finished(self, job, result, timings):
         self.endings.put((job, result))
 
-    def failed(self, job, error):
+    def on_failed(self, job, error):
         self.endings.put((job, error))
 
-    def passed(self, stage, rows, seconds):
+    def on_batch(self, stage, rows, seconds):
         self.passes.append((stage, rows))
         self.on_pass()
 
-    def broke(self, error):
+    def on_fatal_error(self, error):
         self.endings.put(("broke", error))
 
     def wait(self, count):

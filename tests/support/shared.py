@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from pipelines.checkpoints.identify import Source
+from pipelines.checkpoints.identify import Checkpoint
 from pipelines.formats.fp8_scales import with_scales
-from pipelines.formats.index import Header, Stored
+from pipelines.formats.index import CheckpointIndex, TensorInfo
 from tests.support.running import ROOT
 
 
@@ -24,13 +24,13 @@ def layout(*names, prefix=""):
         for key, entry in json.loads(path.read_text())["tensors"].items():
             shape = tuple(4 if side == -1 else side for side in entry["shape"])  # any rank
             dtype = entry["dtype"] or "F16"
-            tensors[prefix + key] = Stored(path, prefix + key, shape, dtype)
-    return with_scales(Header(path, tensors))
+            tensors[prefix + key] = TensorInfo(path, prefix + key, shape, dtype)
+    return with_scales(CheckpointIndex(path, tensors))
 
 
 def source(*names, prefix="", folder_config=None):
     header = layout(*names, prefix=prefix)
-    return Source(header.path, header, folder_config and config(folder_config))
+    return Checkpoint(header.path, header, folder_config and config(folder_config))
 
 
 def config(name):

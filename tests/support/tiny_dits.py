@@ -163,10 +163,10 @@ def their_pipeline(name, task="", **replaced):
 
 def part_tensors(name):
     """Each part under its maker's names, by the setting that takes it."""
-    built, (_, _, config, naming, _) = networks(name), MODELS[name]
+    built, (_, _, config, key_map, _) = networks(name), MODELS[name]
     video = family_of(name).video_vae
     parts = {
-        "diffusion_model": weights.renamed(built["transformer"], config, naming),
+        "diffusion_model": weights.renamed(built["transformer"], config, key_map),
         "vae": weights.renamed(
             built["vae"], built["vae"].config, "wan_vae" if video else "ldm_vae"
         ),

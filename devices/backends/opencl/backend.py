@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from devices.backends.base import Backend, UnavailableError
-from devices.backends.opencl import arithmetic, matmul, reductions, tensor
+from devices.backends.opencl import arithmetic, indexing, matmul, reductions, tensor
 from devices.backends.opencl.clblast import ClBlast
 from devices.backends.opencl.session import Session
 from devices.device import Device, vendor_named
-from devices.quant.tensor import Values
+from devices.quant.tensor import WeightData
 
 __all__ = ["OpenCl", "arithmetic", "indexing", "reductions"]  # they register their operators
 
@@ -67,7 +67,7 @@ class OpenCl(Backend):
     def download(self, values: Tensor) -> Tensor:
         return tensor.download(values)
 
-    def stored_product(self, x: Tensor, weight: Values, bias: Tensor | None) -> Tensor | None:
+    def stored_product(self, x: Tensor, weight: WeightData, bias: Tensor | None) -> Tensor | None:
         return matmul.stored_linear(x, weight, bias)
 
     def prepare(self, device: Device, kernel: str, wanted: bool) -> str | None:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from devices.backends.opencl.session import KINDS, Axis
 from devices.backends.opencl.tensor import ClTensor, operator, session_of, upload
-from devices.quant.tensor import Packed, Values
+from devices.quant.tensor import QuantizedTensor, WeightData
 
 _NO_MACROS: dict[str, object] = {}
 _BLOCK = 32  # values, in both quantised types that the kernel reads
@@ -107,9 +107,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _matrices(x, weight.T, bias) if x.ndim > 1 else _matrices(x[None], weight.T, bias)[0]
 
 
-def stored_linear(x: Tensor, weight: Values, bias: Any) -> Tensor | None:
+def stored_linear(x: Tensor, weight: WeightData, bias: Any) -> Tensor | None:
     """The kernel widens floats, Q4_0 and Q8_0 as it reads them. For other types this gives None."""
-    if not isinstance(weight, Packed):
+    if not isinstance(weight, QuantizedTensor):
         return linear(x, weight, bias) if weight.dtype in KINDS else None
     blocks: Any = weight.blocks
     skipped, partly = divmod(blocks.storage_offset(), blocks.shape[1])

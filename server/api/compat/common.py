@@ -10,17 +10,17 @@ from typing import Any
 from PIL import Image
 from pydantic import ConfigDict
 
-from pipelines.media.image_files import compress
+from pipelines.media.image_files import encode_image
 from pipelines.sampling.names import SAMPLERS, sampler_name, scheduler_name
-from pipelines.specs.family import Flow
-from pipelines.tasks import Drawing, Output, Picture, Task
+from pipelines.specs.family import FlowSchedule
+from pipelines.tasks import EncodedImage, ImageTask, OutputOptions, Task
 from server.api.admission import admit_drawing
 from server.api.errors import BadInputError, FieldError
 from server.api.parsing import validate
 from server.api.schemas import Body, Img2Img, Txt2Img
-from server.errors import JobError
-from server.registry.served_model import Offer
-from server.requests import Admitted
+from server.errors import TaskError
+from server.registry.served_model import ServedModel
+from server.requests import ResolvedRequest
 
 Fields = dict[str, Any]
 
@@ -56,7 +56,7 @@ def renaming(names: Mapping[str, str]) -> Iterator[None]:
 
     try:
         yield
-    except JobError as error:
+    except TaskError as error:
         error.field = spelt(error.field)
         raise
     except BadInputError as error:
@@ -64,9 +64,9 @@ def renaming(names: Mapping[str, str]) -> Iterator[None]:
         raise BadInputError(first.field, first.message, *more, status=error.status) from error
 
 
-def rounded(side: float, offer: Offer) -> int:
+def rounded(side: float, served: ServedModel) -> int:
     """Down, as A1111 does."""
-    multiple = offer.model.family.size_multiple
+    multiple = served.model.family.size_multiple
     return max(1, int(side) // multiple) * multiple
 
 
@@ -80,37 +80,37 @@ def in_base64(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
-def enlarged_preview(preview: Picture, task: Task) -> bytes:
+def enlarged_preview(preview: EncodedImage, task: Task) -> bytes:
     """At the size and in the format that the finished picture would have."""
-    assert isinstance(task, Drawing)
+    assert isinstance(task, ImageTask)
     picture = Image.open(io.BytesIO(preview.data)).resize(
         task.output_size, Image.Resampling.BILINEAR
     )
-    return compress(picture, Output(task.output.format, task.output.quality))
+    return encode_image(picture, OutputOptions(task.output.format, task.output.quality))
 
 
-def admit_leniently(fields: Fields, offer: Offer) -> Admitted:
+def admit_leniently(fields: Fields, served: ServedModel) -> ResolvedRequest:
     """Rounds the sizes, and drops what this model or sampler has no use for."""
-    model, fields = offer.model, {k: v for k, v in fields.items() if v is not None}
+    model, fields = served.model, {k: v for k, v in fields.items() if v is not None}
     for table in (fields, fields.get("hires")):
         for side in ("width", "height"):
             if isinstance(table, dict) and isinstance(table.get(side), int) and table[side] > 0:
-                table[side] = rounded(table[side], offer)
+                table[side] = rounded(table[side], served)
     sampler = sampler_name(
-        str(fields.get("sampler") or offer.table.defaults.sampler or model.defaults.sampler)
+        str(fields.get("sampler") or served.table.defaults.sampler or model.defaults.sampler)
     )
     useless = {
         "eta": sampler in SAMPLERS and SAMPLERS[sampler].eta is None,
         "guidance": model.defaults.guidance is None,
-        "flow_shift": not isinstance(model.family.noise, Flow),
+        "flow_shift": not isinstance(model.family.noise, FlowSchedule),
         "slg": not model.family.skips_layers,
         "clip_skip": model.family.video or model.max_clip_skip == 1,
         "scheduler": scheduler_name(str(fields.get("scheduler"))) == "ays" and not model.family.ays,
     }
     kept = {name: value for name, value in fields.items() if not useless.get(name)}
     request = validate(Img2Img if "image" in kept else Txt2Img, kept)
-    return admit_drawing(request, offer, request.format or "png")
+    return admit_drawing(request, served, request.format or "png")
 
 
-def with_tasks_changed(admitted: Admitted, **changes: Any) -> Admitted:
-    return replace(admitted, tasks=[replace(task, **changes) for task in admitted.tasks])
+def with_tasks_changed(resolved: ResolvedRequest, **changes: Any) -> ResolvedRequest:
+    return replace(resolved, tasks=[replace(task, **changes) for task in resolved.tasks])

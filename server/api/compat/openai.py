@@ -11,7 +11,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from PIL import Image, ImageOps
 from pydantic import Field, model_validator
 
-from pipelines.tasks import Drawing, Task
+from pipelines.tasks import ImageTask, Task
 from server.api import uploads
 from server.api.admission import usual_fields
 from server.api.compat import common
@@ -24,16 +24,16 @@ from server.api.handling import (
     caller_of,
     require_room,
     service_of,
-    start_run,
-    to_its_end,
+    start_request,
+    wait_until_done,
     while_connected,
 )
 from server.api.parsing import read_body
 from server.api.responses import as_json
 from server.api.schemas import Img2Img, Upload
 from server.jobs import queries
-from server.registry.served_model import Offer
-from server.requests import Admitted, Caller, Run
+from server.registry.served_model import ServedModel
+from server.requests import Caller, GenerationRequest, ResolvedRequest
 
 router = APIRouter(prefix="/v1", route_class=Route)
 
@@ -83,27 +83,27 @@ def _holes(picture: Image.Image) -> Image.Image | None:
     return holes if holes and holes.getbbox() else None
 
 
-def _pictures(body: Edit, size: tuple[int, int] | None, offer: Offer) -> Fields:
+def _pictures(body: Edit, size: tuple[int, int] | None, served: ServedModel) -> Fields:
     if len(body.image) > 1:
         raise BadInputError("image", "must be one picture: reference pictures are not supported")
-    megapixels = offer.settings.max_megapixels
+    megapixels = served.settings.max_megapixels
     source = uploads.open_picture(body.image[0], megapixels)
     mask = _holes(source)
     if body.mask:
         marked = uploads.open_picture(body.mask, megapixels, "mask")
         mask = _holes(marked) or uploads.open_mask(body.mask, megapixels)
     if size is None:
-        usual = usual_fields(offer)
+        usual = usual_fields(served)
         room = _LARGEST_AREA * usual["width"] * usual["height"] / math.prod(source.size)
-        shrink = min(1, math.sqrt(room), offer.settings.max_size / max(source.size))
+        shrink = min(1, math.sqrt(room), served.settings.max_size / max(source.size))
         size = round(source.width * shrink), round(source.height * shrink)
-    pinned = offer.table.pinned
+    pinned = served.table.pinned
     width, height = (
-        common.rounded(a or b, offer)
+        common.rounded(a or b, served)
         for a, b in zip((pinned.width, pinned.height), size, strict=True)
     )
-    if max(width, height) > offer.settings.max_size:
-        raise BadInputError("size", f"must have no side above {offer.settings.max_size}")
+    if max(width, height) > served.settings.max_size:
+        raise BadInputError("size", f"must have no side above {served.settings.max_size}")
     fields: Fields = {"image": as_upload(ImageOps.fit(source, (width, height)))}
     if mask:
         fitted = ImageOps.fit(mask.resize(source.size), (width, height))
@@ -111,13 +111,13 @@ def _pictures(body: Edit, size: tuple[int, int] | None, offer: Offer) -> Fields:
     return fields | {"width": width, "height": height}
 
 
-def _admit(body: Generation, offer: Offer) -> Admitted:
+def _admit(body: Generation, served: ServedModel) -> ResolvedRequest:
     body.refuse_changed({"background": ("auto", "opaque")})
     sides = [int(side) for side in re.findall(r"[0-9]+", body.size)]
     size = (sides[0], sides[1]) if sides else None
     fields = {"width": size[0], "height": size[1]} if size else {}
     if isinstance(body, Edit):
-        fields = _pictures(body, size, offer)
+        fields = _pictures(body, size, served)
     extra = {k: v for k, v in (body.model_extra or {}).items() if k in Img2Img.model_fields}
     for name in body.model_extra or {}:
         if "[" in name and name.partition("[")[0] in {*Img2Img.model_fields, "lora"} - {"image"}:
@@ -126,15 +126,15 @@ def _admit(body: Generation, offer: Offer) -> Admitted:
     quality = None if body.output_compression is None else max(1, body.output_compression)
     own = {"count": body.n, "format": body.output_format, "quality": quality, "previews": None}
     with common.renaming(_NAMES):
-        admitted = common.admit_leniently(fields | extra | own | prompt_fields(body.prompt), offer)
+        resolved = common.admit_leniently(fields | extra | own | prompt_fields(body.prompt), served)
     if not (body.stream and body.partial_images):
-        return admitted
-    every = math.ceil(admitted.settings["steps"] / (body.partial_images + 1))
-    return common.with_tasks_changed(admitted, previews=every)
+        return resolved
+    every = math.ceil(resolved.settings["steps"] / (body.partial_images + 1))
+    return common.with_tasks_changed(resolved, previews=every)
 
 
 def _facts(task: Task) -> Fields:
-    assert isinstance(task, Drawing)
+    assert isinstance(task, ImageTask)
     size = "x".join(map(str, task.output_size))
     return {
         "size": size,
@@ -144,7 +144,7 @@ def _facts(task: Task) -> Fields:
     }
 
 
-async def _events(run: Run, kind: str, most: int) -> AsyncIterator[bytes]:
+async def _events(run: GenerationRequest, kind: str, most: int) -> AsyncIterator[bytes]:
     def tell(name: str, task: Task, data: bytes, **more: Any) -> bytes:
         fields = {
             "type": f"{kind}.{name}",
@@ -170,22 +170,22 @@ async def _events(run: Run, kind: str, most: int) -> AsyncIterator[bytes]:
         yield tell("completed", task, result.picture.data, usage=_NO_TOKENS)
 
 
-def _reply(admitted: Admitted, pictures: Iterable[Fields]) -> Response:
-    data = [each | {"seed": admitted.settings["seed"] + i} for i, each in enumerate(pictures)]
-    return as_json({"created": int(time.time()), "data": data} | _facts(admitted.tasks[0]))
+def _reply(resolved: ResolvedRequest, pictures: Iterable[Fields]) -> Response:
+    data = [each | {"seed": resolved.settings["seed"] + i} for i, each in enumerate(pictures)]
+    return as_json({"created": int(time.time()), "data": data} | _facts(resolved.tasks[0]))
 
 
-async def _as_links(request: Request, admitted: Admitted) -> Response:
+async def _as_links(request: Request, resolved: ResolvedRequest) -> Response:
     service, caller = service_of(request), caller_of(request)
     # Where no key is needed, a link must not need the one that the client happened to send.
-    record = await service.keeper.submit(
-        admitted, Caller(caller.name, bool(service.settings.api_keys))
+    record = await service.job_manager.submit(
+        resolved, Caller(caller.name, bool(service.settings.api_keys))
     )
-    if (record := await queries.ended(service.keeper, record)).state != "done":
+    if (record := await queries.ended(service.job_manager, record)).state != "done":
         problem = record.error or {"status": 409, "detail": "the job was cancelled"}
         raise HTTPException(problem["status"], problem["detail"])
     links = (f"{request.base_url}jobs/{record.id}/images/{i}" for i in range(record.count))
-    return _reply(admitted, ({"url": link} for link in links))
+    return _reply(resolved, ({"url": link} for link in links))
 
 
 async def _answer(request: Request, schema: type[Generation], kind: str) -> Response:
@@ -198,16 +198,16 @@ async def _answer(request: Request, schema: type[Generation], kind: str) -> Resp
             m.name for m in await service.listing()
         ]:
             name = None
-        admitted = await asyncio.to_thread(_admit, body, await service.offer(name))
+        resolved = await asyncio.to_thread(_admit, body, await service.served_model(name))
         if body.response_format == "url" and not body.stream:
-            return await _as_links(request, admitted)
-        run = start_run(request, admitted, watched=body.stream)
+            return await _as_links(request, resolved)
+        run = start_request(request, resolved, watched=body.stream)
         if body.stream:
             return EventStream(_events(run, kind, body.partial_images), owned=run)
         files = (
-            {"b64_json": in_base64(r.picture.data)} for _, r in (await to_its_end(run)).results
+            {"b64_json": in_base64(r.picture.data)} for _, r in (await wait_until_done(run)).results
         )
-        return await asyncio.to_thread(_reply, admitted, files)
+        return await asyncio.to_thread(_reply, resolved, files)
 
     return await while_connected(request, make())
 
@@ -225,6 +225,6 @@ async def edits(request: Request) -> Response:
 
 @router.get("/models")
 async def models(request: Request) -> Response:
-    usable = (each.name for each in await service_of(request).listing() if each.offer)
+    usable = (each.name for each in await service_of(request).listing() if each.served)
     data = [{"id": name, "object": "model", "created": 0, "owned_by": "latentd"} for name in usable]
     return as_json({"object": "list", "data": data})

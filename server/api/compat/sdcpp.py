@@ -14,9 +14,9 @@ from server.api.handling import Route, service_of
 from server.api.parsing import validate
 from server.api.responses import as_json
 from server.api.routes.jobs import image_files, keep, kept
-from server.jobs.records import Record
-from server.registry.served_model import Offer
-from server.requests import Admitted
+from server.jobs.records import JobRecord
+from server.registry.served_model import ServedModel
+from server.requests import ResolvedRequest
 
 router = APIRouter(prefix="/sdcpp/v1", route_class=Route)
 
@@ -24,13 +24,13 @@ _STATES = {"running": "generating", "done": "completed"}
 _FORMATS = ["png", "jpeg", "webp"]
 
 
-def _admit(body: Generation, offer: Offer) -> Admitted:
+def _admit(body: Generation, served: ServedModel) -> ResolvedRequest:
     with renaming(NAMES):
-        admitted = admit_leniently(native_fields(body), offer)
-    return admitted if body.embed_image_metadata else admitted.unlabelled()
+        resolved = admit_leniently(native_fields(body), served)
+    return resolved if body.embed_image_metadata else resolved.unlabelled()
 
 
-def _status(record: Record, files: list[bytes]) -> Response:
+def _status(record: JobRecord, files: list[bytes]) -> Response:
     times = {"created": record.created, "started": record.started, "completed": record.finished}
     error = record.error and {"code": "generation_failed", "message": record.error["detail"]}
     if record.state == "cancelled":
@@ -53,9 +53,11 @@ def _status(record: Record, files: list[bytes]) -> Response:
 
 @router.post("/img_gen")
 async def submit(request: Request) -> Response:
-    async def admit(fields: Fields) -> Admitted:
+    async def admit(fields: Fields) -> ResolvedRequest:
         body = await asyncio.to_thread(validate, Generation, fields)
-        return await asyncio.to_thread(_admit, body, await service_of(request).offer(body.model))
+        return await asyncio.to_thread(
+            _admit, body, await service_of(request).served_model(body.model)
+        )
 
     job = await keep(request, admit)
     accepted = {"id": job.id, "kind": "img_gen", "status": "queued", "created": int(job.created)}
@@ -69,19 +71,19 @@ async def refuse_video() -> Response:
 
 @router.get("/jobs/{job_id}")
 async def status(request: Request, job_id: str) -> Response:
-    keeper, record = await kept(request, job_id)
-    return await asyncio.to_thread(_status, record, await image_files(keeper, record))
+    job_manager, record = await kept(request, job_id)
+    return await asyncio.to_thread(_status, record, await image_files(job_manager, record))
 
 
 @router.post("/jobs/{job_id}/cancel")
 async def cancel(request: Request, job_id: str) -> Response:
-    keeper, _ = await kept(request, job_id)
-    await keeper.cancel(job_id)
+    job_manager, _ = await kept(request, job_id)
+    await job_manager.cancel(job_id)
     return await status(request, job_id)
 
 
-def _capabilities(offer: Offer) -> Response:
-    usual, limits, name = usual_fields(offer), offer.settings, offer.model.name
+def _capabilities(served: ServedModel) -> Response:
+    usual, limits, name = usual_fields(served), served.settings, served.model.name
     guidance = {"txt_cfg": usual["cfg_scale"], "distilled_guidance": usual.get("guidance", 3.5)}
     defaults = {
         "prompt": "",
@@ -102,12 +104,12 @@ def _capabilities(offer: Offer) -> Response:
     }
     features = dict.fromkeys(("init_image", "mask_image", "lora", "vae_tiling", "hires"), True)
     features |= {
-        "control_image": bool(offer.controlnets.files()),
+        "control_image": bool(served.controlnets.files()),
         "ref_images": False,
         "cache": False,
     }
     features |= {"cancel_queued": True, "cancel_generating": True}
-    loras = [{"name": PurePath(f.name).name, "path": f.name} for f in offer.loras.files()]
+    loras = [{"name": PurePath(f.name).name, "path": f.name} for f in served.loras.files()]
     for_pictures = {"defaults": defaults, "features": features, "output_formats": _FORMATS}
     return as_json(
         {
@@ -119,9 +121,11 @@ def _capabilities(offer: Offer) -> Response:
             "samplers": list(SAMPLERS),
             "schedulers": list(SCHEDULERS),
             "loras": loras,
-            "upscalers": [{"name": each} for each in (*LATENT_LABELS, *upscaler_names(offer))],
+            "upscalers": [{"name": each} for each in (*LATENT_LABELS, *upscaler_names(served))],
             "limits": {
-                **{f"min_{side}": offer.model.family.size_multiple for side in ("width", "height")},
+                **{
+                    f"min_{side}": served.model.family.size_multiple for side in ("width", "height")
+                },
                 **{f"max_{side}": limits.max_size for side in ("width", "height")},
                 "max_batch_count": limits.max_count,
                 "max_queue_size": limits.max_queue,
@@ -132,4 +136,4 @@ def _capabilities(offer: Offer) -> Response:
 
 @router.get("/capabilities")
 async def capabilities(request: Request) -> Response:
-    return await asyncio.to_thread(_capabilities, await service_of(request).offer())
+    return await asyncio.to_thread(_capabilities, await service_of(request).served_model())

@@ -12,42 +12,42 @@ from server.api.handling import (
     Route,
     require_room,
     service_of,
-    start_run,
-    to_its_end,
+    start_request,
+    wait_until_done,
     while_connected,
 )
 from server.api.parsing import read_body
 from server.api.responses import as_file, as_json, negotiate, result_of
 from server.api.schemas import Img2Img, Img2Vid, MediaRequest, Txt2Img, Upscale
 from server.api.videos import admit_filming
-from server.requests import Admitted
+from server.requests import ResolvedRequest
 from server.service import Service
 
 router = APIRouter(tags=["pictures"], route_class=Route)
 
 
-async def admit(service: Service, body: MediaRequest, file_format: Format) -> Admitted:
-    offer = await service.offer(getattr(body, "model", None))
+async def admit(service: Service, body: MediaRequest, file_format: Format) -> ResolvedRequest:
+    served = await service.served_model(getattr(body, "model", None))
     if isinstance(body, Upscale):
-        return await asyncio.to_thread(admit_upscaling, body, offer, file_format)
+        return await asyncio.to_thread(admit_upscaling, body, served, file_format)
     if isinstance(body, Img2Vid):
-        return await asyncio.to_thread(admit_filming, body, offer, file_format)
-    return await asyncio.to_thread(admit_drawing, body, offer, file_format)
+        return await asyncio.to_thread(admit_filming, body, served, file_format)
+    return await asyncio.to_thread(admit_drawing, body, served, file_format)
 
 
 async def _answer(request: Request, schema: type[MediaRequest]) -> Response:
     service = service_of(request)
     require_room(request)
     body = await read_body(request, schema)
-    file_format, manner = negotiate(request.headers.get("accept", ""), body)
+    file_format, mode = negotiate(request.headers.get("accept", ""), body)
 
     async def make() -> Response:
-        admitted = await admit(service, body, file_format)
-        run = start_run(request, admitted, watched=manner == "events")
-        if manner == "events":
+        resolved = await admit(service, body, file_format)
+        run = start_request(request, resolved, watched=mode == "events")
+        if mode == "events":
             return EventStream(events(run), owned=run)
-        await to_its_end(run)
-        if manner == "bare":
+        await wait_until_done(run)
+        if mode == "bare":
             [(task, result)] = run.results
             return as_file(result.picture.data, file_format, getattr(task, "seed", None))
         return await asyncio.to_thread(lambda: as_json(result_of(run)))

@@ -23,11 +23,11 @@ from server.api.parsing import read_fields, validate
 from server.api.responses import EVENT_STREAM, as_file, as_json, negotiate, reply_of
 from server.api.routes.generation import admit
 from server.api.schemas import Img2Img, Img2Vid, MediaRequest, Reply, Txt2Img, Upscale
-from server.errors import JobError
+from server.errors import TaskError
 from server.jobs import queries
-from server.jobs.manager import Keeper
-from server.jobs.records import Record, State
-from server.requests import Admitted
+from server.jobs.manager import JobManager
+from server.jobs.records import JobRecord, State
+from server.requests import ResolvedRequest
 from server.service import Service
 
 router = APIRouter(tags=["jobs"], route_class=Route)
@@ -73,72 +73,74 @@ def _schema_of(fields: dict[str, Any]) -> type[MediaRequest]:
     return next(fitting, Img2Img if "image" in fields else Txt2Img)
 
 
-def _summary(record: Record) -> dict[str, Any]:
+def _summary(record: JobRecord) -> dict[str, Any]:
     step, steps = min(record.steps.values(), default=(None, None))
     shown = record.model_dump(include=set(JobSummary.model_fields))
     return shown | {"step": step, "steps": steps, "expires": record.finished and record.due}
 
 
-async def _admit(service: Service, schema: type[MediaRequest], fields: dict[str, Any]) -> Admitted:
+async def _admit(
+    service: Service, schema: type[MediaRequest], fields: dict[str, Any]
+) -> ResolvedRequest:
     body = await asyncio.to_thread(validate, schema, fields)
     return await admit(service, body, negotiate(EVENT_STREAM, body)[0])
 
 
-async def readmit(service: Service, stored: dict[str, Any]) -> Admitted:
-    admitted = await _admit(service, _KINDS[stored["kind"]], stored["fields"])
-    return admitted if stored["labelled"] else admitted.unlabelled()
+async def readmit(service: Service, stored: dict[str, Any]) -> ResolvedRequest:
+    resolved = await _admit(service, _KINDS[stored["kind"]], stored["fields"])
+    return resolved if stored["labelled"] else resolved.unlabelled()
 
 
 async def keep(
-    request: Request, admit_fields: Callable[[dict[str, Any]], Awaitable[Admitted]]
-) -> Record:
+    request: Request, admit_fields: Callable[[dict[str, Any]], Awaitable[ResolvedRequest]]
+) -> JobRecord:
     """Submits the request's job, unless its `Idempotency-Key` has one already."""
-    keeper, caller = service_of(request).keeper, caller_of(request)
+    job_manager, caller = service_of(request).job_manager, caller_of(request)
     job, digest, record = "", None, None
     if key := request.headers.get("idempotency-key"):
         # A retry may come from another address, so only an API key sets callers apart.
         job = hashlib.sha256(f"{caller.name * caller.has_key} {key}".encode()).hexdigest()[:24]
-        record = await keeper.call(keeper.store.read, job)
+        record = await job_manager.call(job_manager.store.read, job)
     if record is None:
         require_room(request)
     fields = await read_fields(request)
     if key:
         digest = await asyncio.to_thread(lambda: hashlib.sha256(ascii(fields).encode()).hexdigest())
     if record is None:
-        note_prompt(request, admitted := await while_connected(request, admit_fields(fields)))
-        record = await keeper.submit(admitted, caller, job, digest)
+        note_prompt(request, resolved := await while_connected(request, admit_fields(fields)))
+        record = await job_manager.submit(resolved, caller, job, digest)
     if record.digest != digest:
         raise BadInputError("Idempotency-Key", "has been used for another request")
-    return await queries.read(keeper, record.id) if record.expired else record
+    return await queries.read(job_manager, record.id) if record.expired else record
 
 
-async def kept(request: Request, job_id: str) -> tuple[Keeper, Record]:
-    keeper = service_of(request).keeper
-    return keeper, await queries.read(keeper, job_id, caller_of(request))
+async def kept(request: Request, job_id: str) -> tuple[JobManager, JobRecord]:
+    job_manager = service_of(request).job_manager
+    return job_manager, await queries.read(job_manager, job_id, caller_of(request))
 
 
-async def image_files(keeper: Keeper, record: Record) -> list[bytes]:
-    return [await queries.image(keeper, record, index) for index in range(len(record.images))]
+async def image_files(job_manager: JobManager, record: JobRecord) -> list[bytes]:
+    return [await queries.image(job_manager, record, index) for index in range(len(record.images))]
 
 
-async def _result(keeper: Keeper, record: Record) -> dict[str, Any] | None:
+async def _result(job_manager: JobManager, record: JobRecord) -> dict[str, Any] | None:
     if record.state != "done":
         return None
-    files = await image_files(keeper, record)
+    files = await image_files(job_manager, record)
     return await asyncio.to_thread(reply_of, record.images, files, record.settings, record.timings)
 
 
-async def _events(keeper: Keeper, record: Record) -> AsyncIterator[bytes]:
+async def _events(job_manager: JobManager, record: JobRecord) -> AsyncIterator[bytes]:
     try:
-        async for change in queries.changes(keeper, record, events.HEARTBEAT):
-            if isinstance(change, Record):
+        async for change in queries.changes(job_manager, record, events.HEARTBEAT):
+            if isinstance(change, JobRecord):
                 yield events.waiting_event((record := change).position)
             else:
                 yield events.progress_event(*change)
         name = {"done": "result", "failed": "error"}.get(record.state, record.state)
-        data = await _result(keeper, record) or record.error or {}
+        data = await _result(job_manager, record) or record.error or {}
         yield await asyncio.to_thread(events.event, name, data)
-    except (HTTPException, JobError) as error:  # it was deleted, or the store is away
+    except (HTTPException, TaskError) as error:  # it was deleted, or the store is away
         yield events.error_event(error)
 
 
@@ -146,7 +148,7 @@ async def _events(keeper: Keeper, record: Record) -> AsyncIterator[bytes]:
 async def submit(request: Request) -> Response:
     """Queue any of the four kinds of request. `kind` is needed only for a bare `image`."""
 
-    async def admit_any(fields: dict[str, Any]) -> Admitted:
+    async def admit_any(fields: dict[str, Any]) -> ResolvedRequest:
         if issubclass(schema := _schema_of(fields), Txt2Img) and fields.get("previews") is None:
             fields["previews"] = "auto"
         return await _admit(service_of(request), schema, fields)
@@ -164,7 +166,7 @@ async def listing(
 ) -> Response:
     """The caller's jobs, newest first."""
     found = await queries.listed(
-        service_of(request).keeper, caller_of(request), state, offset, limit
+        service_of(request).job_manager, caller_of(request), state, offset, limit
     )
     return as_json({"jobs": list(map(_summary, found))})
 
@@ -172,21 +174,21 @@ async def listing(
 @router.get("/jobs/{job_id}", response_model=JobStatus)
 async def status(request: Request, job_id: str) -> Response:
     """A job's state, and its result once it is done."""
-    keeper, record = await kept(request, job_id)
+    job_manager, record = await kept(request, job_id)
     return await asyncio.to_thread(
-        as_json, _summary(record) | {"result": await _result(keeper, record)}
+        as_json, _summary(record) | {"result": await _result(job_manager, record)}
     )
 
 
 @router.delete("/jobs/{job_id}", response_model=JobSummary)
 async def delete(request: Request, job_id: str, forget: bool = True) -> Response:
     """Cancel a job, also while it runs. One that has ended is forgotten, if `forget`."""
-    keeper, record = await kept(request, job_id)
+    job_manager, record = await kept(request, job_id)
     if record.finished and forget:
-        await keeper.call(keeper.store.delete, job_id)
+        await job_manager.call(job_manager.store.delete, job_id)
         return as_json(_summary(record))
-    await keeper.cancel(job_id)
-    return as_json(_summary(await queries.read(keeper, job_id)))
+    await job_manager.cancel(job_id)
+    return as_json(_summary(await queries.read(job_manager, job_id)))
 
 
 @router.get("/jobs/{job_id}/events", response_class=Response)
@@ -198,13 +200,13 @@ async def watch(request: Request, job_id: str) -> Response:
 @router.get("/jobs/{job_id}/images/{index}", response_class=Response)
 async def image(request: Request, job_id: str, index: int, wait: bool = False) -> Response:
     """One picture's file. With `wait`, the reply comes when the job has ended."""
-    keeper, record = await kept(request, job_id)
+    job_manager, record = await kept(request, job_id)
     if not 0 <= index < record.count:
         raise HTTPException(404, f"its pictures are numbered 0 to {record.count - 1}")
     if wait:
         async for _ in request.stream():  # so that the next thing it says is that it has closed
             pass
-        record = await while_connected(request, queries.ended(keeper, record))
+        record = await while_connected(request, queries.ended(job_manager, record))
     if record.error:
         return Response(
             json.dumps(record.error), record.error["status"], media_type=errors.MEDIA_TYPE
@@ -212,4 +214,4 @@ async def image(request: Request, job_id: str, index: int, wait: bool = False) -
     if record.state != "done":
         raise HTTPException(409, f"the job is {record.state}")
     facts = record.images[index]
-    return as_file(await queries.image(keeper, record, index), facts.format, facts.seed)
+    return as_file(await queries.image(job_manager, record, index), facts.format, facts.seed)

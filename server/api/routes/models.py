@@ -16,7 +16,7 @@ from server.api.parameters import as_request, stored_text
 from server.api.parsing import read_body
 from server.api.responses import as_json
 from server.api.schemas import Parameters
-from server.registry.model_registry import Listed
+from server.registry.model_registry import RegistryEntry
 from server.service import Service
 
 router = APIRouter(tags=["models"], route_class=Route)
@@ -41,20 +41,22 @@ class ModelList(BaseModel):
     schedulers: dict[str, str]
 
 
-def _status(listed: Listed, default: bool, service: Service) -> ModelStatus:
-    if (offer := listed.offer) is None:
+def _status(listed: RegistryEntry, default: bool, service: Service) -> ModelStatus:
+    if (served := listed.served) is None:
         return ModelStatus(name=listed.name, error=listed.error)
-    family, ready = offer.model.family, service.pool.ready_workers
+    family, ready = served.model.family, service.pool.ready_workers
     return ModelStatus(
         name=listed.name,
         family=family.name,
-        description=f"The demo, {demo.DESCRIPTION}" if offer.settings.serves_demo else family.label,
+        description=f"The demo, {demo.DESCRIPTION}"
+        if served.settings.serves_demo
+        else family.label,
         default=default,
-        workers=[each.index for each in ready if each.assignment.model.name == listed.name],
-        parts=[name for _, name in offer.model.part_names],
+        workers=[each.index for each in ready if each.worker_config.model.name == listed.name],
+        parts=[name for _, name in served.model.part_names],
         size_multiple=family.size_multiple,
-        defaults=usual_fields(offer),
-        pinned=offer.table.pinned.model_dump(exclude_none=True),
+        defaults=usual_fields(served),
+        pinned=served.table.pinned.model_dump(exclude_none=True),
     )
 
 
@@ -63,18 +65,18 @@ async def models(request: Request) -> Response:
     """The models, the default first, as the folder holds them now."""
     service = service_of(request)
     found = [_status(each, not i, service) for i, each in enumerate(await service.listing())]
-    samplers = {name: facts.label for name, facts in SAMPLERS.items()}
+    samplers = {name: spec.label for name, spec in SAMPLERS.items()}
     return as_json(ModelList(models=found, samplers=samplers, schedulers=SCHEDULERS).model_dump())
 
 
 @router.get("/adapters")
 async def adapters(request: Request) -> Response:
     """The LoRAs, embeddings, ControlNets, decoders, PhotoMakers and upscalers, by name."""
-    offer = await service_of(request).offer()
+    served = await service_of(request).served_model()
 
     def names() -> dict[str, list[str]]:
-        found = {kind: [f.name for f in each.files()] for kind, each in offer.libraries.items()}
-        return found | {"upscalers": upscaler_names(offer)}
+        found = {kind: [f.name for f in each.files()] for kind, each in served.libraries.items()}
+        return found | {"upscalers": upscaler_names(served)}
 
     return as_json(await asyncio.to_thread(names))
 

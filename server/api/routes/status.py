@@ -58,23 +58,25 @@ async def devices(request: Request) -> Response:
     service = service_of(request)
     workers = [
         WorkerStatus(
-            id=worker.assignment.plan.index,
+            id=worker.worker_config.plan.index,
             pid=worker.child.pid if worker.child else None,
             state=worker.state,
             error=worker.error,
-            device=worker.assignment.plan.full_name(worker.assignment.plan.device.name),
-            model=worker.assignment.model.name,
-            family=worker.assignment.model.family.name,
+            device=worker.worker_config.plan.full_name(worker.worker_config.plan.device.name),
+            model=worker.worker_config.model.name,
+            family=worker.worker_config.model.family.name,
             prediction=worker.prediction,
             placement={
                 part: "+".join(
-                    worker.assignment.plan.full_name(device.name) for device in seat.devices
+                    worker.worker_config.plan.full_name(device.name) for device in seat.devices
                 )
-                for part, seat in worker.assignment.plan.seats.items()
+                for part, seat in worker.worker_config.plan.placements.items()
             },
-            weights={part: seat.home for part, seat in worker.assignment.plan.seats.items()},
-            **vars(worker.tuning) | {"memory": worker.memory},
-            threads=worker.assignment.plan.threads,
+            weights={
+                part: seat.residency for part, seat in worker.worker_config.plan.placements.items()
+            },
+            **vars(worker.diagnostics) | {"memory": worker.memory},
+            threads=worker.worker_config.plan.threads,
             jobs=len(worker.jobs),
             restarts=worker.restarts,
         )
@@ -95,7 +97,7 @@ async def devices(request: Request) -> Response:
         )
         for device in service.inventory.devices
     ]
-    upscaler = service.pool.workers[0].assignment.upscaler if workers else None
+    upscaler = service.pool.workers[0].worker_config.upscaler if workers else None
     status = Status(
         devices=found,
         unavailable=service.inventory.unavailable,

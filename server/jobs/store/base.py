@@ -5,33 +5,35 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
-from server.jobs.records import Record
+from server.jobs.records import JobRecord
 
-Change = Callable[[Record | None], Record | None]  # None in is a new id; None out changes nothing
+Change = Callable[
+    [JobRecord | None], JobRecord | None
+]  # None in is a new id; None out changes nothing
 NOTE_SECONDS = 30 * 24 * 3600
 
 
-def encoded(record: Record) -> str:
+def encoded(record: JobRecord) -> str:
     """pydantic's own JSON refuses a file's name that is not UTF-8."""
     return json.dumps(record.model_dump())
 
 
-def decoded(text: str | bytes | None) -> Record | None:
-    return None if text is None else Record.model_validate(json.loads(text))
+def decoded(text: str | bytes | None) -> JobRecord | None:
+    return None if text is None else JobRecord.model_validate(json.loads(text))
 
 
-class Store(ABC):
+class JobStore(ABC):
     ERRORS: ClassVar[tuple[type[Exception], ...]]  # that mean it cannot be reached just now
     SHARED: ClassVar[bool]  # other machines read it, so previews go there too
 
     @abstractmethod
-    def read(self, job: str) -> Record | None: ...
+    def read(self, job: str) -> JobRecord | None: ...
 
     @abstractmethod
     def file(self, job: str, name: str) -> bytes | None: ...
 
     @abstractmethod
-    def update(self, job: str, change: Change, files: Mapping[str, bytes] = {}) -> Record | None:
+    def update(self, job: str, change: Change, files: Mapping[str, bytes] = {}) -> JobRecord | None:
         """Returns what was written, if anything. A job that has ended keeps only these files."""
 
     @abstractmethod
@@ -42,7 +44,7 @@ class Store(ABC):
     def due(self, now: float, most: int) -> list[str]: ...
 
     @abstractmethod
-    def owned_by(self, caller: str, start: int, count: int) -> list[Record]:
+    def owned_by(self, caller: str, start: int, count: int) -> list[JobRecord]:
         """Newest first."""
 
     @abstractmethod

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from server.config.settings import Settings
 from server.errors import StartupError
-from server.jobs.store.base import Store
+from server.jobs.store.base import JobStore
 from server.jobs.store.sqlite_store import SqliteStore
 
 
-def open_store(settings: Settings) -> Store:
+def open_store(settings: Settings) -> JobStore:
     if settings.redis_url:
         from server.jobs.store.redis_store import RedisStore
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import redis
 
-from server.jobs.records import Record
-from server.jobs.store.base import NOTE_SECONDS, Change, Store, decoded, encoded
+from server.jobs.records import JobRecord
+from server.jobs.store.base import NOTE_SECONDS, Change, JobStore, decoded, encoded
 
 _DUE, _SIZE = "latentd:due", "latentd:size"
 _PATIENCE = 5  # seconds
@@ -20,7 +20,7 @@ def _caller(caller: str) -> str:
     return f"latentd:caller:{caller}"
 
 
-class RedisStore(Store):
+class RedisStore(JobStore):
     ERRORS = (redis.RedisError,)
     SHARED = True
 
@@ -29,15 +29,15 @@ class RedisStore(Store):
             url, socket_timeout=_PATIENCE, socket_connect_timeout=_PATIENCE
         )
 
-    def read(self, job: str) -> Record | None:
+    def read(self, job: str) -> JobRecord | None:
         return decoded(self.file(job, "record"))
 
     def file(self, job: str, name: str) -> bytes | None:
         data: bytes | None = self._redis.hget(_job(job), name)
         return data
 
-    def update(self, job: str, change: Change, files: Mapping[str, bytes] = {}) -> Record | None:
-        def attempt(pipe: Any) -> Record | None:
+    def update(self, job: str, change: Change, files: Mapping[str, bytes] = {}) -> JobRecord | None:
+        def attempt(pipe: Any) -> JobRecord | None:
             old = decoded(pipe.hget(_job(job), "record"))
             if new := change(old):
                 pipe.multi()
@@ -48,7 +48,7 @@ class RedisStore(Store):
                 pipe.incrby(_SIZE, new.size - (old.size if old else 0))
             return new
 
-        written: Record | None = self._redis.transaction(
+        written: JobRecord | None = self._redis.transaction(
             attempt, _job(job), value_from_callable=True
         )
         return written
@@ -68,7 +68,7 @@ class RedisStore(Store):
     def due(self, now: float, most: int) -> list[str]:
         return [job.decode() for job in self._redis.zrangebyscore(_DUE, "-inf", now, 0, most)]
 
-    def owned_by(self, caller: str, start: int, count: int) -> list[Record]:
+    def owned_by(self, caller: str, start: int, count: int) -> list[JobRecord]:
         pipe = self._redis.pipeline(transaction=False)
         for job in self._redis.zrevrange(_caller(caller), start, start + count - 1):
             pipe.hget(_job(job.decode()), "record")

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from server.jobs.records import Record
-from server.jobs.store.base import NOTE_SECONDS, Change, Store, decoded, encoded
+from server.jobs.records import JobRecord
+from server.jobs.store.base import NOTE_SECONDS, Change, JobStore, decoded, encoded
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -23,7 +23,7 @@ CREATE TABLE IF NOT EXISTS notes (key TEXT PRIMARY KEY, text TEXT, due REAL);
 """
 
 
-class SqliteStore(Store):
+class SqliteStore(JobStore):
     ERRORS = (sqlite3.OperationalError,)
     SHARED = False
 
@@ -47,7 +47,7 @@ class SqliteStore(Store):
             database.execute("BEGIN IMMEDIATE")
             yield database
 
-    def read(self, job: str) -> Record | None:
+    def read(self, job: str) -> JobRecord | None:
         return decoded(self._one("SELECT record FROM jobs WHERE id = ?", job))
 
     def file(self, job: str, name: str) -> bytes | None:
@@ -56,7 +56,7 @@ class SqliteStore(Store):
         )
         return data
 
-    def update(self, job: str, change: Change, files: Mapping[str, bytes] = {}) -> Record | None:
+    def update(self, job: str, change: Change, files: Mapping[str, bytes] = {}) -> JobRecord | None:
         with self._writing() as database:
             if new := change(self.read(job)):
                 row = job, new.caller, new.created, new.due, new.size, encoded(new)
@@ -77,7 +77,7 @@ class SqliteStore(Store):
     def due(self, now: float, most: int) -> list[str]:
         return self._column("SELECT id FROM jobs WHERE due <= ? ORDER BY due LIMIT ?", now, most)
 
-    def owned_by(self, caller: str, start: int, count: int) -> list[Record]:
+    def owned_by(self, caller: str, start: int, count: int) -> list[JobRecord]:
         query = "SELECT record FROM jobs WHERE caller = ? ORDER BY created DESC LIMIT ? OFFSET ?"
         return list(filter(None, map(decoded, self._column(query, caller, count, start))))
 

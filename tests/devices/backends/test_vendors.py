@@ -47,7 +47,9 @@ def test_attention_in_chunks_equals_torchs(kind, monkeypatch):
     masks = {"rows": torch.randn(23, 23), "keys": torch.arange(23).lt(9).expand(2, 1, 1, 23)}
     given = {"attn_mask": masks.get(kind), "is_causal": kind == "causal", "enable_gqa": True}
     expected = functional.scaled_dot_product_attention(query, key, value, scale=0.3, **given)
-    torch.testing.assert_close(attention.in_chunks(query, key, value, scale=0.3, **given), expected)
+    torch.testing.assert_close(
+        attention.chunked_attention(query, key, value, scale=0.3, **given), expected
+    )
 
 
 def test_unfolding_in_bands_equals_torchs_convolution(monkeypatch):

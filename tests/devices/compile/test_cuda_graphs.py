@@ -3,7 +3,7 @@ import torch
 
 from devices import placement, runtime
 from devices.compile import cuda_graphs
-from devices.compile.cuda_graphs import Graphed
+from devices.compile.cuda_graphs import CudaGraphRunner
 from tests.support.drawing import CPU
 
 
@@ -30,13 +30,13 @@ def scale(x, factor):
 
 def test_a_repeated_shape_is_replayed_and_each_caller_keeps_its_result():
     recorder = Imitation()
-    graphed = Graphed(scale, lambda: recorder, pytest.fail)
+    graph_runner = CudaGraphRunner(scale, lambda: recorder, pytest.fail)
     inputs = [torch.full((2,), float(i)) for i in range(1, 6)]
-    results = [graphed(x=x, factor=2) for x in inputs]
+    results = [graph_runner(x=x, factor=2) for x in inputs]
     assert [result[0].tolist() for result in results] == [[2 * i] * 2 for i in range(1, 6)]
     assert inputs[1].tolist() == [2, 2]
     assert (recorder.recordings, recorder.replays) == (1, 4)
-    assert graphed(x=inputs[0], factor=3)[0].tolist() == [3, 3]
+    assert graph_runner(x=inputs[0], factor=3)[0].tolist() == [3, 3]
 
 
 class Scale(torch.nn.Module):
@@ -45,10 +45,10 @@ class Scale(torch.nn.Module):
 
 
 def graphing_runtime(recorder, monkeypatch):
-    monkeypatch.setattr(placement, "CudaRecorder", lambda: recorder)
+    monkeypatch.setattr(placement, "CudaGraphCapturer", lambda: recorder)
     opened = runtime.Runtime(CPU)
     opened.kernels["cuda_graphs"] = "on"
-    return opened, placement.place(Scale(), [placement.Site(opened)], repeated=True)
+    return opened, placement.place(Scale(), [placement.DeviceAssignment(opened)], repeated=True)
 
 
 def test_a_graph_that_disagrees_turns_graphs_off(monkeypatch):
@@ -60,9 +60,11 @@ def test_a_graph_that_disagrees_turns_graphs_off(monkeypatch):
 def test_past_the_limit_all_graphs_and_their_recorder_go_together(monkeypatch):
     monkeypatch.setattr(cuda_graphs, "MAX_GRAPHS", 2)
     recorders = []
-    graphed = Graphed(scale, lambda: recorders.append(Imitation()) or recorders[-1], pytest.fail)
+    graph_runner = CudaGraphRunner(
+        scale, lambda: recorders.append(Imitation()) or recorders[-1], pytest.fail
+    )
     for size in (1, 1, 2, 2, 3, 3, 2):
-        graphed(x=torch.ones(size), factor=2)
+        graph_runner(x=torch.ones(size), factor=2)
     assert [recorder.recordings for recorder in recorders] == [2, 2]
 
 
@@ -73,8 +75,8 @@ def test_a_shape_too_large_to_record_keeps_running_plainly():
         attempts.append(run)
         raise torch.OutOfMemoryError
 
-    graphed = Graphed(scale, lambda: greedy, pytest.fail)
-    assert [graphed(x=torch.ones(1), factor=2)[0].item() for _ in range(4)] == [2] * 4
+    graph_runner = CudaGraphRunner(scale, lambda: greedy, pytest.fail)
+    assert [graph_runner(x=torch.ones(1), factor=2)[0].item() for _ in range(4)] == [2] * 4
     assert len(attempts) == 1
 
 
@@ -90,6 +92,6 @@ def test_another_network_that_runs_out_of_memory_gets_the_graphs_memory(monkeypa
 
     for _ in range(2):
         run(x=torch.ones(1), factor=2)
-    assert placement.place(Decoder(), [placement.Site(opened)])()[0] == 1
+    assert placement.place(Decoder(), [placement.DeviceAssignment(opened)])()[0] == 1
     run(x=torch.ones(1), factor=2)
     assert recorder.recordings == 2

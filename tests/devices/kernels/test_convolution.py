@@ -8,8 +8,8 @@ from torch import nn
 from devices.backends import base
 from devices.errors import OutOfMemoryError
 from devices.kernels import winograd
-from devices.layers.modules import Allowance, Conv, Kernels
-from devices.placement import Site, place
+from devices.layers.modules import Conv, LayerConfig, MemoryBudget
+from devices.placement import DeviceAssignment, place
 from devices.runtime import Runtime
 from tests.support.drawing import CPU
 
@@ -49,14 +49,14 @@ def test_other_convolutions_stay_direct(geometry):
         nn.Conv2d(128, 128, **{"kernel_size": 3, "padding": 1} | geometry),
         torch.randn(1, 128, 16, 16),
     )
-    ours = Conv(plain, Kernels(torch.Tensor.float, True, Allowance(2**30)))
+    ours = Conv(plain, LayerConfig(torch.Tensor.float, True, MemoryBudget(2**30)))
     torch.testing.assert_close(ours(x), plain(x), atol=1e-5, rtol=0)
 
 
 @torch.no_grad()
 def test_winograd_keeps_within_its_allowance():
     plain, x = nn.Conv2d(64, 64, 3, padding=1), torch.randn(1, 64, 16, 16)
-    kernels = Kernels(torch.Tensor.float, True, Allowance(64 * 64 * 36 * 4))
+    kernels = LayerConfig(torch.Tensor.float, True, MemoryBudget(64 * 64 * 36 * 4))
     layers = [Conv(plain, kernels), Conv(plain, kernels)]
     for layer in layers:
         torch.testing.assert_close(layer(x), plain(x), atol=1e-4, rtol=0)
@@ -75,7 +75,7 @@ def test_a_wrong_kernel_is_replaced_by_the_plain_one_and_reported(
 ):
     monkeypatch.setattr(winograd, "convolve", fault)
     net, x, runtime = Net(), torch.randn(1, 64, 16, 16), Runtime(CPU)
-    torch.testing.assert_close(place(copy.deepcopy(net), [Site(runtime)])(x=x), net(x))
+    torch.testing.assert_close(place(copy.deepcopy(net), [DeviceAssignment(runtime)])(x=x), net(x))
     assert runtime.kernels["winograd"].startswith(f"off: {reason}")
     assert runtime.kernels["channels_last"] == "on"
     assert "plain kernel instead of winograd" in caplog.text
@@ -87,7 +87,7 @@ def test_a_wrong_kernel_is_replaced_by_the_plain_one_and_reported(
 )
 def test_winograd_is_the_default_in_fp32_only(options, used):
     net = Net()
-    place(net, [Site(Runtime(CPU, **options))])(x=torch.randn(1, 64, 16, 16))
+    place(net, [DeviceAssignment(Runtime(CPU, **options))])(x=torch.randn(1, 64, 16, 16))
     assert (net.conv.transformed is not None) == used
 
 
@@ -98,9 +98,11 @@ def test_half_precision_spares_exact_inputs_and_networks_that_overflow():
 
     inputs = {"x": torch.tensor([128.0]), "timestep": torch.tensor([998.37])}
     runtime = Runtime(CPU, "fp16")
-    overflowed, timestep = place(Echo(), [Site(runtime)], exact_inputs=["timestep"])(**inputs)
+    overflowed, timestep = place(Echo(), [DeviceAssignment(runtime)], exact_inputs=["timestep"])(
+        **inputs
+    )
     assert overflowed.isinf() and timestep == inputs["timestep"]
-    assert place(Echo(), [Site(runtime)], wide_range=True)(**inputs)[0] == 128_000
+    assert place(Echo(), [DeviceAssignment(runtime)], overflows_fp16=True)(**inputs)[0] == 128_000
 
 
 def test_the_cpu_allocators_refusal_is_an_out_of_memory_error():
@@ -109,4 +111,4 @@ def test_the_cpu_allocators_refusal_is_an_out_of_memory_error():
             return (torch.empty(2**58),)
 
     with pytest.raises(OutOfMemoryError, match="cpu"):
-        place(Greedy(), [Site(Runtime(CPU))])()
+        place(Greedy(), [DeviceAssignment(Runtime(CPU))])()

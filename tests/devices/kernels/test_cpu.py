@@ -14,8 +14,8 @@ from devices.backends import base
 from devices.backends.cpu import Cpu
 from devices.kernels import activations, cpu
 from devices.native import library
-from devices.placement import Site, place
-from devices.quant.tensor import Packed, dense
+from devices.placement import DeviceAssignment, place
+from devices.quant.tensor import QuantizedTensor, to_dense
 from devices.runtime import Runtime
 from tests.support.drawing import CPU
 
@@ -50,7 +50,7 @@ def stored(kind, *shape):
     size = {"Q8_0": 34, "Q4_0": 18}[kind]
     blocks = torch.randint(256, (values.numel() // 32, size), dtype=torch.uint8)
     blocks[:, :2] = torch.randn(len(blocks), 1).half().view(torch.uint8)
-    return Packed(kind, blocks, shape)
+    return QuantizedTensor(kind, blocks, shape)
 
 
 def assert_close(found, expected, tolerance=2e-6):
@@ -64,7 +64,7 @@ def test_linear(rng):
         inputs = rng.choice([32, 96, 416, 800] + [8, 40] * isinstance(kind, torch.dtype))
         x, weight = torch.randn(inputs, rows).T, stored(kind, outputs, inputs)
         bias = rng.choice([None, torch.randn(outputs)])
-        expected = functional.linear(x, dense(weight).float(), bias)
+        expected = functional.linear(x, to_dense(weight).float(), bias)
         assert_close(cpu.linear(x, weight, bias), expected)
 
 
@@ -73,7 +73,7 @@ def test_large_linear_keeps_each_pictures_rows_to_itself(rng):
     weight = stored(rng.choice(KINDS), outputs := rng.choice([256, 320, 704]), inputs)
     x, bias = torch.randn(3, tokens, inputs), rng.choice([None, torch.randn(outputs)])
     x[1] = torch.nan
-    expected = functional.linear(x[::2], dense(weight).float(), bias)
+    expected = functional.linear(x[::2], to_dense(weight).float(), bias)
     assert_close(cpu.linear(x, weight, bias)[::2], expected, 4e-6)
 
 
@@ -84,10 +84,10 @@ def test_convolutions(rng):
         weight, bias = stored(kind, outputs, inputs, 3, 3), rng.choice([None, torch.randn(outputs)])
         if pairs := rng.random() < 0.4:
             x = functional.interpolate(x, scale_factor=2)
-        expected = functional.conv2d(x, dense(weight).float(), bias, padding=1)
+        expected = functional.conv2d(x, to_dense(weight).float(), bias, padding=1)
         assert_close(cpu.convolve(x, weight, bias, pairs), expected, 3e-5)
         x, geometry = x[:1, :, :3, :2], ((2, rng.randint(1, 2)), (1, rng.randint(1, 2)))
-        expected = functional.conv2d(x, dense(weight).float(), bias, *geometry)
+        expected = functional.conv2d(x, to_dense(weight).float(), bias, *geometry)
         assert_close(cpu.convolve_unfolded(x, weight, bias, *geometry), expected)
 
 
@@ -125,13 +125,13 @@ def test_group_norm_far_from_zero(rng):
     expected = functional.group_norm(x.double(), groups, weight.double(), bias.double(), 1e-3)
     assert_close(cpu.group_norm(x, groups, weight, bias, 1e-3), expected, 1e-5)
     weight *= rng.choice([1, 200])
-    expected = activations.normed_silu(x.double(), groups, weight.double(), bias.double(), 1e-3)
+    expected = activations.group_norm_silu(x.double(), groups, weight.double(), bias.double(), 1e-3)
     assert_close(cpu.group_norm(x, groups, weight, bias, 1e-3, silu=True), expected, 1e-5)
 
 
 def test_gated_gelu(rng):
     x = rng.choice([1, 5, 100]) * torch.randn(rng.randint(1, 9), 128 * rng.randint(1, 3))
-    assert_close(cpu.gated_gelu(x), activations.gated_gelu(x))
+    assert_close(cpu.geglu(x), activations.geglu(x))
 
 
 def test_what_the_kernels_cannot_take_is_left_to_torch():
@@ -161,7 +161,7 @@ class Net(nn.Module):
 def test_a_placed_network_computes_from_the_weights_that_it_was_given():
     net, x = Net().half(), torch.randn(1, 64, 16, 16)
     weights = [net.conv.weight.data, net.linear.weight.data]
-    run = place(net, [Site(Runtime(CPU))])
+    run = place(net, [DeviceAssignment(Runtime(CPU))])
     assert run(x=x)[0].std() > 0.1
     for weight in weights:
         weight.zero_()
@@ -173,6 +173,6 @@ def test_an_install_without_the_kernels_says_so_and_works(monkeypatch):
     monkeypatch.setattr(base, "library", library.library.__wrapped__)
     net, x, runtime = Net(), torch.randn(1, 64, 16, 16), Runtime(CPU)
     expected = net(x)[0].detach()
-    assert_close(place(net, [Site(runtime)])(x=x)[0], expected, 1e-4)
+    assert_close(place(net, [DeviceAssignment(runtime)])(x=x)[0], expected, 1e-4)
     assert "without a C compiler" in runtime.kernels["native"]
     assert net.conv.transformed is not None and not Cpu().devices()[0].native

@@ -7,15 +7,15 @@ import pytest
 import torch
 from torch import nn
 
-from devices.layers.lora import Patch
-from devices.placement import Site, Stack, place
-from devices.quant.tensor import Packed, dense
+from devices.layers.lora import LoraPatch
+from devices.placement import BlockStack, DeviceAssignment, place
+from devices.quant.tensor import QuantizedTensor, to_dense
 from devices.runtime import Runtime
 from pipelines.convert.writer import encode
 from pipelines.formats.index import BLOCKS
-from pipelines.formats.key_map import Origin
-from pipelines.lora.deltas import for_layer, read_change
-from pipelines.lora.entries import Entry
+from pipelines.formats.key_map import TensorSource
+from pipelines.lora.deltas import for_layer, read_delta
+from pipelines.lora.entries import LoraEntry
 from tests.support.adapters import KINDS, adapter_for
 from tests.support.drawing import CPU
 
@@ -46,23 +46,29 @@ class One(nn.Module):
         return (self.layer(x),)
 
 
-def placed(layer, kind="F32", home="device", **options):
+def placed(layer, kind="F32", residency="device", **options):
     """The runner, and the layer as it really is once stored."""
     values = layer.weight.data.half() if kind == "F16" else layer.weight.data
     if kind not in ("F32", "F16"):
-        values = Packed(kind, encode(values, kind).view(-1, BLOCKS[kind][1]), tuple(values.shape))
-    layer.weight.data, stored = dense(values).float(), copy.deepcopy(layer)
+        values = QuantizedTensor(
+            kind, encode(values, kind).view(-1, BLOCKS[kind][1]), tuple(values.shape)
+        )
+    layer.weight.data, stored = to_dense(values).float(), copy.deepcopy(layer)
     del stored.weight
-    stored.weight = values if isinstance(values, Packed) else nn.Parameter(values)
+    stored.weight = values if isinstance(values, QuantizedTensor) else nn.Parameter(values)
     module = One(stored)
-    return place(module, [Site(Runtime(CPU, **options), home)], stack=Stack(module, [])), layer
+    return place(
+        module, [DeviceAssignment(Runtime(CPU, **options), residency)], stack=BlockStack(module, [])
+    ), layer
 
 
 def patch_for(runner, layer, kind):
     tensors, delta, bias = adapter_for(kind, layer.weight.data)
-    change = read_change(Entry("a", {ROLES.get(k, k): v for k, v in tensors.items()}), lambda t: t)
+    change = read_delta(
+        LoraEntry("a", {ROLES.get(k, k): v for k, v in tensors.items()}), lambda t: t
+    )
     return (
-        Patch({runner.module.layer: for_layer(change, "a", Origin(""), delta.shape)}),
+        LoraPatch({runner.module.layer: for_layer(change, "a", TensorSource(""), delta.shape)}),
         delta,
         bias,
     )
@@ -82,11 +88,11 @@ def by_definition(layer, x, *added):
 @pytest.mark.parametrize("kernel", KERNELS)
 @pytest.mark.parametrize(("storage", "home"), STORAGES)
 @pytest.mark.parametrize("mode", ["runtime", "merged"])
-def test_every_kind_alone_together_and_row_by_row(kernel, storage, home, mode):
+def test_every_kind_alone_together_and_row_by_row(kernel, storage, residency, mode):
     torch.manual_seed(0)
     build, shape, tuned = KERNELS[kernel]
     (runner, layer), x = (
-        placed(build(), storage, home, tuned=tuned, lora_mode=mode),
+        placed(build(), storage, residency, tuned=tuned, lora_mode=mode),
         torch.randn(shape),
     )
     [first], other = runner(x=x), patch_for(runner, layer, "lora")

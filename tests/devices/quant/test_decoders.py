@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from devices.layers.modules import Kernels, install
-from devices.layers.weight import Storage
+from devices.layers.modules import LayerConfig, replace_layers
+from devices.layers.weight import WeightStorage
 from devices.quant.decoders import DECODERS
-from devices.quant.tensor import Packed, dense
+from devices.quant.tensor import QuantizedTensor, to_dense
 from pipelines.convert.writer import encode
-from pipelines.formats.index import BLOCKS, FP8, QUANTISED
+from pipelines.formats.index import BLOCKS, FP8, QUANTIZED
 
 
 def random_bytes(*shape):
@@ -19,14 +19,16 @@ def random_bytes(*shape):
 def packed(kind, *shape):
     torch.manual_seed(0)
     scale = torch.rand(shape[0]) if kind in FP8 else None
-    return Packed(kind, encode(torch.randn(shape), kind).view(-1, BLOCKS[kind][1]), shape, scale)
+    return QuantizedTensor(
+        kind, encode(torch.randn(shape), kind).view(-1, BLOCKS[kind][1]), shape, scale
+    )
 
 
 def test_every_listed_type_has_a_decoder():
-    assert DECODERS.keys() == {*QUANTISED, *FP8}
+    assert DECODERS.keys() == {*QUANTIZED, *FP8}
 
 
-@pytest.mark.parametrize("kind", QUANTISED)
+@pytest.mark.parametrize("kind", QUANTIZED)
 def test_any_bytes_decode_exactly_as_the_gguf_package_decodes_them(kind):
     blocks = random_bytes(500, BLOCKS[kind][1])
     before = blocks.clone()
@@ -51,8 +53,8 @@ def test_every_fp8_number_decodes_as_torch_decodes_it(kind, dtype):
 def test_rows_can_be_cut_and_rolled_without_decoding(kind, columns, step):
     weight = packed(kind, 24, columns)
     assert weight.row_step == step
-    assert torch.equal(dense(weight[8:20]), dense(weight)[8:20])
-    assert torch.equal(dense(weight.rolled(12)), dense(weight).roll(12, 0))
+    assert torch.equal(to_dense(weight[8:20]), to_dense(weight)[8:20])
+    assert torch.equal(to_dense(weight.rolled(12)), to_dense(weight).roll(12, 0))
 
 
 @pytest.mark.parametrize("home", ["device", "ram"])
@@ -67,12 +69,16 @@ def test_rows_can_be_cut_and_rolled_without_decoding(kind, columns, step):
     ids=["linear", "conv", "table"],
 )
 @torch.no_grad()
-def test_a_layer_computes_with_exactly_the_decoded_weight(layer, x, kind, home):
+def test_a_layer_computes_with_exactly_the_decoded_weight(layer, x, kind, residency):
     plain = layer()
     weight = packed(kind, *plain.weight.shape)
-    plain.weight.copy_(dense(weight))
+    plain.weight.copy_(to_dense(weight))
     expected = plain(x)
     del plain.weight
     plain.weight = weight
-    kernels = Kernels(torch.Tensor.float, storage=Storage(home=home, piece=20_000))
-    torch.testing.assert_close(install(plain, kernels, int)(x), expected, atol=1e-4, rtol=1e-5)
+    kernels = LayerConfig(
+        torch.Tensor.float, storage=WeightStorage(residency=residency, piece=20_000)
+    )
+    torch.testing.assert_close(
+        replace_layers(plain, kernels, int)(x), expected, atol=1e-4, rtol=1e-5
+    )

@@ -11,19 +11,19 @@ import torch
 
 from benchmarks.reference import psnr
 from devices.errors import OutOfMemoryError
-from devices.placement import Site
+from devices.placement import DeviceAssignment
 from devices.runtime import Runtime
 from pipelines.checkpoints.identify import identify
 from pipelines.checkpoints.memory import activations_per_value
 from pipelines.configs.upscalers import identify_upscaler
 from pipelines.engine import watchdog
-from pipelines.engine.calls import Call, Stage
+from pipelines.engine.calls import ForwardCall, Stage
 from pipelines.engine.engine import Engine
 from pipelines.errors import NotFiniteError
-from pipelines.generate.dispatch import perform
+from pipelines.generate.dispatch import run_task
 from pipelines.loading.pipeline import load_pipeline
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS
-from pipelines.tasks import Control, Hires, Identity, Lora, SkipLayers, Upscaling
+from pipelines.tasks import Control, Hires, Lora, PhotoMakerInput, SkipLayers, UpscaleTask
 from pipelines.weights.state_dict import build_empty
 from tests.support import steering
 from tests.support.drawing import CPU, SAME, Recorder, draw, load, opened, photo, task
@@ -54,7 +54,7 @@ def random_task(rng, model, files):
     """Every option of a task belongs here."""
     if rng.random() < 0.1:
         image = np.asarray(photo(20, 12, rng.randrange(99)))
-        return Upscaling(
+        return UpscaleTask(
             image=image, upscaler=rng.choice(["lanczos", "Double"]), repeats=1, width=40, height=24
         )
     sampler, family = rng.choice(list(SAMPLERS)), model.family
@@ -93,7 +93,9 @@ def random_task(rng, model, files):
     if "decoder" in files and rng.random() < 0.2:
         work = replace(work, decoder=files["decoder"])
     if "photomaker" in files and work.prompt == PROMPTS[0]:
-        identity = Identity(files["photomaker"], (np.asarray(photo()),) * rng.randint(1, 2), 0.2)
+        identity = PhotoMakerInput(
+            files["photomaker"], (np.asarray(photo()),) * rng.randint(1, 2), 0.2
+        )
         work = replace(work, prompt="a red man img", identity=identity)
     if rng.random() < 0.3:
         upscaler = rng.choice(["latent", "latent_bicubic", "lanczos", "Double"])
@@ -129,14 +131,14 @@ def test_any_mix_of_jobs_with_joins_and_cancels_equals_the_solo_runs(
     def between_passes():
         if waiting and rng.random() < 0.6:
             job = waiting.pop()
-            engine.submit(job, perform(pipeline, tasks[job]))
+            engine.submit(job, run_task(pipeline, tasks[job]))
         if rng.random() < 0.3 and engine.cancel(job := rng.choice(doomed)):
             cancelled.append(job)
             heard.endings.put((job, None))
 
     def keep_the_passes_coming():
         while waiting:
-            yield [Call(Stage("tick", "cpu", lambda x: (x,)), {"x": torch.zeros(1)})]
+            yield [ForwardCall(Stage("tick", "cpu", lambda x: (x,)), {"x": torch.zeros(1)})]
 
     heard.on_pass = between_passes
     engine.submit(-1, keep_the_passes_coming())
@@ -156,15 +158,15 @@ def test_different_prompts_samplers_and_step_counts_share_passes(zoo, engine, he
         task("unipc", steps=14),
     ]
     for job, work in enumerate(tasks):
-        engine.submit(job, perform(zoo.pipeline("sd1"), work))
+        engine.submit(job, run_task(zoo.pipeline("sd1"), work))
     heard.wait(3)
     assert ("diffusion", 6) in heard.passes
 
 
 def test_a_nan_fails_its_own_job_only(zoo, engine, heard):
     pipeline = zoo.pipeline("sd1")
-    engine.submit(1, perform(pipeline, task(steps=8)))
-    engine.submit(2, perform(pipeline, task(cfg_scale=1e38)))
+    engine.submit(1, run_task(pipeline, task(steps=8)))
+    engine.submit(2, run_task(pipeline, task(cfg_scale=1e38)))
     results = heard.wait(2)
     assert isinstance(results[2], NotFiniteError)
     assert psnr(opened(results[1].data), draw(pipeline, task(steps=8))) >= SAME
@@ -173,7 +175,7 @@ def test_a_nan_fails_its_own_job_only(zoo, engine, heard):
 def counting(stage, passes, rows=1, width=1):
     x = torch.zeros(1, width)
     for _ in range(passes):
-        outputs = yield [Call(stage, {"x": x}, 1 / 8)] * rows
+        outputs = yield [ForwardCall(stage, {"x": x}, 1 / 8)] * rows
         x = outputs[-1][0]
     return x[0, 0].item()
 
@@ -244,12 +246,12 @@ def test_building_a_network_leaves_other_threads_weights_alone():
 def test_on_the_cpu_batches_and_tiles_are_chosen_before_memory_runs_out(zoo, engine, heard):
     model = replace(identify(zoo.file("sd1")), prediction="v")
     row = 4 * (4 * 32 * 32) * activations_per_value("diffusion", model)
-    sites = [Site(Runtime(CPU), room=int(3.5 * row))]
+    sites = [DeviceAssignment(Runtime(CPU), room=int(3.5 * row))]
     small_tile = 4 * (4 * 16 * 16) * activations_per_value("vae_decode", model)
     vae = {"vae": [replace(sites[0], room=int(2 * small_tile))]}
     pipeline = load_pipeline(model, defaultdict(lambda: sites, vae))
     for job, side in enumerate((256, 256, 256, 1024)):
-        engine.submit(job, perform(pipeline, task(width=side, height=side, steps=1 + (job < 2))))
+        engine.submit(job, run_task(pipeline, task(width=side, height=side, steps=1 + (job < 2))))
     results = heard.wait(4)
     assert max(rows for stage, rows in heard.passes if stage == "diffusion") in (2, 3)
     assert heard.passes.count(("vae_decode", 1)) > 3 and results[0].width == 256
@@ -259,10 +261,10 @@ def test_on_the_cpu_batches_and_tiles_are_chosen_before_memory_runs_out(zoo, eng
 def test_a_pass_is_overdue_by_what_its_like_took_before(monkeypatch):
     clock = SimpleNamespace(now=0)
     monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    watch, stage = watchdog.Deadlines(patience=2), Stage("unet", "cpu", None)
+    watch, stage = watchdog.Watchdog(patience=2), Stage("unet", "cpu", None)
 
     def late(size, seconds):
-        with watch.timing([Call(stage, {"latent": torch.zeros(size)})]):
+        with watch.timing([ForwardCall(stage, {"latent": torch.zeros(size)})]):
             clock.now += seconds
             return watch.overdue(True)
 

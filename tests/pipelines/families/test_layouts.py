@@ -15,9 +15,9 @@ from pipelines.configs.upscalers import read_upscaler
 from pipelines.errors import ModelError
 from pipelines.loading.pipeline import empty_networks
 from pipelines.models import esrgan
-from pipelines.specs.family import Flow
+from pipelines.specs.family import FlowSchedule
 from pipelines.specs.model import components
-from pipelines.weights.state_dict import build_empty, fill
+from pipelines.weights.state_dict import build_empty, load_weights
 from tests.support.shared import config, layout, shared, source
 
 _CLIPS = {"clip_l": "clip_l", "clip_g": "clip_g"}
@@ -81,7 +81,7 @@ ENCODER_KEYS = (
 
 
 def assert_fills(network, part):
-    fill(network, part, lambda stored: torch.zeros(()).expand(stored.shape))
+    load_weights(network, part, lambda stored: torch.zeros(()).expand(stored.shape))
     assert not any(tensor.is_meta for tensor in (*network.parameters(), *network.buffers()))
 
 
@@ -104,7 +104,7 @@ def assert_configs_agree(model, built, folder):
     stated = diffusers_folder.with_configs(model, root).family
     assert (stated.latent_scale, stated.latent_shift) == (family.latent_scale, family.latent_shift)
     assert astuple(stated.noise) == pytest.approx(astuple(family.noise))
-    assert isinstance(stated.noise, Flow) == (model.prediction == "flow")
+    assert isinstance(stated.noise, FlowSchedule) == (model.prediction == "flow")
     for network, (encoder, _) in zip(built.values(), model.encoders, strict=False):
         published = config(f"{folder.removesuffix('_refiner')}/{encoder.folder}")
         ours = {k: v for k, v in network.config.to_dict().items() if k in ENCODER_KEYS.split()}

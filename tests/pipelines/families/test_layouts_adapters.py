@@ -11,7 +11,7 @@ from pipelines.checkpoints.identify import assemble
 from pipelines.configs import aux_configs, controlnets
 from pipelines.errors import AdapterError
 from pipelines.loading.pipeline import empty_networks
-from pipelines.lora.key_map import Targets
+from pipelines.lora.key_map import LoraKeyMap
 from pipelines.lora.loader import match
 from pipelines.models.controlnets import FluxControl, UNetControl
 from pipelines.models.vision import IdentityEncoder
@@ -38,7 +38,7 @@ def model_for(word):
 
 @cache
 def targets_for(word):
-    return Targets(model_for(word), empty_networks(model_for(word), None))
+    return LoraKeyMap(model_for(word), empty_networks(model_for(word), None))
 
 
 def ones(stored):

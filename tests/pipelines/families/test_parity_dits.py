@@ -13,10 +13,10 @@ from safetensors.torch import save_file
 
 from benchmarks import weights
 from benchmarks.reference import psnr
-from pipelines.formats.index import Header
-from pipelines.specs.model import Part
+from pipelines.formats.index import CheckpointIndex
+from pipelines.specs.model import ComponentSpec
 from pipelines.tasks import Hires, SkipLayers
-from pipelines.weights.key_maps import origin_of
+from pipelines.weights.key_maps import tensor_source
 from pipelines.weights.state_dict import arrange, build_empty
 from server.config.settings import Settings
 from server.registry.served_model import find_models
@@ -211,11 +211,11 @@ def test_weights_scale_t5s_states_and_qwen_reads_brackets_as_text(dits):
 )
 def test_the_makers_names_mean_the_same_to_diffusers_converters(name, converter, full_width):
     """Two of them assume the real width, so the matrices are cut to one column."""
-    tiny, (*_, naming, _) = tiny_dits.networks(name)["transformer"], MODELS[name]
+    tiny, (*_, key_map, _) = tiny_dits.networks(name)["transformer"], MODELS[name]
     network = build_empty(lambda: type(tiny).from_config(tiny.config, **full_width))
-    part = Part(dict(network.config), Header(None, {}), naming)
-    origins = {key: origin_of(key, part) for key in network.state_dict()}
-    shapes = weights.renamed(network, part.config, naming)
+    part = ComponentSpec(dict(network.config), CheckpointIndex(None, {}), key_map)
+    origins = {key: tensor_source(key, part) for key in network.state_dict()}
+    shapes = weights.renamed(network, part.config, key_map)
     stored = {k: torch.rand(v.shape[0], *[1] * (v.ndim - 1)) for k, v in shapes.items()}
     converted = getattr(converters, f"convert_{converter}_checkpoint_to_diffusers")(dict(stored))
     assert converted.keys() == origins.keys()

@@ -18,7 +18,7 @@ from benchmarks import weights
 from pipelines.checkpoints.identify import UNET, VAE, identify
 from pipelines.errors import ModelError
 from pipelines.formats.reader import read_header
-from pipelines.weights.tensor_reader import Files
+from pipelines.weights.tensor_reader import TensorReader
 from tests.support import tiny
 from tests.support.drawing import draw, load, task
 
@@ -82,7 +82,7 @@ def test_pickled_views_and_types_read_exactly(zipped, tmp_path):
     torch.save(tensors, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
     header = read_header(tmp_path / "a.pt")
     torch.testing.assert_close(
-        {k: Files().read(v) for k, v in header.tensors.items()}, tensors, atol=0, rtol=0
+        {k: TensorReader().read(v) for k, v in header.tensors.items()}, tensors, atol=0, rtol=0
     )
 
 

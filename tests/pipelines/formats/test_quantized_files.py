@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.reference import psnr
-from devices.quant.tensor import dense
+from devices.quant.tensor import to_dense
 from pipelines.checkpoints.identify import UNET, identify
 from pipelines.errors import ModelError
-from pipelines.formats.index import QUANTISED
+from pipelines.formats.index import QUANTIZED
 from pipelines.formats.reader import read_header
-from pipelines.weights.tensor_reader import Files
+from pipelines.weights.tensor_reader import TensorReader
 from tests.support import tiny, tiny_dits
 from tests.support.drawing import SAME, draw, load, task
 from tests.support.fake_backend import HELD
@@ -28,7 +28,7 @@ def saved(tensors, path):
     return path
 
 
-@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", *QUANTISED])
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", *QUANTIZED])
 def test_a_file_reads_exactly_as_the_gguf_package_reads_it(kind, tmp_path):
     tensors = {
         "matrix": torch.randn(6, 512),
@@ -39,7 +39,7 @@ def test_a_file_reads_exactly_as_the_gguf_package_reads_it(kind, tmp_path):
     header = read_header(tmp_path / "a.GGUF")
     assert header["matrix"].dtype == header["recut"].dtype == kind
     for name, stored in header.tensors.items():
-        assert torch.equal(dense(Files().read(stored)).float(), meant[name])
+        assert torch.equal(to_dense(TensorReader().read(stored)).float(), meant[name])
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_text_encoders_under_llama_cpps_names(dits, name, slot, architecture, tm
     }
     write_gguf(tmp_path / "a.gguf", llama_cpp_names(tensors, gguf.MODEL_ARCH[architecture]), "F16")
     model = dits.model(name, **{slot: tmp_path / "a.gguf"})
-    assert model.text_encoders[0].naming.startswith("llama_cpp")
+    assert model.text_encoders[0].key_map.startswith("llama_cpp")
     assert psnr(draw(load(model), QUICK), draw(dits.pipeline(name), QUICK)) >= SAME
 
 

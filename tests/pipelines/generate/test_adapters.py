@@ -16,14 +16,14 @@ from torch.nn import functional
 
 from benchmarks import reference, weights
 from benchmarks.reference import psnr
-from devices.placement import Site
+from devices.placement import DeviceAssignment
 from devices.runtime import Runtime
 from pipelines.checkpoints.identify import identify
 from pipelines.engine.calls import run_alone
 from pipelines.errors import AdapterError
-from pipelines.generate.dispatch import perform
+from pipelines.generate.dispatch import run_task
 from pipelines.loading.pipeline import load_pipeline
-from pipelines.tasks import Control, Identity, Lora
+from pipelines.tasks import Control, Lora, PhotoMakerInput
 from pipelines.text import prompts
 from tests.support import steering, tiny, tiny_dits
 from tests.support.drawing import CPU, SAME, draw, named, opened, photo, task
@@ -94,12 +94,12 @@ def test_canny_and_a_diffusers_file_without_its_config(zoo, tmp_path):
     ],
     ids=["instantx", "union", "xlabs"],
 )
-def test_fluxs_controlnets(dits, options, naming, mode, tmp_path, monkeypatch):
+def test_fluxs_controlnets(dits, options, key_map, mode, tmp_path, monkeypatch):
     network = controlnet("flux", **options)
     theirs = tiny_dits.their_pipeline("flux", "ControlNet", controlnet=network)
     module = sys.modules[type(theirs).__module__]
     monkeypatch.setattr(module, "retrieve_latents", lambda out, **_: out.latent_dist.mean)
-    file = saved(weights.renamed(network, {}, naming), tmp_path / "a")
+    file = saved(weights.renamed(network, {}, key_map), tmp_path / "a")
     work = task(
         steps=2, cfg_scale=1, guidance=3.5, controls=(control(file, strength=0.7, mode=mode),)
     )
@@ -125,11 +125,13 @@ def test_on_devices_of_their_own_beside_a_split_denoiser(zoo, dits, fake_devices
         work = replace(
             work,
             prompt="a man img",
-            identity=Identity(files["photomaker"], (np.asarray(photo()),), 0),
+            identity=PhotoMakerInput(files["photomaker"], (np.asarray(photo()),), 0),
         )
-    a, b, c, d = (Site(Runtime(device)) for device in fake_devices)
-    sites = {"diffusion": [a, b], "controlnet": [replace(c, home="ram")], "clip_vision": [d]}
-    pipeline = load_pipeline(plain.model, defaultdict(lambda: [Site(Runtime(CPU))], sites))
+    a, b, c, d = (DeviceAssignment(Runtime(device)) for device in fake_devices)
+    sites = {"diffusion": [a, b], "controlnet": [replace(c, residency="ram")], "clip_vision": [d]}
+    pipeline = load_pipeline(
+        plain.model, defaultdict(lambda: [DeviceAssignment(Runtime(CPU))], sites)
+    )
     assert psnr(draw(pipeline, work), draw(plain, work)) >= SAME
     assert {device for device, _ in OPERATIONS} == {
         f"fake:{i}" for i in range(3 + (name == "sdxl"))
@@ -189,7 +191,7 @@ def test_a_tiny_decoder(zoo, form, tmp_path):
 def test_each_step_is_told_once_and_previews_change_nothing(zoo, sampler, tmp_path):
     file, told = saved(steering.makers_decoder(), tmp_path / "a"), []
     work = task(sampler, steps=6, previewer=file, previews=2)
-    picture = run_alone(perform(zoo.pipeline("sd1"), work, told.append))
+    picture = run_alone(run_task(zoo.pipeline("sd1"), work, told.append))
     assert [(each.step, each.preview is not None) for each in told] == [
         (i, i in (2, 4)) for i in range(1, 7)
     ]
@@ -255,7 +257,7 @@ def test_photomaker(zoo, form, tmp_path):
         "callback_on_step_end_tensor_inputs": ["prompt_embeds", "add_text_embeds"],
     }
     expected = their_picture(theirs, task(prompt="a red man smiling"), **options)
-    identity = Identity(file, tuple(map(np.asarray, photos)), 0.2)
+    identity = PhotoMakerInput(file, tuple(map(np.asarray, photos)), 0.2)
     work = task(prompt="a red man img smiling", identity=identity)
     assert_same_and_sensitive(zoo.pipeline("sdxl"), work, expected)
     for change in ({"start": 0.8}, {"photos": (np.zeros((224, 224, 3), np.uint8),) * 2}):
@@ -288,7 +290,9 @@ def test_a_file_for_another_family_says_so(zoo, owner, part, field, tmp_path):
     }[part]()
     with pytest.raises(AdapterError, match="another family") as caught:
         draw(
-            load_pipeline(identify(zoo.file("sd1")), defaultdict(lambda: [Site(Runtime(CPU))])),
+            load_pipeline(
+                identify(zoo.file("sd1")), defaultdict(lambda: [DeviceAssignment(Runtime(CPU))])
+            ),
             task(**changes),
         )
     assert caught.value.field == field

@@ -10,15 +10,15 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.reference import psnr
 from devices.discovery import discover
-from devices.layers.modules import Kernels, install
-from devices.layers.weight import Storage
-from devices.placement import Site
+from devices.layers.modules import LayerConfig, replace_layers
+from devices.layers.weight import WeightStorage
+from devices.placement import DeviceAssignment
 from devices.runtime import Runtime
 from pipelines.checkpoints import demo
 from pipelines.checkpoints.identify import identify
 from pipelines.engine.engine import Engine
-from pipelines.families.base import code_of
-from pipelines.generate.dispatch import perform
+from pipelines.families.base import family_model
+from pipelines.generate.dispatch import run_task
 from pipelines.generate.warmup import warm_up
 from pipelines.loading.pipeline import load_pipeline
 from pipelines.models.denoisers import UNet
@@ -48,8 +48,8 @@ def test_a_half_precision_pass_never_touches_the_host_so_a_graph_can_hold_it(nam
     def half(*shape):
         return torch.empty(shape, device="meta", dtype=torch.float16)
 
-    kernels = Kernels(lambda tensor: tensor.to("meta", torch.float16), channels_last=True)
-    denoiser = install(UNet(copy.deepcopy(tiny.networks(name)["unet"])), kernels, int)
+    kernels = LayerConfig(lambda tensor: tensor.to("meta", torch.float16), channels_last=True)
+    denoiser = replace_layers(UNet(copy.deepcopy(tiny.networks(name)["unet"])), kernels, int)
     inputs = half(2, 4, 9, 8), half(2).float(), half(2, 154, text_width), half(2, 154)
     with NothingFromTheHost(), torch.no_grad():
         (output,) = denoiser(*inputs, pooled=half(2, 128), sizes=half(2, 6).float())
@@ -64,9 +64,9 @@ def test_nor_does_a_transformers(name):
     def upload(tensor):
         return tensor.to("meta", torch.float16)
 
-    kind = code_of(tiny_dits.family_of(name).name).DENOISER
+    kind = family_model(tiny_dits.family_of(name).name).DENOISER
     network = kind(copy.deepcopy(tiny_dits.networks(name)["transformer"]))
-    denoiser = install(network, Kernels(upload, storage=Storage(upload)), int)
+    denoiser = replace_layers(network, LayerConfig(upload, storage=WeightStorage(upload)), int)
     more = {"pooled": half(2, 64), "guidance": half(2).float()}
     more = more if name == "flux" else {"pooled": half(2, 192)}
     with NothingFromTheHost(), torch.no_grad():
@@ -87,24 +87,24 @@ def test_a_card_compiles_and_draws_the_cpus_picture():
 def test_with_room_for_both_other_jobs_step_while_one_is_decoded(roomy):
     runtime = Runtime(CPU)
     runtime.kernels["side_stream"] = "on"
-    sites = defaultdict(lambda: [Site(runtime, roomy=roomy)])
+    sites = defaultdict(lambda: [DeviceAssignment(runtime, roomy=roomy)])
     pipeline, heard = load_pipeline(identify(demo.FOLDER), sites), Recorder()
     stepped, overlapped = threading.Event(), []
 
     def decode(**inputs):
         if not overlapped:
             heard.on_pass = stepped.set
-            engine.submit(1, perform(pipeline, task(steps=1)))
+            engine.submit(1, run_task(pipeline, task(steps=1)))
             overlapped.append(stepped.wait(30 if roomy else 0.3))
         return pipeline.vae_decode.run(**inputs)
 
     # The other job's text is encoded in a lane of its own, so that it can reach its step.
     encoders = [replace(e, stage=replace(e.stage, device="other")) for e in pipeline.text_encoders]
     pipeline = replace(pipeline, text_encoders=encoders)
-    original, engine = heard.passed, Engine(heard)
-    heard.passed = lambda stage, *more: stage == "diffusion" and original(stage, *more)
+    original, engine = heard.on_batch, Engine(heard)
+    heard.on_batch = lambda stage, *more: stage == "diffusion" and original(stage, *more)
     slow = replace(pipeline, vae_decode=replace(pipeline.vae_decode, run=decode))
-    engine.submit(0, perform(slow, task(steps=1)))
+    engine.submit(0, run_task(slow, task(steps=1)))
     results = heard.wait(2)
     engine.close()
     assert overlapped == [roomy] and results[0] == results[1]

@@ -10,7 +10,7 @@ from devices.backends import fallbacks
 from pipelines.checkpoints import demo
 from pipelines.checkpoints.identify import identify
 from pipelines.configs.upscalers import identify_upscaler
-from pipelines.tasks import Control, Hires, Identity, Lora
+from pipelines.tasks import Control, Hires, Lora, PhotoMakerInput
 from tests.support import steering, tiny_dits
 from tests.support.drawing import draw, load, named, photo, task
 from tests.support.ggufs import write_gguf
@@ -53,7 +53,7 @@ def test_sdxl_with_every_other_component(device, zoo):
         hires=Hires(32, 32, 1, 0.5, "Double"),
         loras=tuple(Lora(file, 0.3, 0.3) for file in files["loras"]),
         embeddings=(("cat", files["embedding"]),),
-        identity=Identity(files["photomaker"], (np.asarray(photo()),), 0),
+        identity=PhotoMakerInput(files["photomaker"], (np.asarray(photo()),), 0),
         decoder=files["decoder"],
     )
     model = replace(identify(zoo.file("sdxl")), prediction="v")

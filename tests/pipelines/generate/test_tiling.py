@@ -11,7 +11,7 @@ from devices.errors import OutOfMemoryError
 from pipelines.engine.calls import Stage
 from pipelines.engine.engine import Engine
 from pipelines.generate import tiling
-from pipelines.generate.dispatch import perform
+from pipelines.generate.dispatch import run_task
 from tests.support.drawing import Recorder, draw, opened, photo, task
 
 
@@ -60,7 +60,7 @@ def test_the_vae_tiles_on_request_and_after_running_out_of_memory(zoo, requested
     # The picture repeats, so that each tile has the statistics that group norms see in the whole.
     image = np.tile(np.asarray(photo(64, 64)), (1, 10, 1))
     work = task(width=640, image=image, strength=0.0, steps=20)
-    picture = run(perform(pipeline, replace(work, vae_tiling=requested)))
+    picture = run(run_task(pipeline, replace(work, vae_tiling=requested)))
     assert encoded == [384, 384] and decoded == [48, 48]
     assert psnr(opened(picture.data), draw(whole, work)) > 30
 

@@ -12,9 +12,9 @@ from pipelines.checkpoints import demo
 from pipelines.checkpoints.identify import identify
 from pipelines.configs.upscalers import identify_upscaler
 from pipelines.errors import ModelError
-from pipelines.media.images import to_picture, to_tensor
+from pipelines.media.images import to_image, to_tensor
 from pipelines.models import esrgan
-from pipelines.tasks import Upscaling
+from pipelines.tasks import UpscaleTask
 from tests.support.drawing import SAME, draw, load, photo, task
 from tests.support.shared import shared
 
@@ -27,7 +27,7 @@ def upscale(pipeline, picture, repeats=1, name="model"):
     width, height = (side * pipeline.upscaler.scale**repeats for side in picture.size)
     return draw(
         pipeline,
-        Upscaling(
+        UpscaleTask(
             image=np.asarray(picture), upscaler=name, repeats=repeats, width=width, height=height
         ),
     )
@@ -65,17 +65,17 @@ def by_the_paper(state, x, blocks, doublings, fold):
         ("same", "params", 2, 2),
     ],
 )
-def test_esrgan_files(naming, wrapper, doublings, fold, tmp_path):
+def test_esrgan_files(key_map, wrapper, doublings, fold, tmp_path):
     config = {"width": 8, "growth": 4, "blocks": 2, "doublings": doublings, "fold": fold}
     network, path = randomise(esrgan.Rrdb(**config), "rrdb"), tmp_path / "4x-Test.PTH"
     network.conv_last.bias.data += 0.5
-    state = renamed(network, config, naming)
+    state = renamed(network, config, key_map)
     torch.save(
         {wrapper: state} if wrapper else state, path, _use_new_zipfile_serialization=bool(wrapper)
     )
     pipeline, scale = with_upscaler(path), 2**doublings // fold
     old = renamed(network, config, "old_esrgan")
-    expected = to_picture(by_the_paper(old, to_tensor(photo(24, 16)), 2, doublings, fold))
+    expected = to_image(by_the_paper(old, to_tensor(photo(24, 16)), 2, doublings, fold))
     assert np.asarray(expected).std() > 10
     assert psnr(upscale(pipeline, photo(24, 16)), expected) >= SAME
     assert upscale(pipeline, photo(7, 1)).shape == (scale, 7 * scale, 3)
@@ -111,7 +111,7 @@ def test_real_weights_sharpen_and_leave_no_seams():
     small = original.resize((400, 40), Image.Resampling.BICUBIC)
     tiled = upscale(pipeline, small)
     assert psnr(tiled, original) > psnr(upscale(pipeline, small, name="lanczos"), original) + 1
-    whole = np.asarray(to_picture(pipeline.upscaler.stage.run(tile=to_tensor(small))[0]))
+    whole = np.asarray(to_image(pipeline.upscaler.stage.run(tile=to_tensor(small))[0]))
     assert np.abs(tiled.astype(int) - whole).max() <= 1
 
 

@@ -13,15 +13,15 @@ from devices.errors import OutOfMemoryError
 from pipelines.checkpoints.identify import identify
 from pipelines.engine.calls import run_alone
 from pipelines.engine.engine import Engine
-from pipelines.generate.previews import Watcher
-from pipelines.generate.video import _for_clip, film
-from pipelines.models.vision import standardised
-from pipelines.tasks import Filming
+from pipelines.generate.previews import ProgressReporter
+from pipelines.generate.video import _for_clip, generate_video
+from pipelines.models.vision import normalize_pixels
+from pipelines.tasks import VideoTask
 from tests.support import tiny_video
 from tests.support.drawing import SAME, Recorder, load, photo
 
 SOURCE = photo(64, 72)
-WORK = Filming(
+WORK = VideoTask(
     image=np.asarray(SOURCE), width=64, height=72, frames=3, fps=7, motion=127, augmentation=0.02,
     steps=4, min_cfg_scale=1, cfg_scale=3, sampler="euler", seed=7, rng="cpu", decode_frames=2,
 )  # fmt: skip
@@ -33,7 +33,7 @@ def pipeline(tmp_path_factory):
 
 
 def frames(pipeline, work):
-    return np.stack(run_alone(film(pipeline, work, Watcher())))
+    return np.stack(run_alone(generate_video(pipeline, work, ProgressReporter())))
 
 
 def test_against_diffusers_from_a_checkpoint_and_a_folder(pipeline, tmp_path):
@@ -64,7 +64,7 @@ def test_against_diffusers_from_a_checkpoint_and_a_folder(pipeline, tmp_path):
 
 def test_a_large_picture_shrinks_for_clip_as_in_diffusers():
     pixels = torch.rand(1, 3, 576, 1024)
-    expected = standardised(module._resize_with_antialiasing(pixels, (224, 224)))
+    expected = normalize_pixels(module._resize_with_antialiasing(pixels, (224, 224)))
     torch.testing.assert_close(_for_clip(pixels, 224), expected, atol=1e-4, rtol=0)
 
 
@@ -84,7 +84,7 @@ def test_videos_share_passes_and_decode_fewer_frames_when_memory_runs_out(pipeli
     ]
     engine = Engine(heard)
     for job, work in enumerate(tasks):
-        engine.submit(job, film(cramped, work, Watcher()))
+        engine.submit(job, generate_video(cramped, work, ProgressReporter()))
     for job, result in heard.wait(2).items():
         assert (
             psnr(np.stack(result), frames(pipeline, replace(tasks[job], decode_frames=1))) >= SAME

@@ -10,12 +10,12 @@ from benchmarks.reference import psnr
 from devices import placement
 from devices.backends.vendors import Rocm
 from devices.compile.compiler import Compiler
-from devices.placement import Site
-from devices.quant.tensor import Packed
+from devices.placement import DeviceAssignment
+from devices.quant.tensor import QuantizedTensor
 from devices.runtime import Runtime
 from pipelines.checkpoints import demo
 from pipelines.checkpoints.identify import identify
-from pipelines.engine.calls import run_together
+from pipelines.engine.calls import run_batch
 from pipelines.generate.warmup import _denoiser_calls, warm_up
 from pipelines.loading.pipeline import load_pipeline
 from pipelines.tasks import Lora
@@ -51,7 +51,7 @@ def compiling_pipeline(model, backend, **kernels):
     runtime = Runtime(CPU, tuned=False)
     runtime.kernels |= {"compile": "on", "fused_attention": "on"} | kernels
     runtime.compiler = Compiler(lambda error: runtime.turn_off("compile", error), backend)
-    return load_pipeline(model, defaultdict(lambda: [Site(runtime)])), runtime
+    return load_pipeline(model, defaultdict(lambda: [DeviceAssignment(runtime)])), runtime
 
 
 def test_no_request_compiles_and_a_warm_size_runs_compiled_in_any_batch():
@@ -70,7 +70,7 @@ def test_no_request_compiles_and_a_warm_size_runs_compiled_in_any_batch():
     per_pass = len(pipeline.diffusion.run.module.regions())
     for rows in range(1, 7):
         before = backend.runs
-        assert len(run_together([call] * rows)) == rows and backend.runs == before + per_pass
+        assert len(run_batch([call] * rows)) == rows and backend.runs == before + per_pass
     assert backend.graphs == graphs
 
 
@@ -81,15 +81,15 @@ def test_warm_up_records_a_ladder_of_batches_and_no_batch_needs_another(monkeypa
         recorded.append(len((outputs := run())[0]))
         return lambda: outputs[0].copy_(run()[0]), outputs
 
-    monkeypatch.setattr(placement, "CudaRecorder", lambda: record)
+    monkeypatch.setattr(placement, "CudaGraphCapturer", lambda: record)
     pipeline, _ = compiling_pipeline(identify(demo.FOLDER), None, cuda_graphs="on", compile="off")
     warm_up(pipeline, [(64, 64)], 4, compiling=True)
     assert recorded == [8, 6, 4, 3, 2, 1]
     call = _denoiser_calls(pipeline, (64, 64))[0]
     calls = [replace(call, inputs=call.inputs | {"timestep": torch.tensor([t])}) for t in range(7)]
     for count in (5, 7, 7):
-        for each, (output,) in zip(calls, run_together(calls[:count]), strict=False):
-            torch.testing.assert_close(output, run_together([each])[0][0], atol=1e-4, rtol=0)
+        for each, (output,) in zip(calls, run_batch(calls[:count]), strict=False):
+            torch.testing.assert_close(output, run_batch([each])[0][0], atol=1e-4, rtol=0)
     assert len(recorded) == 6
 
 
@@ -116,15 +116,17 @@ def test_a_wrong_compilation_turns_compiling_off():
 
 def test_one_fused_decoder_serves_weights_of_every_size():
     def weight(rows):
-        return Packed("Q5_K", torch.randint(60, (rows, 176), dtype=torch.uint8), (rows, 256))
+        return QuantizedTensor(
+            "Q5_K", torch.randint(60, (rows, 176), dtype=torch.uint8), (rows, 256)
+        )
 
     compiler = Compiler(pytest.fail, backend := Counting())
-    compiler.widen(weight(4), torch.float32)
+    compiler.dequantize(weight(4), torch.float32)
     assert backend.graphs == 0
     with compiler.warm_up():
-        compiler.widen(weight(4), torch.float32)
+        compiler.dequantize(weight(4), torch.float32)
     for each in map(weight, (3, 50)):
-        assert torch.equal(compiler.widen(each, torch.float32), each.to(torch.float32))
+        assert torch.equal(compiler.dequantize(each, torch.float32), each.to(torch.float32))
     assert (backend.graphs, backend.runs) == (1, 3)
 
 

@@ -10,14 +10,14 @@ import torch
 
 from benchmarks.reference import psnr
 from devices.errors import OutOfMemoryError
-from devices.memory.split import divide
-from devices.placement import Site
+from devices.memory.split import partition_blocks
+from devices.placement import DeviceAssignment
 from devices.runtime import Runtime
 from pipelines.checkpoints.identify import identify
-from pipelines.checkpoints.memory import model_needs
+from pipelines.checkpoints.memory import estimate_model
 from pipelines.loading.pipeline import load_pipeline
 from pipelines.tasks import SkipLayers
-from server.planning.memory import Wish, fit
+from server.planning.memory import PlacementRequest, fit
 from tests.support import fake_backend, tiny_dits
 from tests.support.drawing import CPU, SAME, draw, load, task
 from tests.support.fake_backend import HELD, OPERATIONS, PEAK, UPLOADS
@@ -45,17 +45,17 @@ def tables(pipeline):
 
 
 def placed(model, everything=None, **sites):
-    others = [everything or Site(Runtime(CPU))]
+    others = [everything or DeviceAssignment(Runtime(CPU))]
     return load_pipeline(model, defaultdict(lambda: others, sites))
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_everything_streamed_draws_the_same_and_leaves_little_behind(model_of, fake_devices, name):
     model = model_of(name)
-    pipeline = placed(model, Site(Runtime(fake_devices[0]), "ram"))
+    pipeline = placed(model, DeviceAssignment(Runtime(fake_devices[0]), "ram"))
     work = work_for(model)
     assert psnr(draw(pipeline, work), draw(load(model), work)) >= SAME
-    stored = sum(needs.stored for needs in model_needs(model, None).values())
+    stored = sum(needs.stored for needs in estimate_model(model, None).values())
     assert HELD["fake:0"] - tables(pipeline) < 0.05 * stored
 
 
@@ -66,8 +66,8 @@ def test_streaming_keeps_to_its_budget_and_sends_the_next_block_ahead(
 ):
     write_gguf(tmp_path / "a", tiny_dits.part_tensors("qwen_image")["diffusion_model"], kind)
     model = dits.model("qwen_image", diffusion_model=tmp_path / "a")
-    needs, work = model_needs(model, None)["diffusion"], task(steps=1, cfg_scale=1)
-    site = Site(Runtime(fake_devices[0]), "disk", int(kept * needs.stored))
+    needs, work = estimate_model(model, None)["diffusion"], task(steps=1, cfg_scale=1)
+    site = DeviceAssignment(Runtime(fake_devices[0]), "disk", int(kept * needs.stored))
     pipeline = placed(model, diffusion=[site])
     draw(pipeline, work)  # which teaches it the order of the blocks
     UPLOADS.clear()
@@ -85,7 +85,10 @@ def test_running_out_of_memory_in_mid_stream_leaves_no_block_behind(
     dits, fake_devices, monkeypatch
 ):
     model = dits.model("z_image")
-    pipeline, work = placed(model, diffusion=[Site(Runtime(fake_devices[0]), "ram")]), task(steps=1)
+    pipeline, work = (
+        placed(model, diffusion=[DeviceAssignment(Runtime(fake_devices[0]), "ram")]),
+        task(steps=1),
+    )
     expected, held, upload = draw(pipeline, work), HELD["fake:0"], fake_backend.Fake.upload
 
     def failing(*arguments):
@@ -103,7 +106,9 @@ def test_running_out_of_memory_in_mid_stream_leaves_no_block_behind(
 
 def test_kept_blocks_make_way_for_a_picture_that_needs_the_room(dits, fake_devices, monkeypatch):
     model, work, upload = dits.model("z_image"), task(steps=1), fake_backend.Fake.upload
-    pipeline = placed(model, diffusion=[Site(Runtime(fake_devices[0]), "ram", kept=2**40)])
+    pipeline = placed(
+        model, diffusion=[DeviceAssignment(Runtime(fake_devices[0]), "ram", kept=2**40)]
+    )
     expected, limit = draw(pipeline, work), HELD["fake:0"] * 0.7
 
     def within_limit(*arguments):
@@ -121,13 +126,20 @@ def test_kept_blocks_make_way_for_a_picture_that_needs_the_room(dits, fake_devic
 @pytest.mark.parametrize("cards", [1, 2])
 def test_what_is_loaded_by_a_plan_keeps_to_its_budgets(model_of, fake_devices, name, part, cards):
     model, devices = model_of(name), tuple(fake_devices[:cards])
-    needs = {k: replace(v, activations=0) for k, v in model_needs(model, None).items()}
-    wishes = {k: Wish(v, devices if k == "diffusion" else devices[:1]) for k, v in needs.items()}
+    needs = {k: replace(v, activations=0) for k, v in estimate_model(model, None).items()}
+    wishes = {
+        k: PlacementRequest(v, devices if k == "diffusion" else devices[:1])
+        for k, v in needs.items()
+    }
     budget = int(part * sum(each.stored for each in needs.values()))
     runtimes, sites = {device: Runtime(device) for device in devices}, {}
-    for component, seat in fit(wishes, dict.fromkeys(devices, budget), 2**40, "fp32").seats.items():
+    for component, seat in fit(
+        wishes, dict.fromkeys(devices, budget), 2**40, "fp32"
+    ).placements.items():
         each = zip(seat.devices, seat.kept, seat.shares, strict=True)
-        sites[component] = [Site(runtimes[d], seat.home, kept, share) for d, kept, share in each]
+        sites[component] = [
+            DeviceAssignment(runtimes[d], seat.residency, kept, share) for d, kept, share in each
+        ]
     draw(load_pipeline(model, sites), task(steps=1))
     assert 0.4 * budget < max(PEAK.values()) < budget + 2**19  # the inputs
 
@@ -140,11 +152,11 @@ def mapped_bytes(path):
 
 @pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="needs Linux")
 @pytest.mark.parametrize(("home", "low", "high"), [("ram", 0.95, 1.05), ("disk", 0, 0.3)])
-def test_weights_on_disk_give_their_pages_back(dits, home, low, high, tmp_path):
+def test_weights_on_disk_give_their_pages_back(dits, residency, low, high, tmp_path):
     path = tmp_path / "a"
     write_gguf(path, tiny_dits.part_tensors("z_image")["diffusion_model"], "F32")
     model, work = dits.model("z_image", diffusion_model=path), task(steps=2)
-    pipeline = placed(model, diffusion=[Site(Runtime(CPU), home)])
+    pipeline = placed(model, diffusion=[DeviceAssignment(Runtime(CPU), residency)])
     assert psnr(draw(pipeline, work), draw(dits.pipeline("z_image"), work)) >= SAME
     assert low <= mapped_bytes(path) / path.stat().st_size <= high
 
@@ -153,8 +165,11 @@ def test_weights_on_disk_give_their_pages_back(dits, home, low, high, tmp_path):
 def test_a_denoiser_split_over_devices_draws_the_same(model_of, fake_devices, name):
     model = model_of(name)
     devices = [*fake_devices[:2], CPU] if name in ("sdxl", "flux") else fake_devices[:2]
-    homes = ["device", "ram" if name == "chroma" else "device", "device"]
-    sites = [Site(Runtime(device), home) for device, home in zip(devices, homes, strict=False)]
+    residencies = ["device", "ram" if name == "chroma" else "device", "device"]
+    sites = [
+        DeviceAssignment(Runtime(device), residency)
+        for device, residency in zip(devices, residencies, strict=False)
+    ]
     pipeline, work = placed(model, diffusion=sites), work_for(model)
     assert psnr(draw(pipeline, work), draw(load(model), work)) >= SAME
     assert {device for device, _ in OPERATIONS} == {"fake:0", "fake:1"}
@@ -166,7 +181,9 @@ def test_a_denoiser_split_over_devices_draws_the_same(model_of, fake_devices, na
 def test_a_run_of_blocks_costs_one_crossing(dits, fake_devices):
     model, work = dits.model("flux_schnell"), task(steps=1, cfg_scale=1)
     first, second = (Runtime(device) for device in fake_devices[:2])
-    pipeline = placed(model, diffusion=[Site(first, share=0.1), Site(second, share=0.9)])
+    pipeline = placed(
+        model, diffusion=[DeviceAssignment(first, share=0.1), DeviceAssignment(second, share=0.9)]
+    )
     UPLOADS.clear()
     draw(pipeline, work)
     # Two blocks run there: picture, text, time and the two rotary tables go once.
@@ -175,7 +192,7 @@ def test_a_run_of_blocks_costs_one_crossing(dits, fake_devices):
 
 def test_devices_of_different_precisions_meet_in_fp32(zoo, fake_devices):
     model = replace(identify(zoo.file("sd1")), prediction="v")
-    sites = [Site(Runtime(fake_devices[0], "fp16")), Site(Runtime(CPU))]
+    sites = [DeviceAssignment(Runtime(fake_devices[0], "fp16")), DeviceAssignment(Runtime(CPU))]
     assert psnr(draw(placed(model, diffusion=sites), task()), draw(load(model), task())) >= SAME
 
 
@@ -189,4 +206,4 @@ def test_devices_of_different_precisions_meet_in_fp32(zoo, fake_devices):
     ],
 )
 def test_blocks_are_divided_by_bytes_and_every_device_gets_one(sizes, rest, shares, counts):
-    assert [len(run) for run in divide(sizes, rest, shares)] == counts
+    assert [len(run) for run in partition_blocks(sizes, rest, shares)] == counts

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from benchmarks.reference import psnr
-from devices.placement import Site
+from devices.placement import DeviceAssignment
 from devices.runtime import Runtime
 from pipelines.checkpoints.identify import identify
 from pipelines.configs.upscalers import identify_upscaler
@@ -39,7 +39,7 @@ def test_every_component_computes_on_its_own_device(zoo, fake_devices, shift):
     devices = [*fake_devices, CPU][shift:] + fake_devices[:shift]
     placement = dict(zip(TELLTALES, devices, strict=True))
     pipeline = load_pipeline(
-        model, {part: [Site(Runtime(on))] for part, on in placement.items()}, upscaler
+        model, {part: [DeviceAssignment(Runtime(on))] for part, on in placement.items()}, upscaler
     )
     image = photo(64, 64)
     work = task(

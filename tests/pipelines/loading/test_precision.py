@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from benchmarks.reference import psnr
-from devices.placement import Site
-from devices.precision import Policy, policy
+from devices.placement import DeviceAssignment
+from devices.precision import PrecisionPolicy, policy
 from devices.runtime import Runtime
 from pipelines.checkpoints.identify import identify
 from pipelines.errors import NotFiniteError
@@ -29,9 +29,11 @@ CASES = [  # the model, the setting that takes the part, its component, and the 
 
 def drawn(model, component, chosen):
     runtime = Runtime(CPU)
-    runtime.policy, plain = chosen, [Site(Runtime(CPU))]
+    runtime.policy, plain = chosen, [DeviceAssignment(Runtime(CPU))]
     runtime.kernels["winograd"] = "off"
-    pipeline = load_pipeline(model, defaultdict(lambda: plain, {component: [Site(runtime)]}))
+    pipeline = load_pipeline(
+        model, defaultdict(lambda: plain, {component: [DeviceAssignment(runtime)]})
+    )
     return draw(pipeline, task(steps=2, cfg_scale=1, width=32, height=32))
 
 
@@ -51,14 +53,14 @@ def test_the_policy_avoids_an_overflow_that_fp16_has(
     assert psnr(drawn(model, component, policy("fp16", has_bf16=False)), exact) >= 45
     assert psnr(drawn(model, component, policy("fp16", has_bf16=True)), exact) >= 25
     try:
-        assert psnr(drawn(model, component, Policy(torch.half, torch.half)), exact) < 25
+        assert psnr(drawn(model, component, PrecisionPolicy(torch.half, torch.half)), exact) < 25
     except NotFiniteError as error:
         assert component in str(error)
 
 
 @pytest.mark.parametrize("name", ["flux", "chroma", "qwen_image", "z_image"])
 def test_timesteps_that_bf16_cannot_tell_apart_stay_apart(dits, name):
-    sites = [Site(Runtime(CPU, "bf16"))]
+    sites = [DeviceAssignment(Runtime(CPU, "bf16"))]
     run = load_pipeline(dits.model(name), defaultdict(lambda: sites)).diffusion.run
     inputs = {"latent": torch.ones(1, 16, 4, 4), "context": torch.ones(1, 3, 256)}
     if name == "flux":

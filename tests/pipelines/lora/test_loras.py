@@ -11,14 +11,14 @@ from safetensors.torch import save_file
 
 from benchmarks import reference
 from benchmarks.reference import psnr
-from devices.placement import Site
+from devices.placement import DeviceAssignment
 from devices.runtime import Runtime
 from pipelines.checkpoints.identify import UNET, identify
 from pipelines.engine.engine import Engine
 from pipelines.errors import AdapterError, NotFiniteError
-from pipelines.generate.dispatch import perform
+from pipelines.generate.dispatch import run_task
 from pipelines.loading.pipeline import load_pipeline
-from pipelines.tasks import Caches, Lora
+from pipelines.tasks import CacheLimits, Lora
 from tests.support import tiny, tiny_dits
 from tests.support.adapters import adapter_of
 from tests.support.drawing import CPU, SAME, Recorder, draw, load, named, opened, task
@@ -140,9 +140,12 @@ def test_norms_on_quantised_weights_streamed_and_split_over_devices(zoo, fake_de
     changed |= {first + name: tensor for name, tensor in merge(1).items()}
     expected = draw(load(identify(saved(meant | changed, tmp_path / "merged").path)), QUICK)
     a, b, c = (Runtime(device) for device in fake_devices[:3])
-    sites = {"diffusion": [Site(a), Site(b, "disk")], "text_encoder": [Site(c, "ram")]}
+    sites = {
+        "diffusion": [DeviceAssignment(a), DeviceAssignment(b, "disk")],
+        "text_encoder": [DeviceAssignment(c, "ram")],
+    }
     pipeline = load_pipeline(
-        identify(tmp_path / "model"), defaultdict(lambda: [Site(Runtime(CPU))], sites)
+        identify(tmp_path / "model"), defaultdict(lambda: [DeviceAssignment(Runtime(CPU))], sites)
     )
     work = with_loras(QUICK, Lora(saved(tensors | own, tmp_path / "a"), 0.5, 1))
     assert psnr(draw(pipeline, work), expected) >= SAME
@@ -161,7 +164,7 @@ def test_different_loras_share_a_pass_and_leave_nothing_behind(zoo, mode, tmp_pa
     engine, cancelled = Engine(heard), []
     heard.on_pass = lambda: len(heard.passes) > 12 and engine.cancel(3) and cancelled.append(3)
     for job, work in enumerate(tasks):
-        engine.submit(job, perform(pipeline, work))
+        engine.submit(job, run_task(pipeline, work))
     results = heard.wait(5)
     engine.close()
     assert cancelled and isinstance(results.pop(4), NotFiniteError)
@@ -219,10 +222,12 @@ def test_diffusers_keeps_alpha_in_the_metadata(zoo, tmp_path):
 
 
 def test_the_cache_is_bounded_and_notices_a_changed_file(zoo, tmp_path):
-    sites = defaultdict(lambda: [Site(Runtime(CPU))])
-    cache = load_pipeline(identify(zoo.file("sd1")), sites, caches=Caches(2500)).extras.loras
+    sites = defaultdict(lambda: [DeviceAssignment(Runtime(CPU))])
+    cache = load_pipeline(
+        identify(zoo.file("sd1")), sites, caches=CacheLimits(2500)
+    ).aux_models.loras
     a, b, c = (saved(for_one_layer(PAIR), tmp_path / name) for name in "abc")  # 1024 bytes each
     first, second = cache.get(a), cache.get(b)
     assert cache.get(a) is first and cache.get(c)
     assert cache.get(a) is first and cache.get(b) is not second
-    assert cache.get(replace(a, stamp=(1, 1))) is not first
+    assert cache.get(replace(a, fingerprint=(1, 1))) is not first

@@ -13,10 +13,10 @@ import torch
 from diffusers.schedulers import AysSchedules, scheduling_dpmsolver_sde
 
 from benchmarks.reference import psnr
-from pipelines.sampling.base import Run
+from pipelines.sampling.base import SamplerContext
 from pipelines.sampling.names import SAMPLERS
-from pipelines.sampling.noise_schedule import NoiseLevels
-from pipelines.specs.family import Betas
+from pipelines.sampling.noise_schedule import DiscreteNoiseSchedule
+from pipelines.specs.family import BetaSchedule
 from tests.support.drawing import SAME, draw, task
 from tests.support.parity import (
     assert_same_and_sensitive,
@@ -80,13 +80,17 @@ def test_sampler(zoo, sampler, changes, name, options, monkeypatch):
         task(sampler, **changes),
         scheduler(name, **options, **VELOCITY),
     )
-    arguments = their_start(theirs, work, NoiseLevels(Betas()).highest) | {"eta": work.eta}
+    arguments = their_start(theirs, work, DiscreteNoiseSchedule(BetaSchedule()).highest) | {
+        "eta": work.eta
+    }
     path = BrownianPath(arguments["generator"])
     monkeypatch.setattr(scheduling_dpmsolver_sde, "BrownianTreeNoiseSampler", lambda *_: path)
     expected = their_picture(their_pipeline("sd1", theirs), work, **arguments)
     assert_same_and_sensitive(pipeline, work, expected)
 
-    monkeypatch.setattr(Run, "steps", lambda run: ((a, 0.9 * b) for a, b in pairwise(run.sigmas)))
+    monkeypatch.setattr(
+        SamplerContext, "steps", lambda run: ((a, 0.9 * b) for a, b in pairwise(run.sigmas))
+    )
     assert psnr(draw(pipeline, work), expected) < SAME
 
 

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from pipelines.families.registry import FAMILIES
-from pipelines.sampling.base import Run
+from pipelines.sampling.base import SamplerContext
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS, sampler_name, scheduler_name
 from pipelines.sampling.noise import Philox, noise_source
-from pipelines.sampling.noise_schedule import FlowLevels, NoiseLevels
+from pipelines.sampling.noise_schedule import DiscreteNoiseSchedule, FlowNoiseSchedule
 from pipelines.sampling.samplers import IMPLEMENTATIONS
 from pipelines.sampling.schedules import schedule
-from pipelines.specs.family import Betas
+from pipelines.specs.family import BetaSchedule
 
-LEVELS, AYS, SPREAD = NoiseLevels(Betas()), FAMILIES["sd1"].ays, 0.8
+LEVELS, AYS, SPREAD = DiscreteNoiseSchedule(BetaSchedule()), FAMILIES["sd1"].ays, 0.8
 
 
 def solve(name, sigmas, eta, size=1):
@@ -24,7 +24,7 @@ def solve(name, sigmas, eta, size=1):
     noise = noise_source("cpu", 0, (size,))
     start = torch.ones(1, dtype=torch.float64) if size == 1 else noise()
     sampling = IMPLEMENTATIONS[name](
-        start * math.hypot(SPREAD, sigmas[0]), Run(sigmas, noise, eta, LEVELS)
+        start * math.hypot(SPREAD, sigmas[0]), SamplerContext(sigmas, noise, eta, LEVELS)
     )
     x, sigma = next(sampling)
     try:
@@ -57,7 +57,7 @@ def test_the_error_falls_at_the_solvers_order(name, order):
 
 
 # TCD is left out: its jumps stay long however many steps there are, so it does not converge.
-@pytest.mark.parametrize("name", [n for n, facts in SAMPLERS.items() if facts.eta and n != "tcd"])
+@pytest.mark.parametrize("name", [n for n, spec in SAMPLERS.items() if spec.eta and n != "tcd"])
 def test_samplers_that_add_noise_reach_the_datas_spread(name):
     sigmas = schedule("karras", 200, LEVELS, AYS)
     assert solve(name, sigmas, SAMPLERS[name].eta, 20_000).std() == pytest.approx(1, abs=0.06)
@@ -66,11 +66,11 @@ def test_samplers_that_add_noise_reach_the_datas_spread(name):
 @pytest.mark.parametrize("zero_snr", [False, True])
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_schedules_fall_strictly_to_zero(name, zero_snr):
-    levels = NoiseLevels(Betas(), zero_snr)
+    noise_schedule = DiscreteNoiseSchedule(BetaSchedule(), zero_snr)
     for steps in (1, 2, 3, 10, 20, 21, 50, 250, 2000):
-        sigmas = schedule(name, steps, levels, AYS)
+        sigmas = schedule(name, steps, noise_schedule, AYS)
         assert all(a > b for a, b in pairwise(sigmas)) and sigmas[-1] == 0
-        assert sigmas[0] == pytest.approx(levels.highest, rel=1e-4) or name == "ays"
+        assert sigmas[0] == pytest.approx(noise_schedule.highest, rel=1e-4) or name == "ays"
         assert len(sigmas) == steps + 1 or steps > 50
 
 
@@ -88,7 +88,7 @@ def test_every_sampler_stays_finite_on_every_schedule(name):
 def flow(name, sigmas, size):
     """The spread that pure noise ends with, on a flow to Gaussian data."""
     noise = noise_source("cpu", 0, (size,))
-    run = Run(sigmas, noise, SAMPLERS[name].eta or 0, FlowLevels(3))
+    run = SamplerContext(sigmas, noise, SAMPLERS[name].eta or 0, FlowNoiseSchedule(3))
     sampling = IMPLEMENTATIONS[name](noise(), run)
     x, t = next(sampling)
     try:
@@ -103,15 +103,19 @@ def flow(name, sigmas, size):
 # 2M v2 loses spread wherever steps lengthen quickly in log sigma, as a flow's last ones do.
 @pytest.mark.parametrize("name", sorted(SAMPLERS.keys() - {"lcm", "tcd", "dpm++2mv2"}))
 def test_every_sampler_follows_a_flow(name):
-    sigmas = schedule("simple", 200, FlowLevels(3), ())
+    sigmas = schedule("simple", 200, FlowNoiseSchedule(3), ())
     assert flow(name, sigmas, 20_000) == pytest.approx(1, abs=0.05)
 
 
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_every_sampler_stays_in_bounds_on_every_schedule_of_a_flow(name):
     for scheduler, steps in product(SCHEDULERS.keys() - {"ays"}, (1, 2, 3, 8, 120)):
-        for levels in (FlowLevels(3, last_sigma=0.02), FlowLevels(0.1), FlowLevels(100)):
-            sigmas = schedule(scheduler, steps, levels, ())
+        for noise_schedule in (
+            FlowNoiseSchedule(3, last_sigma=0.02),
+            FlowNoiseSchedule(0.1),
+            FlowNoiseSchedule(100),
+        ):
+            sigmas = schedule(scheduler, steps, noise_schedule, ())
             assert sigmas[0] == pytest.approx(1) and flow(name, sigmas, 64) < 100, (
                 scheduler,
                 steps,

@@ -5,9 +5,9 @@ import pytest
 
 from benchmarks.reference import psnr
 from pipelines.checkpoints import demo
-from pipelines.sampling.base import Run
+from pipelines.sampling.base import SamplerContext
 from pipelines.sampling.names import SAMPLERS
-from pipelines.sampling.noise_schedule import FlowLevels, NoiseLevels
+from pipelines.sampling.noise_schedule import DiscreteNoiseSchedule, FlowNoiseSchedule
 from pipelines.sampling.schedules import schedule
 from pipelines.sampling.step_cache import computed_steps
 from tests.support.drawing import demo_pipeline, draw, task
@@ -38,12 +38,12 @@ def test_it_runs_under_half_the_passes_and_is_closer_than_as_many_fewer_steps(sa
 @pytest.mark.parametrize("steps", [1, 2, 4, 5, 11, 20, 250])
 def test_the_first_step_and_at_least_four_are_computed(steps):
     family = demo_pipeline().model.family
-    for levels in (
-        NoiseLevels(family.noise, False),
-        NoiseLevels(family.noise, True),
-        FlowLevels(3),
+    for noise_schedule in (
+        DiscreteNoiseSchedule(family.noise, False),
+        DiscreteNoiseSchedule(family.noise, True),
+        FlowNoiseSchedule(3),
     ):
-        sigmas = schedule("simple", steps, levels, None, steps)
-        chosen = computed_steps(Run(sigmas, None, 0, levels))
+        sigmas = schedule("simple", steps, noise_schedule, None, steps)
+        chosen = computed_steps(SamplerContext(sigmas, None, 0, noise_schedule))
         assert chosen[0] == 0 and chosen == sorted(set(chosen)) and chosen[-1] < steps
         assert len(chosen) == {11: 4, 20: 9, 250: 112}.get(steps, min(steps, 4))

@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from devices.placement import Site, place
+from devices.placement import DeviceAssignment, place
 from devices.runtime import Runtime
 from pipelines.checkpoints import hub
 from pipelines.configs.text_encoders import text_encoder
@@ -26,8 +26,8 @@ from pipelines.models.text_encoders import SentenceEncoder, build_encoder
 from pipelines.text import tokenizers
 from pipelines.text.encoder import TextEncoder
 from pipelines.text.llm_tokens import chat_tokens, t5_tokens
-from pipelines.weights.state_dict import build_empty, fill
-from pipelines.weights.tensor_reader import Files
+from pipelines.weights.state_dict import build_empty, load_weights
+from pipelines.weights.tensor_reader import TensorReader
 from tests.support import tiny_dits, tiny_tokenizers
 from tests.support.drawing import CPU
 from tests.support.ggufs import llama_cpp_names, write_gguf
@@ -102,11 +102,13 @@ def test_real_t5_weights_give_transformers_states(t5_small, t5_gguf, kind, error
     path = tmp_path / "converted.gguf" if kind else t5_small
     if kind:  # and the tokenizer must survive the conversion
         write(plan_conversion(t5_gguf, path, kind, []), path)
-    [facts] = FAMILIES["pixart"].encoders
-    part = text_encoder(read_header(path), facts)
-    network = fill(build_empty(lambda: build_encoder(facts, part.config)), part, Files().read)
-    stage = Stage("t5", "cpu", place(SentenceEncoder(network), [Site(Runtime(CPU))]))
-    encoder = TextEncoder(stage, facts, tokenizers.load(path if kind else hub.tokenizer("t5")))
+    [spec] = FAMILIES["pixart"].encoders
+    part = text_encoder(read_header(path), spec)
+    network = load_weights(
+        build_empty(lambda: build_encoder(spec, part.config)), part, TensorReader().read
+    )
+    stage = Stage("t5", "cpu", place(SentenceEncoder(network), [DeviceAssignment(Runtime(CPU))]))
+    encoder = TextEncoder(stage, spec, tokenizers.load(path if kind else hub.tokenizer("t5")))
     states = run_alone(encoder.encode(TEXTS[0])).states
     theirs = transformers.T5EncoderModel.from_pretrained(T5_SMALL)
     expected = theirs(torch.tensor([ids(t5_gguf, TEXTS[0])])).last_hidden_state.detach()

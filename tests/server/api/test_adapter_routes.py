@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks.reference import psnr
-from pipelines.tasks import Control, Identity, Lora
+from pipelines.tasks import Control, Lora, PhotoMakerInput
 from tests.support import steering, tiny_video
 from tests.support.drawing import SAME, draw, opened, photo, saved, task
 from tests.support.running import encoded, environment, pictures, serving, until
@@ -96,7 +96,7 @@ def test_everything_at_once(server, zoo, files):
         loras=(Lora(files["loras"][1], 0.7, 0.7), Lora(files["loras"][0], 0.5, 0.2)),
         embeddings=(("mycat", files["embedding"]),),
         controls=(Control(files["controlnet"], pixels, 0.5, canny=(30, 60)),),
-        identity=Identity(files["photomaker"], (pixels,), 0.2),
+        identity=PhotoMakerInput(files["photomaker"], (pixels,), 0.2),
         decoder=files["decoder"],
     )
     assert psnr(picture, draw(zoo.pipeline("sdxl"), work)) >= SAME

@@ -2,7 +2,7 @@
 
 import pytest
 
-from devices.device import Device, Inventory, Switches
+from devices.device import Device, DeviceInventory, KernelOptions
 from pipelines.checkpoints.identify import identify
 from server.cli import parser
 from server.cli.doctor import advice
@@ -15,7 +15,7 @@ def machine(*cards):
     """Each as name/vendor, where the vendor "soft" is a software driver."""
     pairs = (card.split("/") for card in cards)
     found = [Device(n, "", 2**34, vendor=vendor, software=vendor == "soft") for n, vendor in pairs]
-    return Inventory([*found, Device("cpu", "", 2**36)], {"xpu": "built without it"})
+    return DeviceInventory([*found, Device("cpu", "", 2**36)], {"xpu": "built without it"})
 
 
 @pytest.fixture
@@ -55,8 +55,8 @@ CARDS = machine("cuda:0/nvidia", "cuda:1/nvidia", "vulkan:0/amd", "opencl:0/soft
 )
 def test_placement_flags(plan, flags, expected):
     [worker] = plan(CARDS, *flags)
-    seats = worker.seats.values()
-    assert " ".join("+".join(d.name for d in seat.devices) for seat in seats) == expected
+    placements = worker.placements.values()
+    assert " ".join("+".join(d.name for d in seat.devices) for seat in placements) == expected
 
 
 def test_switches_are_by_component(plan):
@@ -67,10 +67,10 @@ def test_switches_are_by_component(plan):
         "--vae-conv-direct",
         "--dtype=te=bf16",
     )
-    assert [seat.switches for seat in plan(CARDS, *flags)[0].seats.values()] == [
-        Switches("bf16", "off"),
-        Switches("auto", "on"),
-        Switches("auto", "off", "on"),
+    assert [seat.switches for seat in plan(CARDS, *flags)[0].placements.values()] == [
+        KernelOptions("bf16", "off"),
+        KernelOptions("auto", "on"),
+        KernelOptions("auto", "off", "on"),
     ]
 
 
@@ -100,7 +100,7 @@ def test_the_doctor_follows_a_card_from_the_bus_to_torch(tmp_path, monkeypatch):
     monkeypatch.setenv("ZE_AFFINITY_MASK", "3")
     [told] = advice(machine("vulkan:0/intel"), tmp_path)
     assert "ZE_AFFINITY_MASK" in told and "/whl/xpu" in told and "it is vulkan:0" in told
-    assert not list(advice(Inventory([]), tmp_path))
+    assert not list(advice(DeviceInventory([]), tmp_path))
 
 
 def test_a_driver_that_crashes_hides_no_other_device(tmp_path):

@@ -1,6 +1,6 @@
 import pytest
 
-from devices.device import Device, Inventory
+from devices.device import Device, DeviceInventory
 from devices.errors import UnknownDeviceError
 from pipelines.checkpoints.identify import identify
 from server.config.settings import Settings, load_settings
@@ -9,7 +9,9 @@ from server.planning.planner import plan_workers
 from tests.support.running import ROOT
 
 CPU = Device("cpu", "", 64 * 2**30)
-TWO_CARDS = Inventory([Device("cuda:0", "", 24 * 2**30), Device("cuda:1", "", 8 * 2**30), CPU])
+TWO_CARDS = DeviceInventory(
+    [Device("cuda:0", "", 24 * 2**30), Device("cuda:1", "", 8 * 2**30), CPU]
+)
 
 
 @pytest.fixture
@@ -30,8 +32,8 @@ def plan(zoo):
     return planned
 
 
-def seats(plans):
-    return [" ".join(seat.devices[0].name for seat in plan.seats.values()) for plan in plans]
+def placements(plans):
+    return [" ".join(seat.devices[0].name for seat in plan.placements.values()) for plan in plans]
 
 
 def test_flags_win_over_the_environment_which_wins_over_the_file(toml, monkeypatch):
@@ -71,20 +73,20 @@ def test_bad_settings_are_named(toml, text, message):
     ("flags", "expected"),
     [
         ({}, ["cuda:0 cuda:0 cuda:0 cuda:0", "cuda:1 cuda:1 cuda:1 cuda:1"]),
-        ({"inventory": Inventory([CPU])}, ["cpu cpu cpu cpu"]),
+        ({"inventory": DeviceInventory([CPU])}, ["cpu cpu cpu cpu"]),
         ({"place": "te=cpu,vae=CUDA1"}, ["cpu cpu cuda:0 cuda:1"]),
         ({"place": "unet=cuda:1"}, ["cuda:1 cuda:1 cuda:1 cuda:1"]),
         ({"place": "te=cpu+cuda:0", "device": ["cuda:1"]}, ["cpu cuda:0 cuda:1 cuda:1"]),
     ],
 )
 def test_placement(plan, flags, expected):
-    assert seats(plan(**flags)) == expected
+    assert placements(plan(**flags)) == expected
 
 
 def test_flags_override_the_files_workers(plan, toml):
     config = toml("[[workers]]\ndevice = 'cuda:0'\n[workers.placement]\nvae = 'cuda:1'\nte = 'cpu'")
-    assert seats(plan(config=config, place="vae=cpu")) == ["cpu cpu cuda:0 cpu"]
-    assert seats(plan(config=config, device=["cpu"])) == ["cpu cpu cpu cpu"]
+    assert placements(plan(config=config, place="vae=cpu")) == ["cpu cpu cuda:0 cpu"]
+    assert placements(plan(config=config, device=["cpu"])) == ["cpu cpu cpu cpu"]
 
 
 def test_shared_devices_and_threads_are_divided(plan):

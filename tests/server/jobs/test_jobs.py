@@ -119,7 +119,7 @@ def test_jobs_are_their_callers(front):
 
 @pytest.mark.needs("curl")
 def test_the_recipe_in_the_docs_resumes(front, tmp_path):
-    [recipe] = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/jobs.md").read_text(), re.DOTALL)
+    [model_plan] = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/jobs.md").read_text(), re.DOTALL)
     prompts = [
         "a blue square",
         "done before",
@@ -135,7 +135,8 @@ def test_the_recipe_in_the_docs_resumes(front, tmp_path):
     (out / "6.job").write_text("/jobs/forgotten")
     env = environment(LATENTD_URL=front.url, no_proxy="127.0.0.1")
     codes = [
-        subprocess.run(["bash", "-c", recipe], cwd=tmp_path, env=env).returncode for _ in range(2)
+        subprocess.run(["bash", "-c", model_plan], cwd=tmp_path, env=env).returncode
+        for _ in range(2)
     ]
     assert codes == [123, 0] and (out / "2.png").read_bytes() == b"kept"
     assert sorted(path.name for path in out.iterdir()) == [f"{n}.png" for n in (1, 2, 4, 5, 6)]

@@ -8,23 +8,23 @@ import pytest
 from starlette.exceptions import HTTPException
 
 from benchmarks.services import redis_server
-from pipelines.tasks import Picture, Progress
+from pipelines.tasks import EncodedImage, Progress
 from server.api.schemas import Txt2Img
 from server.config.settings import Settings
 from server.errors import QueueFullError
 from server.jobs import queries
-from server.jobs.manager import Keeper, StoreError
+from server.jobs.manager import JobManager, StoreError
 from server.jobs.store.base import decoded
 from server.jobs.store.redis_store import RedisStore
 from server.jobs.store.sqlite_store import SqliteStore
 from server.metrics import Metrics
-from server.pool.tasks import Job, Result
-from server.requests import Admitted, Caller
+from server.pool.tasks import PoolTask, TaskResult
+from server.requests import Caller, ResolvedRequest
 from tests.support.drawing import task
 from tests.support.running import free_port
 
 ME = Caller("me", True)
-WORK = Admitted(
+WORK = ResolvedRequest(
     [task(width=448, height=448)], {"seed": 7, "model": "\udcff"}, None, Txt2Img(prompt="a")
 )
 
@@ -38,16 +38,23 @@ def open_store(request, tmp_path):
             yield lambda: RedisStore(url)
 
 
-class Replica(Keeper):
+class Replica(JobManager):
     def __init__(self, store, **settings):
         self.jobs, self.requests = [], []
         pool = SimpleNamespace(submit=self.play, queue=[], takes_jobs=True, closed=False)
         super().__init__(store, pool, Settings(**{"lease_seconds": 0.9} | settings), Metrics())
         self.sweeping = asyncio.create_task(self.sweep_for_ever(self.readmit))
 
-    def play(self, recipe, tasks, listener, **_):
+    def play(self, model_plan, tasks, listener, **_):
         self.jobs.append(
-            Job(1, tasks[0], recipe, asyncio.get_running_loop().create_future(), listener, worker=0)
+            PoolTask(
+                1,
+                tasks[0],
+                model_plan,
+                asyncio.get_running_loop().create_future(),
+                listener,
+                worker=0,
+            )
         )
         return self.jobs[-1:]
 
@@ -56,7 +63,7 @@ class Replica(Keeper):
         return WORK
 
     def finish(self, data):
-        self.jobs[-1].outcome.set_result(Result(Picture(data, 1, 1), {}))
+        self.jobs[-1].outcome.set_result(TaskResult(EncodedImage(data, 1, 1), {}))
 
 
 async def soon(condition):
@@ -72,7 +79,7 @@ def test_a_live_lease_holds_and_any_replica_watches_and_cancels(open_store):
         watching = asyncio.ensure_future(
             anext(c async for c in queries.changes(other, job, 9) if type(c) is tuple)
         )
-        owner.jobs[0].watcher(0, Progress(2, 5, Picture(b"glimpse", 1, 1)))
+        owner.jobs[0].watcher(0, Progress(2, 5, EncodedImage(b"glimpse", 1, 1)))
         _, progress = await watching
         assert progress.step == 2 and bool(progress.preview) == other.store.SHARED
         await asyncio.sleep(1.3)

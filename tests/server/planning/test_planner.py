@@ -9,19 +9,19 @@ import pytest
 from diffusers import AutoencoderKL
 
 from benchmarks import weights
-from devices.device import Device, Inventory
+from devices.device import Device, DeviceInventory
 from pipelines.checkpoints import demo
-from pipelines.checkpoints.identify import Source, assemble, identify
-from pipelines.checkpoints.memory import model_needs
-from pipelines.families.base import code_of
+from pipelines.checkpoints.identify import Checkpoint, assemble, identify
+from pipelines.checkpoints.memory import estimate_model
+from pipelines.families.base import family_model
 from pipelines.families.registry import FAMILIES
-from pipelines.formats.index import Header, Stored
+from pipelines.formats.index import CheckpointIndex, TensorInfo
 from pipelines.models.text_encoders import build_encoder
 from pipelines.weights.state_dict import build_empty
 from server.config.settings import load_settings
 from server.errors import StartupError
 from server.planning.export import as_toml
-from server.planning.memory import Wish, cost
+from server.planning.memory import PlacementRequest, cost
 from server.planning.planner import plan_workers
 
 GIB = 2**30
@@ -32,14 +32,14 @@ _T5 = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
 def flux_shapes():
     clip, t5 = FAMILIES["flux"].encoders
     builders = {
-        "diffusion_model": lambda: code_of("flux").DENOISER.build({"guidance_embeds": True}),
+        "diffusion_model": lambda: family_model("flux").DENOISER.build({"guidance_embeds": True}),
         "clip_l": lambda: build_encoder(clip, weights.clip(768, 12, "quick_gelu")),
         "t5xxl": lambda: build_encoder(t5, _T5 | {"feed_forward_proj": "gated-gelu"}),
         "vae": lambda: AutoencoderKL(**weights.vae([128, 256, 512, 512], 2, latent_channels=16)),
     }
-    namings = {"t5xxl": "t5", "diffusion_model": "flux"}
+    key_maps = {"t5xxl": "t5", "diffusion_model": "flux"}
     return {
-        k: weights.renamed(build_empty(b), {}, namings.get(k, "same")) for k, b in builders.items()
+        k: weights.renamed(build_empty(b), {}, key_maps.get(k, "same")) for k, b in builders.items()
     }
 
 
@@ -50,28 +50,31 @@ def flux(kind, t5_kind="F16"):
     for slot, tensors in flux_shapes().items():
         matrices = {"diffusion_model": kind, "t5xxl": t5_kind}.get(slot, "F16")
         stored = {
-            k: Stored(Path(), k, v.shape, matrices if v.ndim == 2 else "F16")
+            k: TensorInfo(Path(), k, v.shape, matrices if v.ndim == 2 else "F16")
             for k, v in tensors.items()
         }
-        sources[slot] = Source(Path(slot), Header(Path(slot), stored, gguf="Q" in matrices))
+        sources[slot] = Checkpoint(
+            Path(slot), CheckpointIndex(Path(slot), stored, gguf="Q" in matrices)
+        )
     return assemble(sources["diffusion_model"], sources)
 
 
 def machine(ram=64, **cards):
     """Sizes are in GiB, and `cuda0` is `cuda:0`."""
     found = [Device(f"{name[:-1]}:{name[-1]}", "", int(size * GIB)) for name, size in cards.items()]
-    return Inventory([*found, Device("cpu", "", int(ram * GIB))])
+    return DeviceInventory([*found, Device("cpu", "", int(ram * GIB))])
 
 
 def plan(model, inventory, config=None, **flags):
     return plan_workers(load_settings(flags, config), inventory, model, None, threads=8)
 
 
-def seats(worker):
+def placements(worker):
     """For CLIP, T5, the denoiser and the VAE: the devices, and the weights' home if elsewhere."""
     return " ".join(
-        "+".join(device.name for device in seat.devices) + f"<{seat.home}" * (seat.home != "device")
-        for seat in worker.seats.values()
+        "+".join(device.name for device in seat.devices)
+        + f"<{seat.residency}" * (seat.residency != "device")
+        for seat in worker.placements.values()
     )
 
 
@@ -112,63 +115,67 @@ def seats(worker):
     ],
 )
 def test_open_settings(kind, inventory, expected):
-    assert [seats(worker) for worker in plan(flux(kind), inventory)] == expected
+    assert [placements(worker) for worker in plan(flux(kind), inventory)] == expected
 
 
 def test_a_quantised_t5_on_the_cpu_is_released_after_use():
-    assert seats(plan(flux("Q4_0", "Q4_0"), machine())[0]) == "cpu cpu<disk cpu cpu"
+    assert placements(plan(flux("Q4_0", "Q4_0"), machine())[0]) == "cpu cpu<disk cpu cpu"
 
 
 def test_a_streamed_denoiser_keeps_what_fits_and_a_split_follows_the_room():
     [worker] = plan(flux("BF16"), machine(cuda0=16))
-    assert 13e9 < worker.seats["diffusion"].kept[0] < 16e9
+    assert 13e9 < worker.placements["diffusion"].kept[0] < 16e9
     [worker] = plan(flux("Q8_0"), machine(cuda0=12, cuda1=8))
-    assert worker.seats["diffusion"].shares == pytest.approx((0.6, 0.4), abs=0.03)
+    assert worker.placements["diffusion"].shares == pytest.approx((0.6, 0.4), abs=0.03)
 
 
 def test_memory_that_others_use_and_max_memory_both_count():
     card, cpu = machine(cuda0=24).devices
     streamed = "cuda:0 cuda:0<ram cuda:0<ram cuda:0"
-    assert seats(plan(flux("Q8_0"), Inventory([replace(card, free=10 * GIB), cpu]))[0]) == streamed
-    [limited] = plan(flux("Q8_0"), Inventory([card, cpu]), max_memory="CUDA0=6GiB")
-    assert (seats(limited), limited.memory_shares) == (streamed, {"cuda:0": 0.25})
+    assert (
+        placements(plan(flux("Q8_0"), DeviceInventory([replace(card, free=10 * GIB), cpu]))[0])
+        == streamed
+    )
+    [limited] = plan(flux("Q8_0"), DeviceInventory([card, cpu]), max_memory="CUDA0=6GiB")
+    assert (placements(limited), limited.memory_shares) == (streamed, {"cuda:0": 0.25})
 
 
 def test_a_card_without_bf16_is_planned_in_fp32():
     card, cpu = machine(cuda0=8).devices
     cards = (card, replace(card, bf16=False))
     half, full = (
-        plan(flux("Q8_0"), Inventory([each, cpu]))[0].seats["diffusion"] for each in cards
+        plan(flux("Q8_0"), DeviceInventory([each, cpu]))[0].placements["diffusion"]
+        for each in cards
     )
     assert half.kept[0] - full.kept[0] > 0.6e9
 
 
 def test_the_cpu_gets_only_what_the_card_cannot_take():
     [worker] = plan(flux("Q8_0"), machine(cuda0=12), place="dit=cuda:0+cpu")
-    assert seats(worker) == "cuda:0 cuda:0<ram cuda:0+cpu cuda:0"
-    assert 0.75 < worker.seats["diffusion"].shares[0] < 0.9
+    assert placements(worker) == "cuda:0 cuda:0<ram cuda:0+cpu cuda:0"
+    assert 0.75 < worker.placements["diffusion"].shares[0] < 0.9
 
 
 def test_a_streamed_denoiser_gets_ram_before_an_encoder_is_widened():
     [worker] = plan(flux("BF16"), machine(40, cuda0=8), place="te=cpu")
-    assert seats(worker) == "cpu cpu<ram cuda:0<ram cuda:0"
+    assert placements(worker) == "cpu cpu<ram cuda:0<ram cuda:0"
 
 
 def test_beside_a_quantised_denoiser_nothing_is_widened():
-    assert seats(plan(flux("Q4_0"), machine(24), weights="device")[0]) == "cpu cpu cpu cpu"
+    assert placements(plan(flux("Q4_0"), machine(24), weights="device")[0]) == "cpu cpu cpu cpu"
 
 
 def test_what_the_settings_say_is_kept():
     [worker] = plan(flux("Q4_0"), machine(cuda0=24), place="te=cuda:0+cpu", weights="dit=disk")
-    assert seats(worker) == "cuda:0 cpu<disk cuda:0<disk cuda:0"
+    assert placements(worker) == "cuda:0 cpu<disk cuda:0<disk cuda:0"
     [worker] = plan(flux("Q4_0"), machine(cuda0=24, cuda1=24), place="dit=cuda:1+cuda:0")
-    assert seats(worker) == "cuda:1 cuda:1 cuda:1+cuda:0 cuda:1"
+    assert placements(worker) == "cuda:1 cuda:1 cuda:1+cuda:0 cuda:1"
 
 
 def test_a_worker_that_cannot_fit_says_why_and_the_others_stay():
     inventory = machine(cuda0=24, cuda1=8)
     first, second = plan(flux("Q8_0"), inventory, weights="dit=device", device=["cuda:0", "cuda:1"])
-    assert first.problem is None and not second.seats
+    assert first.problem is None and not second.placements
     assert second.problem.startswith("the model needs at least 13.") and "cuda:1" in second.problem
     with pytest.raises(StartupError, match=r"needs at least .* on cuda:1, where 8\.29 GB"):
         plan(flux("Q8_0"), inventory, weights="dit=device", device=["cuda:1"])
@@ -183,18 +190,18 @@ def test_any_plan_keeps_within_memory_and_its_settings_give_it_again(seed, tmp_p
     )
     model = flux(rng.choice(["BF16", "Q8_0", "Q4_0"]), rng.choice(["F16", "Q4_0"]))
     flags = rng.choice([{}, {"max_memory": "7GB"}])
-    plans, needs = plan(model, inventory, **flags), model_needs(model, None)
+    plans, needs = plan(model, inventory, **flags), estimate_model(model, None)
     for device in inventory.devices:
         used = 0
         for worker in plans:
             for name in worker.components_on(device):
-                seat = worker.seats[name]
-                at, wish = seat.devices.index(device), Wish(needs[name], seat.devices)
-                used += cost(wish, seat.home, "auto")[0] * seat.shares[at] + seat.kept[at]
+                seat = worker.placements[name]
+                at, wish = seat.devices.index(device), PlacementRequest(needs[name], seat.devices)
+                used += cost(wish, seat.residency, "auto")[0] * seat.shares[at] + seat.kept[at]
         assert used <= min(device.memory, 7e9 if flags else device.memory)
     (tmp_path / "a.toml").write_text(as_toml(plans, load_settings(flags)))
     again = plan(model, inventory, tmp_path / "a.toml")
-    assert [worker.seats for worker in again] == [w.seats for w in plans if not w.problem]
+    assert [worker.placements for worker in again] == [w.placements for w in plans if not w.problem]
 
 
 @pytest.mark.parametrize(
@@ -214,11 +221,11 @@ def test_wrong_settings_are_named(flags, message):
 
 def test_low_memory_keeps_no_weight_anywhere_and_the_c_kernels_need_no_wider_copy():
     [worker] = plan(flux("Q4_0"), machine(cuda0=24), low_memory=True)
-    assert {(seat.home, seat.kept) for seat in worker.seats.values()} == {("disk", (0,))}
+    assert {(seat.residency, seat.kept) for seat in worker.placements.values()} == {("disk", (0,))}
     assert set(worker.spare.values()) == {0} and worker.working["cuda:0"] > 20e9
     model, cpu = identify(demo.FOLDER), machine().find("cpu")
     left = [
-        plan(model, Inventory([replace(cpu, native=native)]), tuned=tuned)[0].working["cpu"]
+        plan(model, DeviceInventory([replace(cpu, native=native)]), tuned=tuned)[0].working["cpu"]
         for native, tuned in ((True, True), (True, False), (False, True))
     ]
     assert left[0] - 8e6 > left[1] == left[2]

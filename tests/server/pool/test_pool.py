@@ -8,13 +8,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from server.errors import JobError, QueueFullError, StartupError
+from server.errors import QueueFullError, StartupError, TaskError
 from server.ipc import messages
 from server.metrics import Metrics
 from server.pool import supervisor
-from server.pool.pool import Pool, Rules
-from server.pool.scheduler import Load, Waiting, decide, pick_worker
-from server.pool.tasks import Recipe
+from server.pool.pool import Pool, PoolConfig
+from server.pool.scheduler import WaitingTask, WorkerLoad, decide, pick_worker
+from server.pool.tasks import ModelPlan
 
 
 class Puppet:
@@ -22,9 +22,9 @@ class Puppet:
 
     greeting, failure = messages.Ready("epsilon"), None
 
-    def __init__(self, target, assignment, **where):
-        self.reports, self.tasks, self.model = asyncio.Queue(), [], assignment.model
-        self.receive, self.sizes = self.reports.get, assignment.warmup_sizes
+    def __init__(self, target, worker_config, **where):
+        self.reports, self.tasks, self.model = asyncio.Queue(), [], worker_config.model
+        self.receive, self.sizes = self.reports.get, worker_config.warmup_sizes
         self.reports.put_nowait(self.greeting)
 
     def send(self, order):
@@ -44,26 +44,26 @@ class Puppet:
 def on_a_pool(test):
     @wraps(test)
     def run(monkeypatch):
-        monkeypatch.setattr(supervisor, "Child", Puppet)
+        monkeypatch.setattr(supervisor, "ChildProcess", Puppet)
         monkeypatch.setattr(supervisor, "_LONGEST_BACKOFF", 0)
         asyncio.run(asyncio.wait_for(test(monkeypatch), 20))
 
     return run
 
 
-def recipe(name):
+def model_plan(name):
     plan = SimpleNamespace(problem=None, node="")
-    unused = dict.fromkeys(field.name for field in fields(messages.Assignment))
-    return Recipe(
-        [messages.Assignment(**unused | {"model": name, "plan": plan, "hang_seconds": 9})]
+    unused = dict.fromkeys(field.name for field in fields(messages.WorkerConfig))
+    return ModelPlan(
+        [messages.WorkerConfig(**unused | {"model": name, "plan": plan, "hang_seconds": 9})]
     )
 
 
-FIRST, SECOND = recipe("first"), recipe("second")
+FIRST, SECOND = model_plan("first"), model_plan("second")
 
 
 async def started(**rules):
-    pool = Pool(Rules(4, 8, **rules), Metrics())
+    pool = Pool(PoolConfig(4, 8, **rules), Metrics())
     await pool.start(FIRST)
     return pool
 
@@ -75,13 +75,13 @@ def submit(pool, tasks, model=FIRST):
 @pytest.mark.parametrize(
     ("loads", "alone", "expected"),
     [
-        ([Load(True, 0), Load(True, 0)], False, 0),
-        ([Load(True, 1), Load(True, 0)], False, 1),
-        ([Load(False, 0), Load(True, 1)], False, 1),
-        ([Load(True, 2)], False, None),
-        ([Load(True, 1, reserved=True)], False, None),
-        ([Load(True, 1)], True, None),
-        ([Load(True, 1), Load(True, 0)], True, 1),
+        ([WorkerLoad(True, 0), WorkerLoad(True, 0)], False, 0),
+        ([WorkerLoad(True, 1), WorkerLoad(True, 0)], False, 1),
+        ([WorkerLoad(False, 0), WorkerLoad(True, 1)], False, 1),
+        ([WorkerLoad(True, 2)], False, None),
+        ([WorkerLoad(True, 1, reserved=True)], False, None),
+        ([WorkerLoad(True, 1)], True, None),
+        ([WorkerLoad(True, 1), WorkerLoad(True, 0)], True, 1),
     ],
 )
 def test_pick_worker(loads, alone, expected):
@@ -92,7 +92,7 @@ def test_pick_worker(loads, alone, expected):
 async def test_a_job_that_kills_its_worker_fails_and_its_batch_mates_finish(monkeypatch):
     pool = await started()
     poison, mate = submit(pool, ["poison", "fine"])
-    with pytest.raises(JobError, match="died 4 times"):
+    with pytest.raises(TaskError, match="died 4 times"):
         await poison
     assert (await mate).picture == ["fine"]
 
@@ -116,7 +116,7 @@ async def test_a_spawn_that_fails_is_tried_again(monkeypatch):
             raise failures.pop()
         return Puppet(*arguments)
 
-    monkeypatch.setattr(supervisor, "Child", spawn)
+    monkeypatch.setattr(supervisor, "ChildProcess", spawn)
     assert (await started()).workers[0].restarts == 2
 
 
@@ -134,9 +134,9 @@ async def test_jobs_fail_while_no_worker_can_restart_and_run_once_one_can(monkey
     with monkeypatch.context() as patch:
         patch.setattr(Puppet, "greeting", messages.CannotLoad("the file has gone"))
         pool.workers[0].child.reports.put_nowait(None)
-        with pytest.raises(JobError, match="the file has gone"):
+        with pytest.raises(TaskError, match="the file has gone"):
             await slow
-        with pytest.raises(JobError, match="the file has gone"):
+        with pytest.raises(TaskError, match="the file has gone"):
             submit(pool, ["fine"])
     while not pool.ready_workers:
         await asyncio.sleep(0)
@@ -148,7 +148,7 @@ async def test_mixed_jobs_are_grouped_and_each_gets_its_own_model(monkeypatch):
     pool, models = await started(model_turn=60), [SECOND, FIRST] * 4
     outcomes = [submit(pool, ["fine"], model)[0] for model in models]
     for model, result in zip(models, await asyncio.gather(*outcomes), strict=True):
-        assert model.assignments[0].model in result.timings
+        assert model.worker_configs[0].model in result.timings
     assert len(result.picture) == 4 and pool.takes_jobs
 
 
@@ -157,7 +157,7 @@ async def test_a_model_that_cannot_load_fails_only_its_own_jobs_and_may_be_tried
     pool = await started()
     with monkeypatch.context() as patch:
         patch.setattr(Puppet, "greeting", messages.CannotLoad("it is damaged"))
-        with pytest.raises(JobError, match="it is damaged"):
+        with pytest.raises(TaskError, match="it is damaged"):
             await submit(pool, ["fine"], SECOND)[0]
     assert pool.takes_jobs
     for model in (FIRST, SECOND):
@@ -177,7 +177,7 @@ async def test_an_idle_worker_unloads_but_a_busy_one_does_not(monkeypatch):
 
 
 def holding(model, jobs=0):
-    return Load(True, jobs, model=model)
+    return WorkerLoad(True, jobs, model=model)
 
 
 @pytest.mark.parametrize(
@@ -185,17 +185,17 @@ def holding(model, jobs=0):
     [
         ("b", [holding("a"), holding("b", 1)], 0, {0: 1}, {}),
         ("c", [holding("a", 1), holding("b")], 0, {}, {0: 1}),
-        ("c", [holding("a"), Load(False, 0)], 0, {}, {0: 1}),
+        ("c", [holding("a"), WorkerLoad(False, 0)], 0, {}, {0: 1}),
         ("ca", [holding("a"), holding("b")], 99, {1: 0}, {0: 1}),
         ("ba", [holding("a", 1)], 0, {1: 0}, {}),
         ("ba", [holding("a", 1)], 99, {}, {}),
         ("aaa", [holding("a"), holding("b")], 0, {0: 0, 1: 0}, {2: 1}),
         ("aaab", [holding("a"), holding("b")], 0, {0: 0, 1: 0, 3: 1}, {}),
-        ("bb", [Load(False, 0, model="b", loading=True), holding("a")], 0, {}, {}),
+        ("bb", [WorkerLoad(False, 0, model="b", loading=True), holding("a")], 0, {}, {}),
     ],
 )
 def test_decisions(models, loads, now, starts, swaps):
-    decision = decide([Waiting(m, range(len(loads))) for m in models], loads, 2, now, turn=30)
+    decision = decide([WaitingTask(m, range(len(loads))) for m in models], loads, 2, now, turn=30)
     assert (decision.starts, decision.swaps) == (starts, swaps)
 
 
@@ -204,9 +204,11 @@ def test_no_job_starves_under_a_steady_stream_of_others(seed):
     rng, workers = random.Random(seed), 1 + seed % 3
     loads, queue, started_by = [holding("a")] * workers, [], {}
     for now in range(300):
-        queue += [Waiting("a", range(workers), now)] * (len(queue) < 6) * 3
+        queue += [WaitingTask("a", range(workers), now)] * (len(queue) < 6) * 3
         if now in (5, 9):
-            queue.append(Waiting(f"rare{now}", [rng.randrange(workers)], now, rng.random() < 0.5))
+            queue.append(
+                WaitingTask(f"rare{now}", [rng.randrange(workers)], now, rng.random() < 0.5)
+            )
         decision = decide(queue, loads, 4, now, turn=10)
         for place, index in decision.starts.items():
             assert loads[index].model == queue[place].model and loads[index].ready
@@ -214,12 +216,14 @@ def test_no_job_starves_under_a_steady_stream_of_others(seed):
             started_by[queue[place].model] = now
         for place, index in decision.swaps.items():
             assert not loads[index].jobs
-            loads[index] = Load(False, 0, model=queue[place].model, loading=True)
+            loads[index] = WorkerLoad(False, 0, model=queue[place].model, loading=True)
         queue = [job for place, job in enumerate(queue) if place not in decision.starts]
         for index, load in enumerate(loads):
             if rng.random() < 0.6:
                 since = now if load.loading else load.since
-                loads[index] = Load(True, max(0, load.jobs - 1), model=load.model, since=since)
+                loads[index] = WorkerLoad(
+                    True, max(0, load.jobs - 1), model=load.model, since=since
+                )
     assert max(started_by["rare5"], started_by["rare9"]) < 100 < started_by["a"]
 
 

@@ -9,7 +9,7 @@ from benchmarks.reference import psnr
 from pipelines.errors import AdapterError
 from server.config.settings import load_settings
 from server.errors import StartupError
-from server.registry.model_registry import Catalogue
+from server.registry.model_registry import ModelRegistry
 from tests.support.drawing import SAME, draw, opened, task
 from tests.support.judge import describe
 from tests.support.running import pictures
@@ -21,19 +21,19 @@ def shelve(tmp_path):
         for name, path in files.items():
             (tmp_path / "models" / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / "models" / name).symlink_to(path)
-        return Catalogue(load_settings({"models_dir": tmp_path / "models"} | settings))
+        return ModelRegistry(load_settings({"models_dir": tmp_path / "models"} | settings))
 
     return linked
 
 
-def parts(catalogue, name):
-    return sorted(part for _, part in catalogue.find(name).offer.model.part_names)
+def parts(registry, name):
+    return sorted(part for _, part in registry.find(name).served.model.part_names)
 
 
 def test_a1111s_layout(shelve, zoo, tmp_path):
     (page := tmp_path / "page").write_text("<!DOCTYPE html>")
     (zoo.folder("sd2") / "model_index.json").write_text("{}")
-    catalogue = shelve(
+    registry = shelve(
         {
             "Stable-diffusion/a bad.ckpt": page,
             "Stable-diffusion/xl/Pöny.v1.SAFETENSORS": zoo.file("sdxl"),
@@ -46,20 +46,20 @@ def test_a1111s_layout(shelve, zoo, tmp_path):
             "../embeddings/cat.pt": page,
         }
     )
-    listed = {each.name: each.error or each.offer.model.family.name for each in catalogue.listing()}
+    listed = {each.name: each.error or each.served.model.family.name for each in registry.listing()}
     assert list(listed) == ["folder", "a bad", "big", "gone", "xl/Pöny.v1"]
     assert listed["a bad"].startswith("it is a web page") and "upscaler" in listed["big"]
     assert str(tmp_path) not in str(listed) and listed["xl/Pöny.v1"] == "sdxl"
-    libraries = catalogue.default.offer.libraries
+    libraries = registry.default.served.libraries
     assert [[f.name for f in libraries[k].files()] for k in ("loras", "embeddings")] == [
         ["style"],
         ["cat"],
     ]
     for spelling in ("pöny.v1", "xl\\Pöny.v1.safetensors"):
-        assert catalogue.find(spelling).name == "xl/Pöny.v1"
+        assert registry.find(spelling).name == "xl/Pöny.v1"
     for wrong in (str(zoo.file("sd1")), "../models/Stable-diffusion/folder", "a bad", ""):
         with pytest.raises(AdapterError):
-            catalogue.find(wrong)
+            registry.find(wrong)
 
 
 def test_bare_denoisers_find_their_parts_in_comfyuis_layout(shelve, zoo, dits):
@@ -76,34 +76,34 @@ def test_bare_denoisers_find_their_parts_in_comfyuis_layout(shelve, zoo, dits):
         "vae/ae.safetensors": flux["vae"],
         "loose.safetensors": qwen["vae"],
     }
-    catalogue = shelve(files, model="old")
-    assert [each.name for each in catalogue.listing()] == ["old", "flux", "qwen", "sd3"]
-    assert parts(catalogue, "flux") == [f"{n}.safetensors" for n in ("ae", "b", "t5")]
-    assert parts(catalogue, "sd3") == [f"{n}.safetensors" for n in ("3_sd3", "a", "b", "t5")]
+    registry = shelve(files, model="old")
+    assert [each.name for each in registry.listing()] == ["old", "flux", "qwen", "sd3"]
+    assert parts(registry, "flux") == [f"{n}.safetensors" for n in ("ae", "b", "t5")]
+    assert parts(registry, "sd3") == [f"{n}.safetensors" for n in ("3_sd3", "a", "b", "t5")]
     with pytest.raises(AdapterError, match=r"has no Qwen2\.5 text encoder"):
-        catalogue.find("qwen")
-    before = catalogue.find("flux")
+        registry.find("qwen")
+    before = registry.find("flux")
     other = shelve(
         {"text_encoders/llm.safetensors": qwen["llm"]},
         models={"flux": {"vae": "3_sd3"}},
         model="old",
     )
-    assert parts(catalogue, "qwen") == ["llm.safetensors", "loose.safetensors"]
-    assert catalogue.find("flux") is before and "3_sd3.safetensors" in parts(other, "flux")
+    assert parts(registry, "qwen") == ["llm.safetensors", "loose.safetensors"]
+    assert registry.find("flux") is before and "3_sd3.safetensors" in parts(other, "flux")
 
 
 def test_a_replaced_file_is_another_model_and_equal_names_are_told_apart(shelve, zoo, tmp_path):
-    catalogue = shelve({"a.safetensors": zoo.file("sd1"), "checkpoints/b.ckpt": zoo.file("sd2")})
+    registry = shelve({"a.safetensors": zoo.file("sd1"), "checkpoints/b.ckpt": zoo.file("sd2")})
     shutil.copy(zoo.file("sd1"), path := tmp_path / "models/checkpoints/b.safetensors")
-    first = catalogue.find("b")
-    assert [catalogue.find(n).offer.model.family.name for n in ("b", "b.ckpt")] == ["sd1", "sd2"]
+    first = registry.find("b")
+    assert [registry.find(n).served.model.family.name for n in ("b", "b.ckpt")] == ["sd1", "sd2"]
     os.utime(path, (1, 1))
-    assert catalogue.find("b") is not first
-    default = catalogue.default
+    assert registry.find("b") is not first
+    default = registry.default
     (tmp_path / "models/a.safetensors").unlink()
-    assert catalogue.default is default
+    assert registry.default is default
     shelve({"a.safetensors": zoo.file("sdxl"), "unet/b.safetensors": zoo.file("sdxl")})
-    families = {each.title: each.offer.model.family.name for each in catalogue.listing()}
+    families = {each.title: each.served.model.family.name for each in registry.listing()}
     assert families == {
         "a.safetensors": "sdxl",
         "checkpoints/b.safetensors": "sd1",
@@ -111,7 +111,7 @@ def test_a_replaced_file_is_another_model_and_equal_names_are_told_apart(shelve,
         "unet/b.safetensors": "sdxl",
     }
     with pytest.raises(AdapterError, match="must be one of"):
-        catalogue.find("b")
+        registry.find("b")
 
 
 @pytest.mark.parametrize(

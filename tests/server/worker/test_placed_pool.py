@@ -40,13 +40,15 @@ def server(zoo, plugin_folder):
 
 def test_devices_shows_what_sits_on_each(server):
     status = server.http.get("/devices").json()
-    seats = {
+    placements = {
         d["name"]: [(s["worker"], s["component"]) for s in d["components"]]
         for d in status["devices"]
     }
-    assert seats["fake:0"] == [(0, "diffusion")] and seats["fake:3"] == [(0, "vae")]
-    assert seats["fake:2"] == [(0, "text_encoder")] and seats["cpu"] == [(0, "text_encoder_2")]
-    assert len(seats["fake:1"]) == 4 and "absent_driver" in status["unavailable"]["broken"]
+    assert placements["fake:0"] == [(0, "diffusion")] and placements["fake:3"] == [(0, "vae")]
+    assert placements["fake:2"] == [(0, "text_encoder")] and placements["cpu"] == [
+        (0, "text_encoder_2")
+    ]
+    assert len(placements["fake:1"]) == 4 and "absent_driver" in status["unavailable"]["broken"]
 
 
 def test_one_requests_pictures_spread_over_both_workers_and_match_the_cpus(server, zoo):

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from pipelines.media.image_files import flattened
+from pipelines.media.image_files import remove_alpha
 from pipelines.sampling.names import sampler_and_scheduler
 from server.api import uploads
 from server.api.admission import at_most, usual_fields
@@ -14,8 +14,8 @@ from server.api.compat.a1111.schemas import Img2Img, Overrides, Txt2Img
 from server.api.compat.common import Fields, as_upload, rounded
 from server.api.enlarging import native_upscaler
 from server.api.errors import BadInputError
-from server.registry.served_model import Offer
-from server.requests import Admitted
+from server.registry.served_model import ServedModel
+from server.requests import ResolvedRequest
 
 _NAMES = {
     "sampler": "sampler_name",
@@ -79,7 +79,7 @@ def check_options(options: Overrides, prefix: str) -> None:
         )
 
 
-def _hires(body: Txt2Img, size: Size, offer: Offer) -> tuple[Fields, Fields]:
+def _hires(body: Txt2Img, size: Size, served: ServedModel) -> tuple[Fields, Fields]:
     """The native field, and the changes to the task."""
     alike = {
         "hr_prompt": (body.prompt,),
@@ -93,8 +93,8 @@ def _hires(body: Txt2Img, size: Size, offer: Offer) -> tuple[Fields, Fields]:
     zoom = max(body.hr_resize_x / size[0], body.hr_resize_y / size[1]) or body.hr_scale
     if zoom < 1:
         raise BadInputError("hr_scale", "must not make the picture smaller")
-    width, height = (rounded(side * zoom + 1e-6, offer) for side in size)
-    kept = rounded(body.hr_resize_x or width, offer), rounded(body.hr_resize_y or height, offer)
+    width, height = (rounded(side * zoom + 1e-6, served) for side in size)
+    kept = rounded(body.hr_resize_x or width, served), rounded(body.hr_resize_y or height, served)
     fields = {
         "width": width,
         "height": height,
@@ -107,11 +107,11 @@ def _hires(body: Txt2Img, size: Size, offer: Offer) -> tuple[Fields, Fields]:
     }
 
 
-def _common_fields(body: Txt2Img, options: Overrides, offer: Offer) -> Fields:
+def _common_fields(body: Txt2Img, options: Overrides, served: ServedModel) -> Fields:
     body.refuse_changed(_NEUTRAL)
     for name in ("prompt", "negative_prompt"):
         text = (getattr(body, name) or "").partition("<sd_cpp_extra_args>")[0][:50_000]
-        if offer.model.family.unet and _has_unread_syntax(text):
+        if served.model.family.unet and _has_unread_syntax(text):
             raise BadInputError(name, "[a:b:0.5], [a|b], AND and hypernetworks are not supported")
     sampler, suffix = sampler_and_scheduler(body.sampler_name or body.sampler_index)
     scheduler = body.scheduler if body.scheduler.lower() not in ("", "automatic") else suffix
@@ -132,16 +132,16 @@ def _common_fields(body: Txt2Img, options: Overrides, offer: Offer) -> Fields:
     }
 
 
-def _size(body: Txt2Img, usual: Size, offer: Offer) -> Size:
-    pinned, limit = offer.table.pinned, offer.settings.max_size
+def _size(body: Txt2Img, usual: Size, served: ServedModel) -> Size:
+    pinned, limit = served.table.pinned, served.settings.max_size
     width = at_most("width", pinned.width or body.width or usual[0], limit)
     height = at_most("height", pinned.height or body.height or usual[1], limit)
-    return rounded(width, offer), rounded(height, offer)
+    return rounded(width, served), rounded(height, served)
 
 
 def _admit_one(
-    body: Txt2Img, fields: Fields, size: Size, framed: Framed | None, offer: Offer
-) -> Admitted:
+    body: Txt2Img, fields: Fields, size: Size, framed: Framed | None, served: ServedModel
+) -> ResolvedRequest:
     fields, changes = fields | {"width": size[0], "height": size[1]}, Fields()
     if framed:
         mask = framed.mask and as_upload(framed.mask)
@@ -152,34 +152,34 @@ def _admit_one(
         }
         changes = framed.task_changes
     elif body.enable_hr:
-        fields["hires"], changes = _hires(body, size, offer)
+        fields["hires"], changes = _hires(body, size, served)
     fields["controlnets"] = [
-        scripts.control(index, unit, size, "hires" in fields, framed, offer)
-        for index, unit in enumerate(scripts.units_of(body.alwayson_scripts, offer))
+        scripts.control(index, unit, size, "hires" in fields, framed, served)
+        for index, unit in enumerate(scripts.units_of(body.alwayson_scripts, served))
     ]
-    admitted = common.admit_leniently(fields, offer)
-    return common.with_tasks_changed(admitted, **changes)
+    resolved = common.admit_leniently(fields, served)
+    return common.with_tasks_changed(resolved, **changes)
 
 
-def admit(body: Txt2Img, options: Overrides, offer: Offer) -> Admitted:
-    count = at_most("batch_size", body.batch_size * body.n_iter, offer.settings.max_count)
+def admit(body: Txt2Img, options: Overrides, served: ServedModel) -> ResolvedRequest:
+    count = at_most("batch_size", body.batch_size * body.n_iter, served.settings.max_count)
     with common.renaming(_NAMES):
-        fields, usual = _common_fields(body, options, offer), usual_fields(offer)
+        fields, usual = _common_fields(body, options, served), usual_fields(served)
         fields |= sdcpp_fields.prompt_fields(body.prompt)
-        count = at_most("batch_size", fields.get("count", count), offer.settings.max_count)
+        count = at_most("batch_size", fields.get("count", count), served.settings.max_count)
         body = body.model_copy(update={k: fields[k] for k in ("width", "height") if k in fields})
-        size = _size(body, (usual["width"], usual["height"]), offer)
+        size = _size(body, (usual["width"], usual["height"]), served)
         if not isinstance(body, Img2Img):
-            return _admit_one(body, fields | {"count": count}, size, None, offer)
+            return _admit_one(body, fields | {"count": count}, size, None, served)
         if len(body.init_images) > body.batch_size:
             raise BadInputError("init_images", "must not be more than batch_size")
-        megapixels, each = offer.settings.max_megapixels, list[Admitted]()
+        megapixels, each = served.settings.max_megapixels, list[ResolvedRequest]()
         uploads.require_total(body.init_images, megapixels, "init_images")
         marked = uploads.open_picture(body.mask, megapixels, "mask") if body.mask else None
         # Several sources make the batch, and take turns through its iterations.
         count = len(body.init_images) * body.n_iter if len(body.init_images) > 1 else count
         for data in body.init_images:
-            framed = frame(flattened(uploads.open_picture(data, megapixels)), marked, size, body)
-            each.append(_admit_one(body, fields | {"count": count}, size, framed, offer))
+            framed = frame(remove_alpha(uploads.open_picture(data, megapixels)), marked, size, body)
+            each.append(_admit_one(body, fields | {"count": count}, size, framed, served))
             fields["seed"] = each[0].settings["seed"]
         return replace(each[0], tasks=[each[i % len(each)].tasks[i] for i in range(count)])

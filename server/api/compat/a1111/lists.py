@@ -18,7 +18,7 @@ from server.api.enlarging import LATENT_LABELS, upscaler_names
 from server.api.handling import Route, service_of
 from server.api.parsing import read_body
 from server.api.responses import as_json
-from server.registry.served_model import Offer
+from server.registry.served_model import ServedModel
 
 router = APIRouter(route_class=Route)
 
@@ -27,15 +27,15 @@ _EMPTY = ("sd-vae", "sd-modules", "prompt-styles", "face-restorers", "hypernetwo
 _REFRESHED = ("checkpoints", "vae", "embeddings", "loras")
 
 
-def _upscalers(offer: Offer) -> list[dict[str, Any]]:
-    networks = (name for name in upscaler_names(offer) if name not in (LANCZOS, NEAREST))
+def _upscalers(served: ServedModel) -> list[dict[str, Any]]:
+    networks = (name for name in upscaler_names(served) if name not in (LANCZOS, NEAREST))
     unknown = dict.fromkeys(("model_name", "model_path", "model_url"))
     return [
         {"name": name, "scale": 4} | unknown for name in ("None", "Lanczos", "Nearest", *networks)
     ]
 
 
-def _memory(_: Offer) -> dict[str, Any]:
+def _memory(_: ServedModel) -> dict[str, Any]:
     free, total = host.free_memory(), host.memory_limit()
     return {
         "ram": {"free": free, "used": total - free, "total": total},
@@ -43,7 +43,7 @@ def _memory(_: Offer) -> dict[str, Any]:
     }
 
 
-_LISTS: dict[str, Callable[[Offer], Any]] = {
+_LISTS: dict[str, Callable[[ServedModel], Any]] = {
     **{f"/sdapi/v1/{name}": lambda _: [] for name in _EMPTY},
     "/sdapi/v1/samplers": lambda _: [
         {"name": facts.label, "aliases": [name], "options": {}} for name, facts in SAMPLERS.items()
@@ -54,28 +54,28 @@ _LISTS: dict[str, Callable[[Offer], Any]] = {
     ],
     "/sdapi/v1/upscalers": _upscalers,
     "/sdapi/v1/latent-upscale-modes": lambda _: [{"name": name} for name in LATENT_LABELS],
-    "/sdapi/v1/loras": lambda offer: [
+    "/sdapi/v1/loras": lambda served: [
         {"name": f.name, "alias": f.name, "path": f.name, "metadata": {}}
-        for f in offer.loras.files()
+        for f in served.loras.files()
     ],
-    "/sdapi/v1/embeddings": lambda offer: {
-        "loaded": {file.name.rpartition("/")[2]: {} for file in offer.embeddings.files()},
+    "/sdapi/v1/embeddings": lambda served: {
+        "loaded": {file.name.rpartition("/")[2]: {} for file in served.embeddings.files()},
         "skipped": {},
     },
     "/sdapi/v1/scripts": lambda _: {"txt2img": ["controlnet"], "img2img": ["controlnet"]},
     "/sdapi/v1/cmd-flags": lambda _: {},
     "/sdapi/v1/memory": _memory,
     "/controlnet/version": lambda _: {"version": 2},
-    "/controlnet/model_list": lambda offer: {
-        "model_list": [f.name for f in offer.controlnets.files()]
+    "/controlnet/model_list": lambda served: {
+        "model_list": [f.name for f in served.controlnets.files()]
     },
     "/controlnet/module_list": lambda _: {"module_list": scripts.MODULES, "module_detail": {}},
 }
 
 
 async def _listed(request: Request) -> Response:
-    offer = await service_of(request).offer()
-    return as_json(await asyncio.to_thread(_LISTS[request.scope["route"].path], offer))
+    served = await service_of(request).served_model()
+    return as_json(await asyncio.to_thread(_LISTS[request.scope["route"].path], served))
 
 
 async def _already_fresh() -> Response:
@@ -90,7 +90,7 @@ for _kind in _REFRESHED:
 
 @router.get("/sdapi/v1/sd-models")
 async def models(request: Request) -> Response:
-    usable = (each for each in await service_of(request).listing() if each.offer)
+    usable = (each for each in await service_of(request).listing() if each.served)
     unknown = dict.fromkeys(("hash", "sha256", "config"))
     return as_json(
         [{"title": m.title, "model_name": m.name, "filename": m.title} | unknown for m in usable]

@@ -10,7 +10,7 @@ from dataclasses import replace
 from fastapi import APIRouter, Request, Response
 
 from pipelines.sampling.names import SAMPLERS
-from pipelines.tasks import Drawing, Task
+from pipelines.tasks import ImageTask, Task
 from server import VERSION
 from server.api import parameters, uploads
 from server.api.admission import at_most
@@ -22,36 +22,38 @@ from server.api.handling import (
     Route,
     require_room,
     service_of,
-    start_run,
-    to_its_end,
+    start_request,
+    wait_until_done,
     while_connected,
 )
 from server.api.parsing import read_body
 from server.api.responses import as_json
-from server.registry.served_model import Offer
-from server.requests import Admitted, Run
+from server.registry.served_model import ServedModel
+from server.requests import GenerationRequest, ResolvedRequest
 
 router = APIRouter(prefix="/sdapi/v1", route_class=Route)
 
 
-async def _run(request: Request, model: str | None, admit: Callable[[Offer], Admitted]) -> Run:
+async def _run(
+    request: Request, model: str | None, admit: Callable[[ServedModel], ResolvedRequest]
+) -> GenerationRequest:
     service = service_of(request)
 
-    async def make() -> Run:
+    async def make() -> GenerationRequest:
         require_room(request)
-        admitted = await asyncio.to_thread(
-            admit, await service.offer(model and without_hash(model))
+        resolved = await asyncio.to_thread(
+            admit, await service.served_model(model and without_hash(model))
         )
-        WAITED_FOR.append(run := start_run(request, admitted, watched=True))
+        WAITED_FOR.append(run := start_request(request, resolved, watched=True))
         try:
-            return await to_its_end(run)
+            return await wait_until_done(run)
         finally:
             WAITED_FOR.remove(run)
 
     return await while_connected(request, make())
 
 
-def _pictures(run: Run) -> list[tuple[Task, bytes]]:
+def _pictures(run: GenerationRequest) -> list[tuple[Task, bytes]]:
     """An interrupted picture is as far as its last preview got."""
     found = []
     for index, job in enumerate(run.jobs):
@@ -62,9 +64,9 @@ def _pictures(run: Run) -> list[tuple[Task, bytes]]:
     return found
 
 
-def _reply(body: schemas.Txt2Img, run: Run) -> Response:
+def _reply(body: schemas.Txt2Img, run: GenerationRequest) -> Response:
     pictures, used = _pictures(run), run.settings
-    tasks = [task for task, _ in pictures if isinstance(task, Drawing)]
+    tasks = [task for task, _ in pictures if isinstance(task, ImageTask)]
     info = {name: used[name] for name in ("prompt", "negative_prompt", "seed", "width", "height")}
     info |= {name: used[name] for name in ("cfg_scale", "steps", "clip_skip")}
     info |= {
@@ -100,7 +102,7 @@ async def _draw(request: Request, schema: type[schemas.Txt2Img]) -> Response:
     options = await options_of(request, body.override_settings)
     model = body.model or options.sd_model_checkpoint or None
     with renaming({} if body.model else {"model": "sd_model_checkpoint"}):
-        run = await _run(request, model, lambda offer: generation.admit(body, options, offer))
+        run = await _run(request, model, lambda served: generation.admit(body, options, served))
     if not body.override_settings_restore_afterwards:
         await keep_options(request, options)
     return await asyncio.to_thread(_reply, body, run)
@@ -119,13 +121,13 @@ async def img2img(request: Request) -> Response:
 async def _enlarge(
     request: Request, body: schemas.Extras, files: list[bytes]
 ) -> tuple[list[str], Fields]:
-    def admit(offer: Offer) -> Admitted:
-        at_most("imageList", len(files), offer.settings.max_count)
-        uploads.require_total(files, offer.settings.max_megapixels, "imageList")
-        each = [extras.admit(body, data, offer) for data in files]
-        pixels = sum(admitted.tasks[0].width * admitted.tasks[0].height for admitted in each)
-        at_most("the megapixels of the results", pixels // 10**6, offer.settings.max_megapixels)
-        return replace(each[0], tasks=[admitted.tasks[0] for admitted in each])
+    def admit(served: ServedModel) -> ResolvedRequest:
+        at_most("imageList", len(files), served.settings.max_count)
+        uploads.require_total(files, served.settings.max_megapixels, "imageList")
+        each = [extras.admit(body, data, served) for data in files]
+        pixels = sum(resolved.tasks[0].width * resolved.tasks[0].height for resolved in each)
+        at_most("the megapixels of the results", pixels // 10**6, served.settings.max_megapixels)
+        return replace(each[0], tasks=[resolved.tasks[0] for resolved in each])
 
     run = await _run(request, None, admit)
     images = await asyncio.to_thread(lambda: [in_base64(data) for _, data in _pictures(run)])

@@ -5,14 +5,14 @@ from typing import Any
 
 from PIL import ImageOps
 
-from pipelines.media.image_files import flattened
+from pipelines.media.image_files import remove_alpha
 from server.api import uploads
 from server.api.compat.a1111.resize_modes import CROP, EXTEND, STRETCH, Framed, Size, fitted
 from server.api.compat.a1111.schemas import ControlUnit, Script
 from server.api.compat.common import Fields, as_upload, renaming
 from server.api.errors import BadInputError
 from server.api.parsing import validate
-from server.registry.served_model import Offer
+from server.registry.served_model import ServedModel
 
 FIELD = "alwayson_scripts.controlnet.args"
 MODULES = ("none", "canny", "invert")
@@ -45,7 +45,7 @@ def _is_on(script: Script) -> bool:
     )
 
 
-def units_of(scripts: dict[str, Script], offer: Offer) -> list[ControlUnit]:
+def units_of(scripts: dict[str, Script], served: ServedModel) -> list[ControlUnit]:
     units = []
     for name, script in scripts.items():
         if name.lower() != "controlnet":
@@ -57,13 +57,18 @@ def units_of(scripts: dict[str, Script], offer: Offer) -> list[ControlUnit]:
                 unit = validate(ControlUnit, given)
             if unit.enabled and (unit.model.lower(), unit.module.lower()) != ("none", "none"):
                 units.append(unit)
-    if len(units) > (most := offer.settings.max_controlnets):
+    if len(units) > (most := served.settings.max_controlnets):
         raise BadInputError(FIELD, f"must be at most {most}, not {len(units)}")
     return units
 
 
 def control(
-    index: int, unit: ControlUnit, size: Size, hires: bool, framed: Framed | None, offer: Offer
+    index: int,
+    unit: ControlUnit,
+    size: Size,
+    hires: bool,
+    framed: Framed | None,
+    served: ServedModel,
 ) -> Fields:
     field, module = f"{FIELD}.{index}.", unit.module.lower().partition(" (")[0]
     unit.refuse_changed(_NEUTRAL | ({"hr_option": ("Both", 0)} if hires else {}), field)
@@ -73,8 +78,8 @@ def control(
         raise BadInputError(f"{field}resize_mode", "must be 0, 1 or 2")
     picture = framed.image if framed else None
     if data := unit.image or unit.input_image:
-        opened = uploads.open_picture(data, offer.settings.max_megapixels, f"{field}image")
-        picture = flattened(opened, "black" if module == "none" else "white")
+        opened = uploads.open_picture(data, served.settings.max_megapixels, f"{field}image")
+        picture = remove_alpha(opened, "black" if module == "none" else "white")
         if framed and framed.region:
             picture = picture.resize(framed.task_changes["canvas"].size).crop(framed.region)
         picture = fitted(picture, size, _RESIZE_MODES[unit.resize_mode])

@@ -122,7 +122,7 @@ def test_errors_name_their_parameter(client, fields, param):
 
 
 def test_what_a_flow_model_has_no_use_for_is_dropped(dits):
-    offer = find_models(Settings(model=str(dits.folder("flux_schnell"))))
+    served = find_models(Settings(model=str(dits.folder("flux_schnell"))))
     fields = {
         "prompt": "",
         "width": 600,
@@ -131,7 +131,7 @@ def test_what_a_flow_model_has_no_use_for_is_dropped(dits):
         "eta": 1,
         "guidance": 3.5,
     }
-    [task] = admit_leniently(fields | {"clip_skip": 2}, offer).tasks
+    [task] = admit_leniently(fields | {"clip_skip": 2}, served).tasks
     assert (task.width, task.height, task.scheduler) == (592, 528, "simple")
     assert replace(task, eta=None, guidance=None, clip_skip=1) == task
 
