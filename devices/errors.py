@@ -7,3 +7,11 @@ class UnknownDeviceError(ValueError):
 
 class OutOfMemoryError(RuntimeError):
     """The call did not fit. The device is still usable, and a smaller call may succeed."""
+
+
+class ForwardError(RuntimeError):
+    """A forward pass failed on its inputs. The device still works, so only that request fails."""
+
+
+class DeviceError(RuntimeError):
+    """The device failed and cannot be trusted again, so the worker that uses it must end."""

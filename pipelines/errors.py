@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from pydantic import BaseModel
+
 from pipelines.tasks import NamedFile
 
 
@@ -35,3 +37,14 @@ def attributed_to(field: str, file: NamedFile) -> Iterator[None]:
 
 class NotFiniteError(ArithmeticError):
     pass
+
+
+class FieldError(BaseModel):
+    field: str
+    message: str
+
+
+class BadInputError(Exception):
+    def __init__(self, field: str, message: str, *more: FieldError, status: int = 422) -> None:
+        self.errors, self.status = [FieldError(field=field, message=message), *more], status
+        super().__init__("; ".join(f"{error.field}: {error.message}" for error in self.errors))

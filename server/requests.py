@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pipelines.request.params import MediaRequest
 from pipelines.tasks import Progress, Task
-from server.api.schemas import MediaRequest
 from server.jobs.records import State
 from server.pool.pool import Pool
 from server.pool.tasks import ModelPlan, PoolTask, TaskResult

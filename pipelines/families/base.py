@@ -7,6 +7,7 @@ from typing import Protocol, cast
 from torch import Tensor
 
 from pipelines.engine.calls import Work
+from pipelines.families.registry import FAMILIES
 from pipelines.models.denoisers import Denoiser
 from pipelines.text.encoder import TextEncoder
 
@@ -26,4 +27,4 @@ class FamilyModel(Protocol):
 
 
 def family_model(family: str) -> FamilyModel:
-    return cast(FamilyModel, import_module(f"{__package__}.{family}"))
+    return cast(FamilyModel, import_module(FAMILIES[family].model_module))

@@ -30,6 +30,7 @@ _T5 = EncoderSpec(slot="t5xxl", kind="t5")
 
 _SD1 = FamilySpec(
     name="sd1",
+    model_module="pipelines.families.sd.model",
     label="SD 1.x",
     encoders=(EncoderSpec(slot="clip_l", prefixes=(_ONLY, "te.")),),
     size=512,
@@ -63,6 +64,7 @@ _SD2 = replace(
 _SDXL = replace(
     _SD1,
     name="sdxl",
+    model_module="pipelines.families.sdxl.model",
     label="SDXL",
     encoders=(
         EncoderSpec(slot="clip_l", prefixes=(f"{_FIRST}transformer.", _ONLY, "te.")),
@@ -79,12 +81,14 @@ _SDXL = replace(
 _SDXL_REFINER = replace(
     _SDXL,
     name="sdxl_refiner",
+    model_module="pipelines.families.sdxl.refiner",
     label="the SDXL refiner",
     encoders=(replace(_CLIP_G, prefixes=(f"{_FIRST}model.",)),),
 )
 
 _SD3 = FamilySpec(
     name="sd3",
+    model_module="pipelines.families.sd3.model",
     label="SD3",
     key_map="sd3",
     encoders=(
@@ -103,6 +107,7 @@ _SD3 = FamilySpec(
 
 _FLUX = FamilySpec(
     name="flux",
+    model_module="pipelines.families.flux.model",
     label="FLUX.1 dev",
     key_map="flux",
     encoders=(
@@ -129,6 +134,7 @@ _FLUX_SCHNELL = replace(
 _CHROMA = replace(
     _FLUX,
     name="chroma",
+    model_module="pipelines.families.chroma.model",
     label="Chroma",
     encoders=(replace(_T5, padded_to=512, masked=True, kept_padding=1),),
     defaults=SamplingDefaults(28, 4.0, "euler", scheduler="simple"),
@@ -137,6 +143,7 @@ _CHROMA = replace(
 
 _PIXART = FamilySpec(
     name="pixart",
+    model_module="pipelines.families.pixart.model",
     label="PixArt-Sigma",
     key_map="pixart",
     encoders=(replace(_T5, masked=True, kept_padding=0),),
@@ -152,6 +159,7 @@ _PIXART_ALPHA = replace(
 
 _QWEN_IMAGE = FamilySpec(
     name="qwen_image",
+    model_module="pipelines.families.qwen_image.model",
     label="Qwen-Image",
     encoders=(EncoderSpec(slot="llm", kind="qwen2"),),
     size=1328,
@@ -165,6 +173,7 @@ _QWEN_IMAGE = FamilySpec(
 _Z_IMAGE = replace(
     _FLUX,
     name="z_image",
+    model_module="pipelines.families.z_image.model",
     label="Z-Image",
     key_map="z_image",
     encoders=(EncoderSpec(slot="llm", kind="qwen3", unused_layers=1),),
@@ -177,6 +186,7 @@ _Z_IMAGE = replace(
 
 _SVD = FamilySpec(
     name="svd",
+    model_module="pipelines.families.svd.model",
     label="Stable Video Diffusion",
     encoders=(
         EncoderSpec(

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from pipelines.specs.latent_format import LatentFormat
+
 Slot = Literal["clip_l", "clip_g", "t5xxl", "llm", "clip_vision"]  # the setting that takes its file
 EncoderKind = Literal["clip", "t5", "qwen2", "qwen3", "vision"]
 
@@ -66,6 +68,7 @@ class BetaSchedule:
 class FamilySpec:
     name: str
     label: str
+    model_module: str  # its torch code, which only a worker imports
     encoders: tuple[EncoderSpec, ...]
     size: int = 1024
     size_multiple: int = 16
@@ -89,3 +92,12 @@ class FamilySpec:
     heads: int | None = None  # per attention layer of a UNet; None means one per 64 channels
     size_conditioned: bool = False
     probes_prediction: bool = False  # its epsilon and velocity files look alike
+
+    @property
+    def latent_format(self) -> LatentFormat:
+        return LatentFormat(
+            channels=self.latent_channels,
+            patch_size=self.size_multiple // 8,
+            scale=self.latent_scale,
+            shift=self.latent_shift,
+        )

@@ -49,7 +49,7 @@ class TextEncoder:
 
     def _clip(self, prompt: str, clip_skip: int, normalize: bool) -> Work[Encoded]:
         padding = 0 if self.spec.open_clip else END
-        options = {"layer": self.spec.unused_layers - clip_skip, "normalise": normalize}
+        options = {"layer": self.spec.unused_layers - clip_skip, "normalize": normalize}
         pieces, calls = chunks(prompt, self.words), []
         for chunk in pieces:
             ids = [START, *(token - MARK * (token >= MARK) for token, _ in chunk), END]

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from pipelines.checkpoints.file_index import pick
 from pipelines.configs.upscalers import identify_upscaler
-from pipelines.errors import AdapterError, attributed_to
+from pipelines.errors import AdapterError, BadInputError, attributed_to
 from pipelines.tasks import LANCZOS, NEAREST, NamedFile
-from server.api.errors import BadInputError
 from server.registry.served_model import ServedModel
 
 # A1111's labels. It has its own for the Real-ESRGAN files that it downloads.

@@ -10,16 +10,12 @@ from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
+from pipelines.errors import BadInputError, FieldError
 from server.errors import QueueFullError, TaskError
 
 MEDIA_TYPE = "application/problem+json"
 _RETRY_SOON = {"Retry-After": "5"}
 _STATUS_BY_CAUSE = {"out_of_memory": 507, "unavailable": 503}
-
-
-class FieldError(BaseModel):
-    field: str
-    message: str
 
 
 class ProblemDetails(BaseModel):
@@ -29,12 +25,6 @@ class ProblemDetails(BaseModel):
     detail: str
     errors: list[FieldError] | None = None
     cause: str | None = None
-
-
-class BadInputError(Exception):
-    def __init__(self, field: str, message: str, *more: FieldError, status: int = 422) -> None:
-        self.errors, self.status = [FieldError(field=field, message=message), *more], status
-        super().__init__("; ".join(f"{error.field}: {error.message}" for error in self.errors))
 
 
 def problem_of(error: BaseException) -> tuple[ProblemDetails, Mapping[str, str]]:

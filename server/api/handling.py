@@ -12,7 +12,8 @@ from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from server.api.errors import BadInputError, error_response
+from pipelines.errors import BadInputError
+from server.api.errors import error_response
 from server.errors import QueueFullError, TaskError
 from server.requests import Caller, GenerationRequest, ResolvedRequest
 from server.service import Service

@@ -7,10 +7,11 @@ from typing import Any
 from PIL import Image
 
 from pipelines.media.image_files import encode_image
+from pipelines.request.params import Body, Img2Img, Img2Vid, Txt2Img, Upscale
 from pipelines.tasks import OutputOptions
 from server.api import errors
 from server.api.responses import EVENT_STREAM, media_types
-from server.api.schemas import Body, Img2Img, Img2Vid, Parameters, Reply, Txt2Img, Upscale
+from server.api.schemas import Parameters, Reply
 
 _FILE = {"type": "string", "format": "binary"}
 _ERRORS = {

@@ -6,27 +6,17 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from fastapi import Request
-from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 from starlette.datastructures import UploadFile
 from starlette.types import Message
 
-from server.api import schemas
-from server.api.errors import BadInputError, FieldError
-from server.api.schemas import Body
+from pipelines.errors import BadInputError
+from pipelines.request.params import Body
+from pipelines.request.validation import NESTED_FIELDS, validate
 
 B = TypeVar("B", bound=Body)
 
 _FILES = ("image", "mask", "control_image", "photos", "image[]")
 _REPEATED = ("photos", "image[]")
-_NESTED: dict[str, type[Body]] = {
-    "hires": schemas.HiresOptions,
-    "slg": schemas.SkipLayerOptions,
-    "loras": schemas.LoraOptions,
-    "controlnets": schemas.ControlOptions,
-    "photomaker": schemas.PhotoMakerOptions,
-}
-_ERRORS_SHOWN = 10
 _MOST_VALUES = 120_000  # two prompts may be all commas
 _SMALL_BODY = 4096  # bytes that take less time to check than to hand to a thread
 
@@ -62,29 +52,11 @@ async def _read_form(request: Request, megabytes: int) -> dict[str, Any]:
                     raise BadInputError(
                         name, "must be UTF-8 text; files are " + ", ".join(_FILES)
                     ) from None
-            if name in _NESTED and sum(map(value.count, ",[{")) <= _MOST_VALUES:  # type: ignore[arg-type]
+            if name in NESTED_FIELDS and sum(map(value.count, ",[{")) <= _MOST_VALUES:  # type: ignore[arg-type]
                 with suppress(ValueError, RecursionError):  # validation names what it should be
                     value = json.loads(value)
             fields[name] = [*fields.get(name, []), value] if name in _REPEATED else value
     return fields
-
-
-def _field_error(error: ErrorDetails, schema: type[Body]) -> FieldError:
-    message = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
-    if error["type"] == "extra_forbidden":
-        owner = _NESTED[str(error["loc"][0])] if len(error["loc"]) > 1 else schema
-        message = f"unknown field; allowed are {', '.join(owner.model_fields)}"
-    elif error["type"] == "model_type":
-        message = "must be a JSON object"
-    return FieldError(field=".".join(map(str, error["loc"]))[:80] or "body", message=message)
-
-
-def validate(schema: type[B], fields: Any) -> B:
-    try:
-        return schema.model_validate(fields)
-    except ValidationError as invalid:
-        first, *more = (_field_error(error, schema) for error in invalid.errors()[:_ERRORS_SHOWN])
-        raise BadInputError(first.field, first.message, *more) from None
 
 
 async def read_fields(request: Request) -> dict[str, Any]:

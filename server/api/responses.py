@@ -8,9 +8,10 @@ from typing import Any, Literal
 
 from fastapi import Response
 
+from pipelines.errors import BadInputError
+from pipelines.request.params import Body, Img2Vid, MediaRequest, Txt2Img
 from pipelines.tasks import Format
-from server.api.errors import BadInputError
-from server.api.schemas import Body, ImageReply, Img2Vid, MediaRequest, Reply, Txt2Img
+from server.api.schemas import ImageReply, Reply
 from server.jobs import snapshots
 from server.jobs.records import ImageInfo
 from server.requests import GenerationRequest

@@ -10,13 +10,12 @@ import numpy as np
 
 from pipelines.checkpoints.diffusers_folder import read_component
 from pipelines.configs import aux_configs, controlnets
-from pipelines.errors import AdapterError, attributed_to
+from pipelines.errors import AdapterError, BadInputError, attributed_to
 from pipelines.media.image_files import remove_alpha
+from pipelines.request import uploads
+from pipelines.request.params import ControlOptions, LoraOptions, PhotoMakerOptions, Txt2Img
 from pipelines.tasks import WHEN_CHEAP, Control, ImageTask, Lora, NamedFile, PhotoMakerInput, Pixels
 from pipelines.text import prompts
-from server.api import uploads
-from server.api.errors import BadInputError
-from server.api.schemas import ControlOptions, LoraOptions, PhotoMakerOptions, Txt2Img
 from server.registry.served_model import ServedModel
 
 _TAG = re.compile(r"\s?<(?:lora|lyco):([^<>]*)>", re.IGNORECASE)

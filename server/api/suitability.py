@@ -1,12 +1,12 @@
 """Refuses prompts and options that the model on offer cannot honour."""
 
+from pipelines.errors import BadInputError
+from pipelines.request.params import SkipLayerOptions, Txt2Img
 from pipelines.sampling.names import SAMPLERS
 from pipelines.specs.family import FlowSchedule
 from pipelines.specs.model import ModelSpec
 from pipelines.text import llm_tokens, prompts
 from pipelines.text.tokenizers import tokenizer_of
-from server.api.errors import BadInputError
-from server.api.schemas import SkipLayerOptions, Txt2Img
 from server.registry.served_model import ServedModel
 
 _MAX_WEIGHT = 100

@@ -6,14 +6,14 @@ from dataclasses import fields, replace
 import numpy as np
 from PIL import Image, ImageOps
 
+from pipelines.errors import BadInputError
 from pipelines.media.image_files import remove_alpha
+from pipelines.request import uploads
+from pipelines.request.infotext import video_infotext
+from pipelines.request.params import Img2Vid
 from pipelines.sampling.names import SAMPLERS
 from pipelines.tasks import Format, OutputOptions, VideoTask
-from server.api import uploads
-from server.api.admission import at_most
-from server.api.errors import BadInputError
-from server.api.infotext import video_infotext
-from server.api.schemas import Img2Vid
+from server.admission import at_most
 from server.registry.served_model import ServedModel
 from server.requests import ResolvedRequest
 

@@ -10,14 +10,14 @@ from typing import Any
 from PIL import Image
 from pydantic import ConfigDict
 
+from pipelines.errors import BadInputError, FieldError
 from pipelines.media.image_files import encode_image
+from pipelines.request.params import Body, Img2Img, Txt2Img
+from pipelines.request.validation import validate
 from pipelines.sampling.names import SAMPLERS, sampler_name, scheduler_name
 from pipelines.specs.family import FlowSchedule
 from pipelines.tasks import EncodedImage, ImageTask, OutputOptions, Task
-from server.api.admission import admit_drawing
-from server.api.errors import BadInputError, FieldError
-from server.api.parsing import validate
-from server.api.schemas import Body, Img2Img, Txt2Img
+from server.admission import admit_drawing
 from server.errors import TaskError
 from server.registry.served_model import ServedModel
 from server.requests import ResolvedRequest

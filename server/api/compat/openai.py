@@ -11,13 +11,15 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from PIL import Image, ImageOps
 from pydantic import Field, model_validator
 
+from pipelines.errors import BadInputError
+from pipelines.request import uploads
+from pipelines.request.params import Img2Img, Upload
 from pipelines.tasks import ImageTask, Task
-from server.api import uploads
-from server.api.admission import usual_fields
+from server.admission import usual_fields
 from server.api.compat import common
 from server.api.compat.common import Fields, Lenient, as_upload, in_base64
 from server.api.compat.sdcpp_fields import Lora, loras, prompt_fields
-from server.api.errors import BadInputError, openai_error, problem_of
+from server.api.errors import openai_error, problem_of
 from server.api.events import HEARTBEAT, KEEP_ALIVE, EventStream, event
 from server.api.handling import (
     Route,
@@ -30,7 +32,6 @@ from server.api.handling import (
 )
 from server.api.parsing import read_body
 from server.api.responses import as_json
-from server.api.schemas import Img2Img, Upload
 from server.jobs import queries
 from server.registry.served_model import ServedModel
 from server.requests import Caller, GenerationRequest, ResolvedRequest

@@ -5,13 +5,13 @@ from pathlib import PurePath
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
+from pipelines.request.validation import validate
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS
-from server.api.admission import usual_fields
+from server.admission import usual_fields
 from server.api.compat.common import Fields, admit_leniently, in_base64, renaming
 from server.api.compat.sdcpp_fields import NAMES, Generation, native_fields
 from server.api.enlarging import LATENT_LABELS, upscaler_names
 from server.api.handling import Route, service_of
-from server.api.parsing import validate
 from server.api.responses import as_json
 from server.api.routes.jobs import image_files, keep, kept
 from server.jobs.records import JobRecord

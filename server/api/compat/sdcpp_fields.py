@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import Field
 
+from pipelines.errors import BadInputError
+from pipelines.request.validation import validate
 from server.api.compat.common import Fields, Lenient
 from server.api.enlarging import native_upscaler
-from server.api.errors import BadInputError
-from server.api.parsing import validate
 
 _MOST_EXTRA_CHARACTERS = 50_000
 _UNSET = ("", "default")

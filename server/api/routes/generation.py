@@ -4,9 +4,10 @@ import asyncio
 
 from fastapi import APIRouter, Request, Response
 
+from pipelines.request.params import Img2Img, Img2Vid, MediaRequest, Txt2Img, Upscale
 from pipelines.tasks import Format
+from server.admission import admit_drawing, admit_upscaling
 from server.api import openapi
-from server.api.admission import admit_drawing, admit_upscaling
 from server.api.events import EventStream, events
 from server.api.handling import (
     Route,
@@ -18,7 +19,6 @@ from server.api.handling import (
 )
 from server.api.parsing import read_body
 from server.api.responses import as_file, as_json, negotiate, result_of
-from server.api.schemas import Img2Img, Img2Vid, MediaRequest, Txt2Img, Upscale
 from server.api.videos import admit_filming
 from server.requests import ResolvedRequest
 from server.service import Service

@@ -9,8 +9,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, HTTPException, Query, Request, Response
 from pydantic import BaseModel, Field
 
+from pipelines.errors import BadInputError
+from pipelines.request.params import Img2Img, Img2Vid, MediaRequest, Txt2Img, Upscale
+from pipelines.request.validation import validate
 from server.api import errors, events, openapi
-from server.api.errors import BadInputError, ProblemDetails
+from server.api.errors import ProblemDetails
 from server.api.handling import (
     Route,
     caller_of,
@@ -19,10 +22,10 @@ from server.api.handling import (
     service_of,
     while_connected,
 )
-from server.api.parsing import read_fields, validate
+from server.api.parsing import read_fields
 from server.api.responses import EVENT_STREAM, as_file, as_json, negotiate, reply_of
 from server.api.routes.generation import admit
-from server.api.schemas import Img2Img, Img2Vid, MediaRequest, Reply, Txt2Img, Upscale
+from server.api.schemas import Reply
 from server.errors import TaskError
 from server.jobs import queries
 from server.jobs.manager import JobManager

@@ -7,9 +7,10 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from pipelines.checkpoints import demo
+from pipelines.request import uploads
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS
-from server.api import openapi, uploads
-from server.api.admission import usual_fields
+from server.admission import usual_fields
+from server.api import openapi
 from server.api.enlarging import upscaler_names
 from server.api.handling import Route, service_of
 from server.api.parameters import as_request, stored_text

@@ -86,7 +86,7 @@ def by_definition(layer, x, *added):
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
-@pytest.mark.parametrize(("storage", "home"), STORAGES)
+@pytest.mark.parametrize(("storage", "residency"), STORAGES)
 @pytest.mark.parametrize("mode", ["runtime", "merged"])
 def test_every_kind_alone_together_and_row_by_row(kernel, storage, residency, mode):
     torch.manual_seed(0)

@@ -57,7 +57,7 @@ def test_rows_can_be_cut_and_rolled_without_decoding(kind, columns, step):
     assert torch.equal(to_dense(weight.rolled(12)), to_dense(weight).roll(12, 0))
 
 
-@pytest.mark.parametrize("home", ["device", "ram"])
+@pytest.mark.parametrize("residency", ["device", "ram"])
 @pytest.mark.parametrize("kind", ["Q4_0", "Q6_K", "F8_E4M3"])
 @pytest.mark.parametrize(
     ("layer", "x"),

@@ -82,7 +82,7 @@ def test_canny_and_a_diffusers_file_without_its_config(zoo, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "naming", "mode"),
+    ("options", "key_map", "mode"),
     [
         ({}, "same", None),
         ({"num_mode": 4, "num_single_layers": 2}, "same", 2),

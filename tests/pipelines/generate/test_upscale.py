@@ -56,7 +56,7 @@ def by_the_paper(state, x, blocks, doublings, fold):
 
 
 @pytest.mark.parametrize(
-    ("naming", "wrapper", "doublings", "fold"),
+    ("key_map", "wrapper", "doublings", "fold"),
     [
         ("old_esrgan", None, 2, 1),
         ("old_esrgan", None, 1, 1),

@@ -151,7 +151,7 @@ def mapped_bytes(path):
 
 
 @pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="needs Linux")
-@pytest.mark.parametrize(("home", "low", "high"), [("ram", 0.95, 1.05), ("disk", 0, 0.3)])
+@pytest.mark.parametrize(("residency", "low", "high"), [("ram", 0.95, 1.05), ("disk", 0, 0.3)])
 def test_weights_on_disk_give_their_pages_back(dits, residency, low, high, tmp_path):
     path = tmp_path / "a"
     write_gguf(path, tiny_dits.part_tensors("z_image")["diffusion_model"], "F32")

@@ -5,8 +5,8 @@ import pytest
 from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from benchmarks.reference import psnr
-from server.api.errors import BadInputError
-from server.api.uploads import open_mask, open_picture
+from pipelines.errors import BadInputError
+from pipelines.request.uploads import open_mask, open_picture
 from tests.support.drawing import opened, photo, saved
 
 CLEAN = photo(96, 64)

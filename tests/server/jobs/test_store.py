@@ -8,8 +8,8 @@ import pytest
 from starlette.exceptions import HTTPException
 
 from benchmarks.services import redis_server
+from pipelines.request.params import Txt2Img
 from pipelines.tasks import EncodedImage, Progress
-from server.api.schemas import Txt2Img
 from server.config.settings import Settings
 from server.errors import QueueFullError
 from server.jobs import queries

@@ -1,13 +1,13 @@
 """Translates A1111's upscaling."""
 
-from server.api import uploads
-from server.api.admission import admit_upscaling
+from pipelines.request import uploads
+from pipelines.request.params import Upscale
+from pipelines.request.validation import validate
+from server.admission import admit_upscaling
 from server.api.compat import common
 from server.api.compat.a1111.resize_modes import centred_crop
 from server.api.compat.a1111.schemas import Extras
 from server.api.enlarging import native_upscaler
-from server.api.parsing import validate
-from server.api.schemas import Upscale
 from server.registry.served_model import ServedModel
 from server.requests import ResolvedRequest
 

@@ -3,17 +3,17 @@
 import re
 from dataclasses import replace
 
+from pipelines.errors import BadInputError
 from pipelines.media.image_files import remove_alpha
+from pipelines.request import uploads
 from pipelines.sampling.names import sampler_and_scheduler
-from server.api import uploads
-from server.api.admission import at_most, usual_fields
+from server.admission import at_most, usual_fields
 from server.api.compat import common, sdcpp_fields
 from server.api.compat.a1111 import scripts
 from server.api.compat.a1111.resize_modes import Framed, Size, centred_crop, frame
 from server.api.compat.a1111.schemas import Img2Img, Overrides, Txt2Img
 from server.api.compat.common import Fields, as_upload, rounded
 from server.api.enlarging import native_upscaler
-from server.api.errors import BadInputError
 from server.registry.served_model import ServedModel
 from server.requests import ResolvedRequest
 

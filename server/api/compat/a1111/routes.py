@@ -9,11 +9,12 @@ from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 
+from pipelines.request import uploads
 from pipelines.sampling.names import SAMPLERS
 from pipelines.tasks import ImageTask, Task
 from server import VERSION
-from server.api import parameters, uploads
-from server.api.admission import at_most
+from server.admission import at_most
+from server.api import parameters
 from server.api.compat.a1111 import extras, generation, schemas
 from server.api.compat.a1111.callers import WAITED_FOR, keep_options, options_of, runs_of
 from server.api.compat.a1111.scripts import without_hash

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
+from pipelines.request.params import Upload
 from server.api.compat.common import Lenient
 from server.api.compat.sdcpp_fields import Lora
-from server.api.schemas import Upload
 
 
 def _seed(given: Any) -> int:

@@ -5,13 +5,13 @@ from typing import Any
 
 from PIL import ImageOps
 
+from pipelines.errors import BadInputError
 from pipelines.media.image_files import remove_alpha
-from server.api import uploads
+from pipelines.request import uploads
+from pipelines.request.validation import validate
 from server.api.compat.a1111.resize_modes import CROP, EXTEND, STRETCH, Framed, Size, fitted
 from server.api.compat.a1111.schemas import ControlUnit, Script
 from server.api.compat.common import Fields, as_upload, renaming
-from server.api.errors import BadInputError
-from server.api.parsing import validate
 from server.registry.served_model import ServedModel
 
 FIELD = "alwayson_scripts.controlnet.args"

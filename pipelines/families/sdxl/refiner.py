@@ -3,7 +3,7 @@
 import torch
 
 from pipelines.families.base import Inputs
-from pipelines.families.sdxl import DENOISER, condition
+from pipelines.families.sdxl.model import DENOISER, condition
 
 __all__ = ["DENOISER", "condition", "size_inputs"]
 

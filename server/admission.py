@@ -9,7 +9,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from pipelines.errors import BadInputError
 from pipelines.media.image_files import parameters_fit, remove_alpha
+from pipelines.request import uploads
+from pipelines.request.infotext import infotext
+from pipelines.request.params import HiresOptions, Img2Img, SkipLayerOptions, Txt2Img, Upscale
 from pipelines.sampling.names import SAMPLERS
 from pipelines.tasks import (
     LATENT_UPSCALERS,
@@ -21,11 +25,7 @@ from pipelines.tasks import (
     Task,
     UpscaleTask,
 )
-from server.api import uploads
 from server.api.enlarging import find_upscaler
-from server.api.errors import BadInputError
-from server.api.infotext import infotext
-from server.api.schemas import HiresOptions, Img2Img, SkipLayerOptions, Txt2Img, Upscale
 from server.api.steering import steer, steering_used, untagged
 from server.api.suitability import check_options, check_prompt
 from server.registry.served_model import ServedModel

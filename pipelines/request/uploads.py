@@ -7,8 +7,8 @@ from contextlib import suppress
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
+from pipelines.errors import BadInputError
 from pipelines.media.image_files import remove_alpha
-from server.api.errors import BadInputError
 
 # Pillow opens more, but some formats run other programs (EPS) or are rarely exercised.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")

@@ -1,0 +1,1 @@
+"""SDXL and its refiner."""

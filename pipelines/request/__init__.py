@@ -1,0 +1,1 @@
+"""Turns a request's parameters into tasks, without HTTP. It imports no torch."""

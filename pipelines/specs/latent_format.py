@@ -1,0 +1,30 @@
+"""How a VAE's latents relate to pixels, and to what the denoiser sees."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentFormat:
+    channels: int
+    spatial_factor: int = 8  # pixels along one side of a latent cell
+    temporal_factor: int = 1  # frames for each latent frame after the first
+    patch_size: int = 1  # the denoiser packs squares of this many cells a side into one token
+    scale: float = 1.0
+    shift: float = 0.0
+
+    def latent_size(self, width: int, height: int) -> tuple[int, int]:
+        """Return the width and height, in cells, of an image's latent."""
+        return width // self.spatial_factor, height // self.spatial_factor
+
+    def latent_frames(self, frames: int) -> int:
+        """Return the number of latent frames that hold a video of so many frames."""
+        return (frames - 1) // self.temporal_factor + 1
+
+    def normalize(self, latent: Any) -> Any:
+        """Convert a tensor from the VAE's range to the denoiser's."""
+        return (latent - self.shift) * self.scale
+
+    def denormalize(self, latent: Any) -> Any:
+        """Convert a tensor from the denoiser's range to the VAE's."""
+        return latent / self.scale + self.shift
