@@ -7,13 +7,21 @@ from operator import or_
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from pipelines.errors import BadInputError
 from pipelines.media.image_files import parameters_fit, remove_alpha
 from pipelines.request import uploads
-from pipelines.request.infotext import infotext
-from pipelines.request.params import HiresOptions, Img2Img, SkipLayerOptions, Txt2Img, Upscale
+from pipelines.request.infotext import infotext, video_infotext
+from pipelines.request.params import (
+    HiresOptions,
+    Img2Img,
+    Img2Vid,
+    MediaRequest,
+    SkipLayerOptions,
+    Txt2Img,
+    Upscale,
+)
 from pipelines.sampling.names import SAMPLERS
 from pipelines.tasks import (
     LATENT_UPSCALERS,
@@ -24,6 +32,7 @@ from pipelines.tasks import (
     SkipLayers,
     Task,
     UpscaleTask,
+    VideoTask,
 )
 from server.api.enlarging import find_upscaler
 from server.api.steering import steer, steering_used, untagged
@@ -31,6 +40,7 @@ from server.api.suitability import check_options, check_prompt
 from server.registry.served_model import ServedModel
 from server.requests import ResolvedRequest
 
+_WIDE, _NARROW = 1024, 576
 _LANCZOS_SCALE = 4
 _LONGEST_SIDE = {"webp": 16383, "jpeg": 65500}
 
@@ -232,3 +242,51 @@ def admit_upscaling(request: Upscale, served: ServedModel, file_format: Format) 
         task = replace(task, output=OutputOptions(file_format, request.quality))
     used = {"upscaler": name, "repeats": request.repeats, "scale": scale, "format": file_format}
     return ResolvedRequest([task], used | {"quality": request.quality}, served.model_plan, request)
+
+
+def admit_filming(request: Img2Vid, served: ServedModel, file_format: Format) -> ResolvedRequest:
+    model, limits = served.model, served.settings
+    if not model.family.video:
+        raise BadInputError("model", f"must be a video model, and {model.family.label} is not one")
+    source = remove_alpha(uploads.open_picture(request.image, limits.max_megapixels))
+    usual = (_WIDE, _NARROW) if source.width >= source.height else (_NARROW, _WIDE)
+    width = at_most("width", request.width or usual[0], limits.max_size)
+    height = at_most("height", request.height or usual[1], limits.max_size)
+    frames = request.frames or model.diffusion.config.get("num_frames", 25)
+    task = VideoTask(
+        image=np.asarray(ImageOps.fit(source, (width, height), Image.Resampling.LANCZOS)),
+        width=width,
+        height=height,
+        frames=at_most("frames", frames, limits.max_frames),
+        fps=request.fps,
+        motion=request.motion,
+        augmentation=request.augmentation,
+        steps=at_most("steps", request.steps or model.defaults.steps, limits.max_steps),
+        min_cfg_scale=request.min_cfg_scale,
+        cfg_scale=model.defaults.cfg_scale if request.cfg_scale is None else request.cfg_scale,
+        sampler=request.sampler,
+        eta=SAMPLERS[request.sampler].eta,
+        seed=secrets.randbits(32) if request.seed == -1 else request.seed,
+        rng=request.rng,
+        decode_frames=request.decode_frames,
+    )
+    task = replace(
+        task, output=OutputOptions(file_format, request.quality, video_infotext(task, model))
+    )
+    used = {f.name: getattr(task, f.name) for f in fields(task) if f.name in Img2Vid.model_fields}
+    del used["image"]
+    return ResolvedRequest(
+        [task],
+        used | {"model": model.name, "format": file_format, "quality": request.quality},
+        served.model_plan,
+        request,
+    )
+
+
+def admit(params: MediaRequest, served: ServedModel, file_format: Format) -> ResolvedRequest:
+    """Resolve a request of any kind against a served model, or raise `BadInputError`."""
+    if isinstance(params, Upscale):
+        return admit_upscaling(params, served, file_format)
+    if isinstance(params, Img2Vid):
+        return admit_filming(params, served, file_format)
+    return admit_drawing(params, served, file_format)

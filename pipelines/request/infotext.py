@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS
 from pipelines.specs.model import ModelSpec
 from pipelines.tasks import ImageTask, Lora, VideoTask
-from server import VERSION
+from pipelines.version import VERSION
 
 _UPSCALER_LABELS = {
     "latent": "Latent",
