@@ -1,14 +1,25 @@
-"""Errors whose message is meant for the person who chose the file."""
+"""The errors that fail one request. It imports neither torch nor FastAPI.
+
+An error's type says what to do next. After one of `RECOVERABLE_ERRORS`, only the request that
+caused it fails. After `devices.errors.DeviceError`, the worker ends and is replaced.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 from pydantic import BaseModel
 
+from devices.errors import ForwardError, OutOfMemoryError
 from pipelines.tasks import NamedFile
 
 
-class ModelError(Exception):
+class RequestError(Exception):
+    """One request cannot be served. The worker and every other request carry on."""
+
+
+class ModelError(RequestError):
     """A model file cannot be used. The message is one line that names the cause."""
 
 
@@ -20,23 +31,8 @@ class AdapterError(ModelError):
         self.field = field
 
 
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split()) or type(error).__name__
-
-
-@contextmanager
-def attributed_to(field: str, file: NamedFile) -> Iterator[None]:
-    """A client hears of a file by its name, never by its path."""
-    try:
-        yield
-    except (ModelError, OSError) as error:
-        cause = getattr(error, "strerror", None) or str(error).removeprefix(f"{file.path}: ")
-        cause = cause.replace(str(file.path.parent), "")
-        raise AdapterError(f"{file.name!r} cannot be used: {cause}", field) from error
-
-
-class NotFiniteError(ArithmeticError):
-    pass
+class NotFiniteError(RequestError, ArithmeticError):
+    """A network's output holds NaN or infinite values."""
 
 
 class FieldError(BaseModel):
@@ -44,7 +40,38 @@ class FieldError(BaseModel):
     message: str
 
 
-class BadInputError(Exception):
+class BadInputError(RequestError):
+    """One or more fields of a request are invalid. `status` is the HTTP status to answer with."""
+
     def __init__(self, field: str, message: str, *more: FieldError, status: int = 422) -> None:
-        self.errors, self.status = [FieldError(field=field, message=message), *more], status
+        self.errors = [FieldError(field=field, message=message), *more]
+        self.status = status
         super().__init__("; ".join(f"{error.field}: {error.message}" for error in self.errors))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # By default, unpickling would call the constructor with the joined message alone.
+        first, *more = self.errors
+        return partial(type(self), status=self.status), (first.field, first.message, *more)
+
+
+# `devices` cannot import this package, so its two recoverable errors have no base in common.
+RECOVERABLE_ERRORS = (RequestError, ForwardError, OutOfMemoryError)
+
+
+def one_line(error: BaseException) -> str:
+    """Return an error's message on one line, or its type's name if it has no message."""
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+@contextmanager
+def attributed_to(field: str, file: NamedFile) -> Iterator[None]:
+    """Report a failure to load `file` as an `AdapterError` on the request field that named it.
+
+    The message gives the file's name, because clients must not learn the server's paths.
+    """
+    try:
+        yield
+    except (ModelError, OSError) as error:
+        cause = getattr(error, "strerror", None) or str(error).removeprefix(f"{file.path}: ")
+        cause = cause.replace(str(file.path.parent), "")
+        raise AdapterError(f"{file.name!r} cannot be used: {cause}", field) from error
