@@ -5,13 +5,14 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from pipelines.request.params import MediaRequest
 from pipelines.tasks import Progress, Task
-from server.jobs.records import State
 from server.pool.pool import Pool
 from server.pool.tasks import ModelPlan, PoolTask, TaskResult
+
+State = Literal["queued", "running", "done", "failed", "cancelled"]
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class ResolvedRequest:
 class Caller:
     name: str  # a digest of its key, else its address
     has_key: bool
+
+
+LOCAL_CALLER = Caller("local", has_key=False)
 
 
 class GenerationRequest:

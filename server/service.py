@@ -1,138 +1,114 @@
-"""What the routes talk to: the pool and the models on offer, and how they come up."""
+"""The generation service: the model registry and the worker pool, without HTTP or stored jobs."""
 
 import asyncio
-import logging
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
-from devices import host
 from devices.device import DeviceInventory
-from pipelines.checkpoints import demo
 from pipelines.errors import ModelError
-from pipelines.tasks import LANCZOS, CacheLimits, UpscaleTask
+from pipelines.request.params import Img2Vid, MediaRequest
+from pipelines.tasks import LANCZOS, Format, UpscaleTask
+from server.admission import admit
 from server.config.settings import Settings
 from server.errors import QueueFullError, StartupError, TaskError
-from server.ipc.messages import WorkerConfig
-from server.jobs.manager import JobManager
-from server.jobs.store.factory import open_store
 from server.metrics import Metrics
-from server.planning.export import as_toml
-from server.planning.planner import WorkerPlan, plan_workers
 from server.pool.discovery import find_devices
 from server.pool.pool import Pool, PoolConfig
-from server.pool.tasks import ModelPlan
+from server.registry.model_plans import plan_for as plan_for
+from server.registry.model_plans import with_model_plan
 from server.registry.model_registry import ModelRegistry, RegistryEntry
-from server.registry.served_model import ServedModel, with_tokenizer
+from server.registry.served_model import ServedModel
+from server.requests import LOCAL_CALLER, Caller, GenerationRequest, ResolvedRequest
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_NODES_JOIN_WITHIN = 600  # seconds
-_NOTHING = UpscaleTask(
+_NODE_JOIN_SECONDS = 600  # how long to wait for the Ray nodes that the settings name
+_DRAIN_POLL_SECONDS = 0.05
+# The cheapest task there is. Running it makes a worker load the model.
+_NO_OP_TASK = UpscaleTask(
     image=np.zeros((1, 1, 3), np.uint8), upscaler=LANCZOS, repeats=1, width=1, height=1
 )
 
 
-def plan_for(served: ServedModel, inventory: DeviceInventory) -> list[WorkerPlan]:
-    threads = served.settings.threads or host.thread_quota()
-    return plan_workers(
-        served.settings, inventory, served.model, served.upscaler, threads, served.aux_memory()
-    )
+class GenerationService:
+    """Resolves requests against the served models and runs them on a pool of workers.
 
+    Call `start`, then `resolve` and `submit` for each request, and finally `stop`.
+    """
 
-def _with_recipe(served: ServedModel, inventory: DeviceInventory) -> ServedModel:
-    served = with_tokenizer(served)
-    settings, model, plans = served.settings, served.model, plan_for(served, inventory)
-    log.info(
-        "%s is %s (latent scale %g)", model.name, model.family.label, model.family.latent_scale
-    )
-    log.info("The plan, as settings that can be kept:\n%s", as_toml(plans, settings))
-    assign = partial(
-        WorkerConfig,
-        model=model,
-        fingerprints=served.fingerprints,
-        upscaler=served.upscaler,
-        precision=settings.precision,
-        tuned=settings.tuned,
-        lora_mode=settings.lora_mode,
-        caches=CacheLimits(settings.lora_cache_mb * 2**20, settings.max_controlnets),
-        max_native_size=settings.max_native_size
-        or (demo.NATIVE_SIZE * settings.serves_demo or None),
-        logs=settings.logs,
-        hang_seconds=settings.hang_seconds,
-        ray_address=settings.ray_address,
-        max_batch=settings.max_batch,
-        low_memory=settings.low_memory,
-        warmup_sizes=settings.sizes_to_warm,
-    )
-    return replace(served, model_plan=ModelPlan([assign(plan) for plan in plans]))
-
-
-async def _in_background(call: Callable[[], T]) -> T:
-    """Unlike `asyncio.to_thread`, this lets the process exit in the middle of a download."""
-    result: Future[T] = Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(call())
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(result)
-
-
-class Service:
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.metrics = settings, Metrics()
-        rules = PoolConfig(
-            settings.max_batch, settings.max_queue, settings.model_turn, settings.idle_unload
+        self.settings = settings
+        self.metrics = Metrics()
+        pool_config = PoolConfig(
+            max_batch=settings.max_batch,
+            max_queue=settings.max_queue,
+            model_turn=settings.model_turn,
+            idle_unload=settings.idle_unload,
         )
-        self.pool = Pool(rules, self.metrics)
-        self.job_manager = JobManager(open_store(settings), self.pool, settings, self.metrics)
+        self.pool = Pool(pool_config, self.metrics)
         self.inventory = DeviceInventory([])
-        self._catalogue: ModelRegistry | None = None
-        self._planned: dict[str, tuple[RegistryEntry, ServedModel]] = {}  # by name
-        self._planning = threading.Lock()
+        self._registry: ModelRegistry | None = None
+        # By model name: the planned model, and the entry that it was planned from.
+        self._planned: dict[str, tuple[RegistryEntry, ServedModel]] = {}
+        self._planning_lock = threading.Lock()
         self._started = asyncio.Event()
         self._early_requests = 0
 
     async def start(self) -> ServedModel:
-        """Returns the default model's offer, once a worker has loaded it."""
-        self._catalogue = await _in_background(lambda: ModelRegistry(self.settings))
-        self.inventory = await find_devices(self.settings, _NODES_JOIN_WITHIN)
+        """Find the models and devices, and return the default model once a worker has loaded it."""
+        self._registry = await _run_in_daemon_thread(lambda: ModelRegistry(self.settings))
+        self.inventory = await find_devices(self.settings, _NODE_JOIN_SECONDS)
         for device in self.inventory.devices:
             self.metrics.device_memory.labels(device.name).set(device.memory)
-        served = self._plan(self._catalogue.default)
+        served = self._plan(self._registry.default)
         await self.pool.start(served.model_plan)
         self._started.set()
         return served
 
     async def drain(self, hurry: asyncio.Event) -> None:
-        """Take nothing new, and finish what was accepted for as long as the settings allow."""
-        self.pool.closed, deadline = True, time.monotonic() + self.settings.drain_seconds
-        while (
-            (self.pool.jobs or self.job_manager.held)
-            and time.monotonic() < deadline
-            and not hurry.is_set()
-        ):
-            await asyncio.sleep(0.05)
-        left = self.pool.jobs
-        await self.job_manager.hand_over()
-        for job in left:
-            job.fail("unavailable", "the server is stopping")
-        self._started.set()
+        """Refuse new work and wait for accepted work to finish.
+
+        Whatever is unfinished after `drain_seconds`, or once `hurry` is set, fails.
+        """
+        self.pool.closed = True
+        deadline = time.monotonic() + self.settings.drain_seconds
+        while self._is_busy() and time.monotonic() < deadline and not hurry.is_set():
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        await self._abandon_unfinished()
+        self._started.set()  # wakes the requests that were waiting for the first model
+
+    async def stop(self) -> None:
+        """Stop the worker processes. This is safe to call even if `start` failed."""
+        await self.pool.stop()
+
+    async def resolve(
+        self, params: MediaRequest, file_format: Format | None = None
+    ) -> ResolvedRequest:
+        """Check `params` against the model that they name, and fix every default.
+
+        Without a `file_format`, the request's own is used, or else PNG (MP4 for a video).
+        """
+        served = await self.served_model(getattr(params, "model", None))
+        file_format = file_format or params.format or _default_format(params)
+        return await asyncio.to_thread(admit, params, served, file_format)
+
+    def submit(
+        self, resolved: ResolvedRequest, caller: Caller = LOCAL_CALLER, *, watched: bool = False
+    ) -> GenerationRequest:
+        """Queue a request's tasks. Only a `watched` request reports its progress."""
+        return GenerationRequest(resolved, caller, self.pool, watched)
 
     async def registry(self) -> ModelRegistry:
-        """Requests that arrive before the first model has loaded wait here, within a bound."""
+        """Return the model registry, waiting until the first model has loaded.
+
+        At most `max_queue` requests may wait here.
+        """
         if not self._started.is_set():
             if self._early_requests >= self.settings.max_queue:
                 raise QueueFullError
@@ -141,21 +117,17 @@ class Service:
                 await self._started.wait()
             finally:
                 self._early_requests -= 1
-        if self._catalogue is None or not self._planned:
+        if self._registry is None or not self._planned:
             raise TaskError("unavailable", "the server is stopping")
-        return self._catalogue
+        return self._registry
 
     async def listing(self) -> list[RegistryEntry]:
-        return await asyncio.to_thread(list, (await self.registry()).listing())
-
-    def _plan(self, listed: RegistryEntry) -> ServedModel:
-        with self._planning:
-            if self._planned.get(listed.name, (None,))[0] is not listed:
-                assert listed.served is not None
-                self._planned[listed.name] = listed, _with_recipe(listed.served, self.inventory)
-            return self._planned[listed.name][1]
+        """Return the registry's entries, with the default model first."""
+        registry = await self.registry()
+        return await asyncio.to_thread(list, registry.listing())
 
     async def find(self, name: str | None) -> RegistryEntry:
+        """Return the registry entry called `name`, or the default model's."""
         registry = await self.registry()
         try:
             return await asyncio.to_thread(registry.find, name)
@@ -163,19 +135,70 @@ class Service:
             raise TaskError("bad_input", str(error), "model") from error
 
     async def served_model(self, name: str | None = None) -> ServedModel:
-        listed = await self.find(name)
+        """Return the model called `name`, or the default one, planned and ready for requests."""
+        entry = await self.find(name)
         try:
-            known, served = self._planned.get(listed.name, (None, None))
-            if known is not listed or served is None:
-                served = await asyncio.to_thread(self._plan, listed)
+            served = self._cached_plan(entry) or await asyncio.to_thread(self._plan, entry)
         except ModelError as error:
-            raise TaskError("unavailable", f"{listed.name} cannot be used: {error}") from error
+            raise TaskError("unavailable", f"{entry.name} cannot be used: {error}") from error
         except StartupError as error:
             raise TaskError("out_of_memory", str(error)) from error
         if served.model.prediction is None and served.model.family.probes_prediction:
-            if served.model_plan.prediction is None:  # its default size waits for a worker's probe
-                await self.pool.submit(served.model_plan, [_NOTHING], any_model=False)[0].outcome
-            return replace(
-                served, model=replace(served.model, prediction=served.model_plan.prediction)
-            )
+            return await self._with_probed_prediction(served)
         return served
+
+    def _cached_plan(self, entry: RegistryEntry) -> ServedModel | None:
+        planned_from, served = self._planned.get(entry.name, (None, None))
+        return served if planned_from is entry else None
+
+    def _plan(self, entry: RegistryEntry) -> ServedModel:
+        with self._planning_lock:
+            served = self._cached_plan(entry)
+            if served is None:
+                assert entry.served is not None
+                served = with_model_plan(entry.served, self.inventory)
+                self._planned[entry.name] = (entry, served)
+            return served
+
+    async def _with_probed_prediction(self, served: ServedModel) -> ServedModel:
+        """Fill in the prediction type, which only a worker can find. The default size needs it."""
+        if served.model_plan.prediction is None:
+            [probe] = self.pool.submit(served.model_plan, [_NO_OP_TASK], any_model=False)
+            await probe.outcome
+        model = replace(served.model, prediction=served.model_plan.prediction)
+        return replace(served, model=model)
+
+    def _is_busy(self) -> bool:
+        return bool(self.pool.jobs)
+
+    async def _abandon_unfinished(self) -> None:
+        for task in self.pool.jobs:
+            task.fail("unavailable", "the server is stopping")
+
+
+def _default_format(params: MediaRequest) -> Format:
+    return "mp4" if isinstance(params, Img2Vid) else "png"
+
+
+async def _run_in_daemon_thread(function: Callable[[], T]) -> T:
+    """Run `function` in a thread that, unlike `asyncio.to_thread`'s, does not delay exit.
+
+    This lets the process stop in the middle of a download.
+    """
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(function())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(result)
+
+
+def __getattr__(name: str) -> Any:  # TRANSITIONAL
+    if name == "Service":
+        return __import__("server.jobs.service", fromlist=["JobService"]).JobService
+    raise AttributeError(name)

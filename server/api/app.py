@@ -16,7 +16,7 @@ from server.api.compat.a1111 import lists, routes
 from server.api.errors import error_response
 from server.api.middleware import AuthMiddleware
 from server.api.routes import generation, jobs, models, status
-from server.service import Service
+from server.jobs.service import JobService
 
 _PAGE = Path(__file__).parent.parent / "web"
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
@@ -37,7 +37,7 @@ async def _unrouted(request: Request, error: Exception) -> Response:
     return error_response(request.url.path, error)
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(service: JobService) -> FastAPI:
     description = "Image generation on a pool of devices."
     if service.settings.serves_demo and not service.settings.models_dir:
         description += f" This server runs the demo, {demo.DESCRIPTION}."

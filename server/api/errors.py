@@ -2,57 +2,28 @@
 
 import json
 from collections.abc import Mapping
-from http import HTTPStatus
 from typing import Any
 
 from fastapi import Response
 from fastapi.exceptions import RequestValidationError
-from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 
-from pipelines.errors import BadInputError, FieldError
-from server.errors import QueueFullError, TaskError
+from pipelines.errors import BadInputError
+from server.problems import ProblemDetails, describe_error, make_problem
 
 MEDIA_TYPE = "application/problem+json"
 _RETRY_SOON = {"Retry-After": "5"}
-_STATUS_BY_CAUSE = {"out_of_memory": 507, "unavailable": 503}
-
-
-class ProblemDetails(BaseModel):
-    type: str = "about:blank"
-    title: str
-    status: int
-    detail: str
-    errors: list[FieldError] | None = None
-    cause: str | None = None
 
 
 def problem_of(error: BaseException) -> tuple[ProblemDetails, Mapping[str, str]]:
-    """With the reply's headers."""
-    errors, cause = None, None
-    headers: Mapping[str, str] = {}
-    if isinstance(error, TaskError) and error.field:
-        error = BadInputError(error.field, str(error))
-    elif isinstance(error, RequestValidationError):
+    """Return the problem details for any error, and the headers that its response needs."""
+    if isinstance(error, HTTPException):
+        return make_problem(error.status_code, error.detail), error.headers or {}
+    if isinstance(error, RequestValidationError):
         first = error.errors()[0]
         error = BadInputError(str(first["loc"][-1]), first["msg"].replace("Input should", "must"))
-    match error:
-        case BadInputError():
-            status, detail, errors = error.status, str(error), error.errors
-        case QueueFullError():
-            status, detail, headers = 429, str(error), _RETRY_SOON
-        case TaskError():
-            status, detail, cause = _STATUS_BY_CAUSE.get(error.cause, 500), str(error), error.cause
-            headers = _RETRY_SOON if status == 503 else {}
-        case HTTPException():
-            status, detail, headers = error.status_code, error.detail, error.headers or {}
-        case _:
-            status, detail = 500, "an internal error occurred; the server's log has the details"
-            cause = "internal"
-    title = HTTPStatus(status).phrase
-    return ProblemDetails(
-        title=title, status=status, detail=detail, errors=errors, cause=cause
-    ), headers
+    problem = describe_error(error)
+    return problem, _RETRY_SOON if problem.status in (429, 503) else {}
 
 
 def openai_error(problem: ProblemDetails) -> dict[str, Any]:

@@ -15,8 +15,8 @@ from starlette.requests import ClientDisconnect
 from pipelines.errors import BadInputError
 from server.api.errors import error_response
 from server.errors import QueueFullError, TaskError
+from server.jobs.service import JobService
 from server.requests import Caller, GenerationRequest, ResolvedRequest
-from server.service import Service
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -25,8 +25,8 @@ _CLIENT_HUNG_UP = 499
 _EXPECTED = (BadInputError, QueueFullError, TaskError, HTTPException, RequestValidationError)
 
 
-def service_of(request: Request) -> Service:
-    service: Service = request.app.state.service
+def service_of(request: Request) -> JobService:
+    service: JobService = request.app.state.service
     return service
 
 

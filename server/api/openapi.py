@@ -12,6 +12,7 @@ from pipelines.tasks import OutputOptions
 from server.api import errors
 from server.api.responses import EVENT_STREAM, media_types
 from server.api.schemas import Parameters, Reply
+from server.problems import ProblemDetails
 
 _FILE = {"type": "string", "format": "binary"}
 _ERRORS = {
@@ -84,7 +85,7 @@ def _content(body: type[Body]) -> dict[str, Any]:
 
 
 def _described(content: dict[str, Any]) -> dict[str, Any]:
-    problem = _self_contained(errors.ProblemDetails.model_json_schema())
+    problem = _self_contained(ProblemDetails.model_json_schema())
     responses = {
         status: {"description": description, "content": {errors.MEDIA_TYPE: {"schema": problem}}}
         for status, description in _ERRORS.items()

@@ -14,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from server.api.errors import problem_of
 from server.config.settings import Settings
 from server.errors import QueueFullError, TaskError
 from server.jobs import snapshots
@@ -24,6 +23,7 @@ from server.jobs.store.base import JobStore
 from server.logs import REQUEST_ID
 from server.metrics import Metrics
 from server.pool.pool import Pool
+from server.problems import describe_error
 from server.requests import Caller, GenerationRequest, ResolvedRequest
 
 log = logging.getLogger(__name__)
@@ -238,7 +238,7 @@ class JobManager:
             log.warning("Job %s cannot be taken over: %s", record.id, error)
             failed = {
                 "state": "failed",
-                "error": problem_of(error)[0].model_dump(exclude_none=True),
+                "error": describe_error(error).as_dict(),
             }
             await self._change_own(record.id, owner, lambda old: self._ending(old, failed, {}), {})
         finally:

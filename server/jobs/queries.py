@@ -9,8 +9,8 @@ from starlette.exceptions import HTTPException
 from pipelines.tasks import EncodedImage, Progress
 from server.jobs import snapshots
 from server.jobs.manager import TICK, JobManager
-from server.jobs.records import JobRecord, State
-from server.requests import Caller
+from server.jobs.records import JobRecord
+from server.requests import Caller, State
 
 _PAGE = 500
 

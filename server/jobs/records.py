@@ -5,8 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from pipelines.tasks import Format
-
-State = Literal["queued", "running", "done", "failed", "cancelled"]
+from server.requests import State
 
 
 class ImageInfo(BaseModel):

@@ -3,13 +3,23 @@
 import json
 from typing import Any
 
+from pipelines.request.params import Img2Img, Img2Vid, MediaRequest, Txt2Img, Upscale
 from pipelines.tasks import ImageTask, Task, VideoTask
-from server.api.errors import problem_of
 from server.jobs.records import ImageInfo, PreviewInfo
+from server.problems import describe_error
 from server.requests import GenerationRequest, ResolvedRequest
 
 Fields = dict[str, Any]
 Files = dict[str, bytes]
+
+# These names are stored with each job, and are the values of `kind` in POST /jobs.
+REQUEST_KINDS: dict[str, type[MediaRequest]] = {
+    "txt2img": Txt2Img,
+    "img2img": Img2Img,
+    "upscale": Upscale,
+    "img2vid": Img2Vid,
+}
+_KIND_NAMES = {schema: name for name, schema in REQUEST_KINDS.items()}
 
 RECORD_BYTES = 4096  # what a record is counted as, beside its settings and files
 _FIXED = ("seed", "model", "format", "steps", "cfg_scale", "sampler", "scheduler", "upscaler")
@@ -19,7 +29,7 @@ def request_file(resolved: ResolvedRequest) -> bytes:
     """Enough for any replica to make the same pictures."""
     fixed = {name: value for name, value in resolved.settings.items() if name in _FIXED}
     fields = resolved.request.model_dump(exclude_unset=True) | fixed
-    stored = {"kind": type(resolved.request).__name__.lower(), "fields": fields}
+    stored = {"kind": _KIND_NAMES[type(resolved.request)], "fields": fields}
     return json.dumps(stored | {"labelled": resolved.labelled}).encode()
 
 
@@ -59,7 +69,7 @@ def ended(run: GenerationRequest) -> tuple[Fields, Files]:
         )
         for task, result in results
     ]
-    error = problem_of(run.error)[0].model_dump(exclude_none=True) if run.error else None
+    error = describe_error(run.error).as_dict() if run.error else None
     fields = {"state": run.state, "images": images, "timings": run.timings, "error": error}
     files = {f"image.{index}": result.picture.data for index, (_, result) in enumerate(results)}
     return under_way(run) | fields, files

@@ -5,8 +5,6 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 
 from pipelines.request.params import Img2Img, Img2Vid, MediaRequest, Txt2Img, Upscale
-from pipelines.tasks import Format
-from server.admission import admit_drawing, admit_upscaling
 from server.api import openapi
 from server.api.events import EventStream, events
 from server.api.handling import (
@@ -19,20 +17,8 @@ from server.api.handling import (
 )
 from server.api.parsing import read_body
 from server.api.responses import as_file, as_json, negotiate, result_of
-from server.api.videos import admit_filming
-from server.requests import ResolvedRequest
-from server.service import Service
 
 router = APIRouter(tags=["pictures"], route_class=Route)
-
-
-async def admit(service: Service, body: MediaRequest, file_format: Format) -> ResolvedRequest:
-    served = await service.served_model(getattr(body, "model", None))
-    if isinstance(body, Upscale):
-        return await asyncio.to_thread(admit_upscaling, body, served, file_format)
-    if isinstance(body, Img2Vid):
-        return await asyncio.to_thread(admit_filming, body, served, file_format)
-    return await asyncio.to_thread(admit_drawing, body, served, file_format)
 
 
 async def _answer(request: Request, schema: type[MediaRequest]) -> Response:
@@ -42,7 +28,7 @@ async def _answer(request: Request, schema: type[MediaRequest]) -> Response:
     file_format, mode = negotiate(request.headers.get("accept", ""), body)
 
     async def make() -> Response:
-        resolved = await admit(service, body, file_format)
+        resolved = await service.resolve(body, file_format)
         run = start_request(request, resolved, watched=mode == "events")
         if mode == "events":
             return EventStream(events(run), owned=run)

@@ -10,10 +10,9 @@ from fastapi import APIRouter, HTTPException, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from pipelines.errors import BadInputError
-from pipelines.request.params import Img2Img, Img2Vid, MediaRequest, Txt2Img, Upscale
+from pipelines.request.params import Img2Img, MediaRequest, Txt2Img
 from pipelines.request.validation import validate
 from server.api import errors, events, openapi
-from server.api.errors import ProblemDetails
 from server.api.handling import (
     Route,
     caller_of,
@@ -23,24 +22,18 @@ from server.api.handling import (
     while_connected,
 )
 from server.api.parsing import read_fields
-from server.api.responses import EVENT_STREAM, as_file, as_json, negotiate, reply_of
-from server.api.routes.generation import admit
+from server.api.responses import as_file, as_json, reply_of
 from server.api.schemas import Reply
 from server.errors import TaskError
 from server.jobs import queries
 from server.jobs.manager import JobManager
-from server.jobs.records import JobRecord, State
-from server.requests import ResolvedRequest
-from server.service import Service
+from server.jobs.records import JobRecord
+from server.jobs.service import JobService
+from server.jobs.snapshots import REQUEST_KINDS
+from server.problems import ProblemDetails
+from server.requests import ResolvedRequest, State
 
 router = APIRouter(tags=["jobs"], route_class=Route)
-
-_KINDS: dict[str, type[MediaRequest]] = {
-    "txt2img": Txt2Img,
-    "img2img": Img2Img,
-    "upscale": Upscale,
-    "img2vid": Img2Vid,
-}
 
 
 class JobSummary(BaseModel):
@@ -69,10 +62,10 @@ class JobList(BaseModel):
 def _schema_of(fields: dict[str, Any]) -> type[MediaRequest]:
     """Without a `kind`, the first that has all of the fields."""
     if (kind := fields.pop("kind", None)) is not None:
-        if not isinstance(kind, str) or kind not in _KINDS:
-            raise BadInputError("kind", f"must be one of: {', '.join(_KINDS)}")
-        return _KINDS[kind]
-    fitting = (each for each in _KINDS.values() if fields.keys() <= each.model_fields.keys())
+        if not isinstance(kind, str) or kind not in REQUEST_KINDS:
+            raise BadInputError("kind", f"must be one of: {', '.join(REQUEST_KINDS)}")
+        return REQUEST_KINDS[kind]
+    fitting = (each for each in REQUEST_KINDS.values() if fields.keys() <= each.model_fields.keys())
     return next(fitting, Img2Img if "image" in fields else Txt2Img)
 
 
@@ -83,15 +76,14 @@ def _summary(record: JobRecord) -> dict[str, Any]:
 
 
 async def _admit(
-    service: Service, schema: type[MediaRequest], fields: dict[str, Any]
+    service: JobService, schema: type[MediaRequest], fields: dict[str, Any]
 ) -> ResolvedRequest:
     body = await asyncio.to_thread(validate, schema, fields)
-    return await admit(service, body, negotiate(EVENT_STREAM, body)[0])
+    return await service.resolve(body)
 
 
-async def readmit(service: Service, stored: dict[str, Any]) -> ResolvedRequest:
-    resolved = await _admit(service, _KINDS[stored["kind"]], stored["fields"])
-    return resolved if stored["labelled"] else resolved.unlabelled()
+async def readmit(service: JobService, stored: dict[str, Any]) -> ResolvedRequest:
+    return await service.resolve_stored(stored)  # TRANSITIONAL
 
 
 async def keep(
@@ -147,7 +139,9 @@ async def _events(job_manager: JobManager, record: JobRecord) -> AsyncIterator[b
         yield events.error_event(error)
 
 
-@router.post("/jobs", status_code=202, response_model=JobSummary, **openapi.describe_any(_KINDS))
+@router.post(
+    "/jobs", status_code=202, response_model=JobSummary, **openapi.describe_any(REQUEST_KINDS)
+)
 async def submit(request: Request) -> Response:
     """Queue any of the four kinds of request. `kind` is needed only for a bare `image`."""
 

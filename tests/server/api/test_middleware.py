@@ -7,11 +7,11 @@ from fastapi.testclient import TestClient
 
 from server.api.app import create_app
 from server.config.settings import load_settings
-from server.service import Service
+from server.jobs.service import JobService
 
 
 def client(**settings):
-    return TestClient(create_app(Service(load_settings(settings))))
+    return TestClient(create_app(JobService(load_settings(settings))))
 
 
 def basic(text):

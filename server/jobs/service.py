@@ -1,0 +1,38 @@
+"""The generation service with stored jobs added, which is what the HTTP API runs on."""
+
+import asyncio
+from typing import Any
+
+from pipelines.request.validation import validate
+from server.config.settings import Settings
+from server.jobs.manager import JobManager
+from server.jobs.snapshots import REQUEST_KINDS
+from server.jobs.store.factory import open_store
+from server.requests import ResolvedRequest
+from server.service import GenerationService
+
+
+class JobService(GenerationService):
+    """A generation service that also keeps jobs in the store that the settings name."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self.job_manager = JobManager(open_store(settings), self.pool, settings, self.metrics)
+
+    async def sweep_jobs_forever(self) -> None:
+        """Expire old jobs and take over abandoned ones, until cancelled."""
+        await self.job_manager.sweep_for_ever(self.resolve_stored)
+
+    async def resolve_stored(self, stored: dict[str, Any]) -> ResolvedRequest:
+        """Resolve a request that `snapshots.request_file` wrote, perhaps on another replica."""
+        params = await asyncio.to_thread(validate, REQUEST_KINDS[stored["kind"]], stored["fields"])
+        resolved = await self.resolve(params)
+        return resolved if stored["labelled"] else resolved.unlabelled()
+
+    def _is_busy(self) -> bool:
+        return super()._is_busy() or bool(self.job_manager.held)
+
+    async def _abandon_unfinished(self) -> None:
+        # Jobs are released first, so that they are run again instead of being recorded as failed.
+        await self.job_manager.hand_over()
+        await super()._abandon_unfinished()

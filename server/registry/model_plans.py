@@ -1,0 +1,59 @@
+"""Plans how the workers will load a served model."""
+
+import logging
+from dataclasses import replace
+
+from devices import host
+from devices.device import DeviceInventory
+from pipelines.checkpoints import demo
+from pipelines.tasks import CacheLimits
+from server.ipc.messages import WorkerConfig
+from server.planning.export import as_toml
+from server.planning.planner import WorkerPlan, plan_workers
+from server.pool.tasks import ModelPlan
+from server.registry.served_model import ServedModel, with_tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def plan_for(served: ServedModel, inventory: DeviceInventory) -> list[WorkerPlan]:
+    """Return, for each worker, where it would place the model's components."""
+    threads = served.settings.threads or host.thread_quota()
+    return plan_workers(
+        served.settings, inventory, served.model, served.upscaler, threads, served.aux_memory()
+    )
+
+
+def with_model_plan(served: ServedModel, inventory: DeviceInventory) -> ServedModel:
+    """Return the model with its tokenizer and a config for each worker, and log the plan."""
+    served = with_tokenizer(served)
+    plans = plan_for(served, inventory)
+    family = served.model.family
+    log.info("%s is %s (latent scale %g)", served.model.name, family.label, family.latent_scale)
+    log.info("The plan, as settings that can be kept:\n%s", as_toml(plans, served.settings))
+    worker_configs = [_worker_config(served, plan) for plan in plans]
+    return replace(served, model_plan=ModelPlan(worker_configs))
+
+
+def _worker_config(served: ServedModel, plan: WorkerPlan) -> WorkerConfig:
+    settings = served.settings
+    max_native_size = settings.max_native_size
+    if max_native_size is None and settings.serves_demo:
+        max_native_size = demo.NATIVE_SIZE
+    return WorkerConfig(
+        plan,
+        model=served.model,
+        fingerprints=served.fingerprints,
+        upscaler=served.upscaler,
+        precision=settings.precision,
+        tuned=settings.tuned,
+        lora_mode=settings.lora_mode,
+        caches=CacheLimits(settings.lora_cache_mb * 2**20, settings.max_controlnets),
+        max_native_size=max_native_size,
+        logs=settings.logs,
+        hang_seconds=settings.hang_seconds,
+        ray_address=settings.ray_address,
+        max_batch=settings.max_batch,
+        low_memory=settings.low_memory,
+        warmup_sizes=settings.sizes_to_warm,
+    )
