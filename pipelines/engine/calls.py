@@ -1,7 +1,7 @@
-"""What a job asks of the engine, and how several such calls become one forward pass."""
+"""The forward calls that a task asks the engine for, and how several become one batch."""
 
-from collections.abc import Callable, Generator, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from typing import Any, TypeVar
@@ -17,90 +17,124 @@ from pipelines.errors import NotFiniteError
 Outputs = tuple[Tensor, ...]
 T = TypeVar("T")
 
-# Texts up to this long are padded and masked to share a pass. Longer ones would slow the others.
-SHARED_TEXT_TOKENS = 4 * 77
+# Sequences up to this long are padded to share a batch. Longer ones would slow the other rows.
+MAX_PADDED_TOKENS = 4 * 77
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """What the engine must know about a stage's inputs in order to batch them.
+
+    `padded` names the token sequences whose length (axis 1) may differ within a batch, each with
+    the input that then receives its mask. `cost` names the inputs that a row's time and memory
+    grow with; if it is empty, every tensor counts.
+    """
+
+    padded: Mapping[str, str] = field(default_factory=dict)
+    cost: tuple[str, ...] = ()
+
+    def size(self, inputs: Mapping[str, Any]) -> int:
+        """Return the number of values in the inputs that decide a row's cost."""
+        counted = (inputs.get(name) for name in self.cost or inputs)
+        return sum(value.numel() for value in counted if isinstance(value, Tensor))
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """A network on a device."""
+    """A network that has been placed on a device."""
 
     name: str
     device: str
     run: Callable[..., Outputs]
-    masks_text: bool = True  # it takes a `context_mask`
-    most_values: int | None = None  # in a pass's latents or tile, where memory cannot be tried
+    inputs: InputSpec = field(default_factory=InputSpec)
+    # The limit on a batch's total size, for devices where running out of memory cannot be caught.
+    max_batch_values: int | None = None
     side_stream: bool = False  # it runs beside the other networks of its device
 
     @property
     def stream(self) -> str:
-        """Calls in one lane take turns."""
-        return f"{self.device} aside" if self.side_stream else self.device
+        """Return the name of the queue in which its calls take turns."""
+        return f"{self.device} (side stream)" if self.side_stream else self.device
 
 
 @dataclass(frozen=True)
 class ForwardCall:
-    """One row: each tensor has a batch of one. `share` is the part of a full pass that it takes."""
+    """One row of a batch. Each of its tensors has a batch size of one."""
 
     stage: Stage
     inputs: dict[str, Any]
-    batch_cost: float = 1.0
+    batch_cost: float = 1.0  # the fraction of a full batch that it takes
     patches: LoraPatches = ()
 
     @property
     def size(self) -> int:
-        """Of the input that its time and memory grow with."""
-        tensors = [self.inputs[name] for name in ("latent", "tile") if name in self.inputs]
-        return sum(
-            each.numel() for each in tensors or self.inputs.values() if isinstance(each, Tensor)
-        )
+        """Return the number of values in the inputs that its time and memory grow with."""
+        return self.stage.inputs.size(self.inputs)
 
     @cached_property
     def key(self) -> Hashable:
-        """Calls with equal keys can run together."""
-        shapes = {k: v.shape if isinstance(v, Tensor) else v for k, v in self.inputs.items()}
-        if "context" in shapes and self.stage.masks_text:
-            shapes["context"] = max(shapes["context"][1], SHARED_TEXT_TOKENS)
-        alone = any(patch.alone for patch, _ in self.patches)
-        return self.stage, self.patches if alone else (), *shapes.items()
+        """Return a key that is equal for the calls that can share a batch."""
+        signature = dict(self.inputs)
+        for name, value in self.inputs.items():
+            if name in self.stage.inputs.padded:
+                signature[name] = (max(value.shape[1], MAX_PADDED_TOKENS), *value.shape[2:])
+            elif isinstance(value, Tensor):
+                signature[name] = value.shape
+        patches_must_match = any(patch.alone for patch, _ in self.patches)
+        return self.stage, self.patches if patches_must_match else (), *signature.items()
 
 
-# A job yields calls and is sent their outputs. Yielding none moves it off the device's thread,
-# which it does before slow work on the host.
+# A task is a generator that yields calls and is sent their outputs. Yielding an empty list moves
+# it from the device's thread to a host thread, which it does before slow work on the CPU.
 Work = Generator[list[ForwardCall], list[Outputs], T]
 
 
-def run_batch(calls: Sequence[ForwardCall]) -> list[Outputs]:
-    stage, inputs = calls[0].stage, dict[str, Any]()
-    if stage.most_values is not None and sum(call.size for call in calls) > stage.most_values:
-        raise OutOfMemoryError(f"{stage.name} would not fit in the memory of {stage.device}")
-    if any(call.patches for call in calls):
-        inputs["patches"] = [call.patches for call in calls]
+def _collate(calls: Sequence[ForwardCall]) -> dict[str, Any]:
+    """Stack the calls' inputs, padding and masking the sequences whose lengths differ."""
+    padded = calls[0].stage.inputs.padded
+    batch: dict[str, Any] = {}
     for name, first in calls[0].inputs.items():
         values = [call.inputs[name] for call in calls]
-        if name == "context" and len({value.shape for value in values}) > 1:
-            inputs[name] = pad_sequence([value[0] for value in values], batch_first=True)
-            present = [torch.ones(value.shape[1]) for value in values]
-            inputs["context_mask"] = pad_sequence(present, batch_first=True)
+        if name in padded and len({value.shape for value in values}) > 1:
+            batch[name] = pad_sequence([value[0] for value in values], batch_first=True)
+            masks = [torch.ones(value.shape[1]) for value in values]
+            batch[padded[name]] = pad_sequence(masks, batch_first=True)
+        elif isinstance(first, Tensor):
+            batch[name] = torch.cat(values)
         else:
-            inputs[name] = torch.cat(values) if isinstance(first, Tensor) else first
+            batch[name] = first
+    return batch
+
+
+def run_batch(calls: Sequence[ForwardCall]) -> list[Outputs]:
+    """Run calls that have the same key in one forward pass, and return each call's outputs."""
+    stage = calls[0].stage
+    limit = stage.max_batch_values
+    if limit is not None and sum(call.size for call in calls) > limit:
+        raise OutOfMemoryError(f"{stage.name} would not fit in the memory of {stage.device}")
+    inputs = _collate(calls)
+    if any(call.patches for call in calls):
+        inputs["patches"] = [call.patches for call in calls]
     outputs = stage.run(**inputs)
     return list(zip(*(output.split(1) for output in outputs), strict=True))
 
 
 def run_alone(work: Work[T]) -> T:
-    """Drive one job on this thread, without an engine."""
+    """Run one task to its end on this thread, without an engine."""
     try:
         calls = next(work)
         while True:
-            batches = (list(alike) for _, alike in groupby(calls, lambda call: call.key))
-            calls = work.send([output for batch in batches for output in run_batch(batch)])
+            outputs: list[Outputs] = []
+            for _, batch in groupby(calls, lambda call: call.key):
+                outputs += run_batch(list(batch))
+            calls = work.send(outputs)
     except StopIteration as end:
         result: T = end.value
         return result
 
 
 def require_finite(tensor: Tensor, stage: Stage) -> Tensor:
+    """Return a stage's output, or raise `NotFiniteError` if it holds NaN or infinity."""
     if not tensor.isfinite().all():
         raise NotFiniteError(
             f"{stage.name} on {stage.device} produced NaN or infinite values: the model's weights "

@@ -1,4 +1,4 @@
-"""Continuous batching. Each lane of a device has a thread that runs the calls waiting for it."""
+"""Continuous batching: each stream of a device has a thread that runs the calls waiting for it."""
 
 import math
 import threading
@@ -13,161 +13,203 @@ import torch
 from devices.errors import OutOfMemoryError
 from pipelines.engine.calls import ForwardCall, Outputs, Work, run_batch
 from pipelines.engine.watchdog import Watchdog
-from pipelines.errors import ModelError
+from pipelines.errors import RECOVERABLE_ERRORS
 
 _HOST_THREADS = 4
 
 
 class EngineListener(Protocol):
-    """Called from the engine's threads."""
+    """Receives the engine's events. Its methods are called from the engine's threads."""
 
-    def on_finished(self, job: int, result: Any, timings: dict[str, float]) -> None: ...
+    def on_finished(self, task_id: int, result: Any, timings: dict[str, float], /) -> None:
+        """Take a task's result, and the seconds that it spent in each stage."""
 
-    def on_failed(self, job: int, error: Exception) -> None: ...
+    def on_failed(self, task_id: int, error: Exception, /) -> None:
+        """Take the error that ended one task. The other tasks go on."""
 
-    def on_batch(self, stage: str, rows: int, seconds: float) -> None: ...
+    def on_batch(self, stage: str, rows: int, seconds: float, /) -> None:
+        """Take the statistics of a finished forward pass."""
 
-    def on_fatal_error(self, error: Exception) -> None:
-        """A device raised something other than out-of-memory, and cannot be trusted again."""
+    def on_fatal_error(self, error: Exception, /) -> None:
+        """Take an error after which a device cannot be trusted, and its stream has stopped."""
 
 
 @dataclass(eq=False)
-class _Job:
+class _Task:
     id: int
     work: Work[Any]
-    awaited: int = 0
-    outputs: dict[int, Outputs] = field(default_factory=dict)
+    pending: set["_Row"] = field(default_factory=set)  # the rows that it still waits for
+    outputs: dict[int, Outputs] = field(default_factory=dict)  # by the index of the call
     timings: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
 class _Row:
-    job: _Job
+    task: _Task
     index: int
     call: ForwardCall
 
+    @property
+    def wanted(self) -> bool:
+        return self in self.task.pending
+
 
 class Engine:
+    """Runs many tasks at once, batching their compatible calls. Tasks join between passes.
+
+    An error from a forward pass fails only the task that caused it if it is one of
+    `RECOVERABLE_ERRORS`. Any other error is fatal.
+    """
+
     def __init__(self, listener: EngineListener, patience: float = math.inf) -> None:
-        self._listener, self._deadlines = listener, Watchdog(patience)
+        self._listener = listener
+        self._watchdog = Watchdog(patience)
         self._changed = threading.Condition()
-        self._jobs: dict[int, _Job] = {}
-        self._waiting: dict[str, list[_Row]] = {}  # by lane, oldest first
-        self._row_limits: dict[Hashable, int] = {}  # learnt from running out of memory
+        self._tasks: dict[int, _Task] = {}
+        self._waiting: dict[str, list[_Row]] = {}  # by stream, oldest first
+        self._row_limits: dict[Hashable, int] = {}  # learned from running out of memory
         self._host = ThreadPoolExecutor(_HOST_THREADS, "host")
         self._closed = False
 
-    def submit(self, job_id: int, work: Work[Any]) -> None:
-        job, self._deadlines.moved = _Job(job_id, work), time.monotonic()
+    def submit(self, task_id: int, work: Work[Any]) -> None:
+        """Start a task. The listener hears of its end."""
+        task = _Task(task_id, work)
+        self._watchdog.last_progress = time.monotonic()
         with self._changed:
-            self._jobs[job_id] = job
-        self._host.submit(self._advance, job, None)
+            self._tasks[task_id] = task
+        self._host.submit(self._advance, task, None)
 
-    def cancel(self, job_id: int) -> bool:
-        """Forget a job, and say whether it was still there. A pass under way runs to its end."""
+    def cancel(self, task_id: int) -> bool:
+        """Forget a task, and return whether it was running. A pass under way runs to its end."""
         with self._changed:
-            job = self._jobs.pop(job_id, None)
-            if job is not None:
-                self._withdraw(job)
-        return job is not None
+            task = self._tasks.pop(task_id, None)
+            if task is not None:
+                self._withdraw(task)
+        return task is not None
 
     def idle_for(self) -> float:
-        return 0 if self._jobs else time.monotonic() - self._deadlines.moved
+        """Return the seconds since the engine last had anything to do."""
+        return 0 if self._tasks else time.monotonic() - self._watchdog.last_progress
 
     def overdue(self) -> str | None:
-        return self._deadlines.overdue(bool(self._jobs))
+        """Return a description of what has hung, or None if all is well."""
+        return self._watchdog.overdue(bool(self._tasks))
 
     def close(self) -> None:
+        """Drop every task and stop the threads."""
         with self._changed:
             self._closed = True
-            self._jobs.clear()
+            for task_id in list(self._tasks):
+                self.cancel(task_id)
             self._changed.notify_all()
         self._host.shutdown(cancel_futures=True)
 
-    def _withdraw(self, job: _Job) -> None:
+    def _withdraw(self, task: _Task) -> None:
+        task.pending.clear()
         for rows in self._waiting.values():
-            rows[:] = [row for row in rows if row.job is not job]
+            rows[:] = [row for row in rows if row.task is not task]
 
-    def _advance(self, job: _Job, reply: Any) -> None:
-        """Run the job's own code up to its next calls."""
+    def _advance(self, task: _Task, reply: Any) -> None:
+        """Run the task's own code up to its next calls."""
         try:
             with torch.inference_mode():
-                calls = (
-                    job.work.throw(reply) if isinstance(reply, Exception) else job.work.send(reply)
-                )
+                if isinstance(reply, Exception):
+                    calls = task.work.throw(reply)
+                else:
+                    calls = task.work.send(reply)
         except StopIteration as end:
-            if self.cancel(job.id):
-                self._listener.on_finished(job.id, end.value, job.timings)
+            if self.cancel(task.id):
+                self._listener.on_finished(task.id, end.value, task.timings)
         except Exception as error:
-            if self.cancel(job.id):
-                self._listener.on_failed(job.id, error)
+            if self.cancel(task.id):
+                self._listener.on_failed(task.id, error)
         else:
-            self._enqueue(job, calls)
+            self._enqueue(task, calls)
 
-    def _enqueue(self, job: _Job, calls: list[ForwardCall]) -> None:
+    def _enqueue(self, task: _Task, calls: list[ForwardCall]) -> None:
         with self._changed:
-            if job.id not in self._jobs:
+            if task.id not in self._tasks:
                 return
             if not calls:
-                self._host.submit(self._advance, job, [])
+                self._host.submit(self._advance, task, [])
                 return
-            job.awaited, job.outputs = len(calls), {}
-            stream = calls[0].stage.stream  # one yield's calls are for one lane
+            rows = [_Row(task, index, call) for index, call in enumerate(calls)]
+            task.pending = set(rows)
+            task.outputs = {}
+            stream = calls[0].stage.stream  # the calls of one yield share a stream
             if stream not in self._waiting:
                 self._waiting[stream] = []
-                threading.Thread(
-                    target=self._serve, args=[stream], name=stream, daemon=True
-                ).start()
-            self._waiting[stream] += [_Row(job, index, call) for index, call in enumerate(calls)]
+                thread = threading.Thread(target=self._serve, args=[stream], name=stream)
+                thread.daemon = True
+                thread.start()
+            self._waiting[stream] += rows
             self._changed.notify_all()
 
     def _serve(self, stream: str) -> None:
         try:
-            while batch := self._take(stream):
+            while batch := self._next_batch(stream):
                 self._run(stream, batch)
         except Exception as error:
             self._listener.on_fatal_error(error)
 
-    def _take(self, stream: str) -> list[_Row]:
-        """The oldest row, and as many later ones with its key as fit."""
+    def _next_batch(self, stream: str) -> list[_Row]:
+        """Wait for a row, then take the oldest and as many later ones with its key as fit."""
         with self._changed:
             rows = self._waiting[stream]
             self._changed.wait_for(lambda: rows or self._closed)
             if self._closed:
                 return []
             oldest = rows[0].call
-            room = self._row_limits.get(oldest.key) or max(1, int(1 / oldest.batch_cost))
-            if (most := oldest.stage.most_values) is not None:
-                room = min(room, max(1, most // oldest.size))
-            batch = [row for row in rows if row.call.key == oldest.key][:room]
+            max_rows = self._row_limits.get(oldest.key) or max(1, int(1 / oldest.batch_cost))
+            if (max_values := oldest.stage.max_batch_values) is not None:
+                max_rows = min(max_rows, max(1, max_values // oldest.size))
+            batch = [row for row in rows if row.call.key == oldest.key][:max_rows]
             rows[:] = [row for row in rows if row not in batch]
             return batch
 
     def _run(self, stream: str, batch: list[_Row]) -> None:
+        calls = [row.call for row in batch]
         started = time.perf_counter()
         try:
-            with self._deadlines.timing(calls := [row.call for row in batch]):
+            with self._watchdog.timing(calls):
                 outputs = run_batch(calls)
-        except (OutOfMemoryError, ModelError) as error:  # another process opens a row's adapters
-            self._shrink(stream, batch, error)
+        except RECOVERABLE_ERRORS as error:
+            if len(batch) == 1:
+                self._fail(batch[0], error)
+                return
+            if isinstance(error, OutOfMemoryError):
+                self._requeue_in_smaller_batches(stream, batch)
+                return
+        else:
+            self._deliver(batch, outputs, time.perf_counter() - started)
             return
-        seconds, stage = time.perf_counter() - started, batch[0].call.stage.name
+        # One of the rows is at fault, so bisect to find it. This comes after the handler, whose
+        # traceback still holds the failed pass's activations.
+        middle = len(batch) // 2
+        for half in (batch[:middle], batch[middle:]):
+            if rows := [row for row in half if row.wanted]:
+                self._run(stream, rows)
+
+    def _deliver(self, batch: list[_Row], outputs: list[Outputs], seconds: float) -> None:
+        stage = batch[0].call.stage.name
         self._listener.on_batch(stage, len(batch), seconds)
         for row, output in zip(batch, outputs, strict=True):
-            row.job.outputs[row.index] = output
-        for job in dict.fromkeys(row.job for row in batch):
-            job.timings[stage] = job.timings.get(stage, 0.0) + seconds
-            if len(job.outputs) == job.awaited and job.id in self._jobs:
-                self._advance(job, [job.outputs[index] for index in range(job.awaited)])
+            row.task.outputs[row.index] = output
+            row.task.pending.discard(row)
+        for task in dict.fromkeys(row.task for row in batch):
+            task.timings[stage] = task.timings.get(stage, 0.0) + seconds
+            with self._changed:
+                ready = not task.pending and self._tasks.get(task.id) is task
+            if ready:
+                self._advance(task, [task.outputs[index] for index in sorted(task.outputs)])
 
-    def _shrink(self, stream: str, batch: list[_Row], error: Exception) -> None:
-        """Retry with half the rows. A lone row's job gets the error, and may turn to tiles."""
+    def _requeue_in_smaller_batches(self, stream: str, batch: list[_Row]) -> None:
         with self._changed:
-            if len(batch) > 1:
-                self._row_limits[batch[0].call.key] = len(batch) // 2
-                self._waiting[stream][:0] = [row for row in batch if row.job.id in self._jobs]
-                return
-            self._withdraw(batch[0].job)
-            if isinstance(error, ModelError):
-                self._row_limits.pop(batch[0].call.key, None)
-        self._advance(batch[0].job, error)
+            self._row_limits[batch[0].call.key] = len(batch) // 2
+            self._waiting[stream][:0] = [row for row in batch if row.wanted]
+
+    def _fail(self, row: _Row, error: Exception) -> None:
+        """Raise the error inside the row's task, which may recover, for example by tiling."""
+        with self._changed:
+            self._withdraw(row.task)
+        self._advance(row.task, error)

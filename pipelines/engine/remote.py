@@ -1,4 +1,4 @@
-"""Stands in for a component that another process holds. Adapters travel by name, not by value."""
+"""Stages that another process holds. LoRAs are sent to it by name, not by value."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,33 +6,38 @@ from typing import Any
 
 from devices.layers.lora import LoraPatches
 from devices.placement import DeviceAssignment
-from pipelines.engine.calls import Outputs, Stage
+from pipelines.engine.calls import InputSpec, Outputs, Stage
 from pipelines.tasks import NamedFile
 
 
 @dataclass(frozen=True)
 class RemoteCall:
-    """One pass of a stage. Without inputs, it only loads the stage's file."""
+    """One forward pass of a remote stage. Without inputs, it only loads the stage's file."""
 
     stage: str
     file: NamedFile | None
     inputs: dict[str, Any] | None = None
-    adapters: list[list[tuple[Any, float]]] = field(default_factory=list)  # each row's sources
+    # For each row, its LoRAs' sources and strengths.
+    adapters: list[list[tuple[Any, float]]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class RemoteDevice:
+    """A device of another process, and the function that sends calls to it."""
+
     device: str
     send: Callable[[RemoteCall], Outputs]
 
-    def stage(self, name: str, masks_text: bool, file: NamedFile | None = None) -> Stage:
+    def remote_stage(self, name: str, spec: InputSpec, file: NamedFile | None = None) -> Stage:
+        """Return a stage that runs there. `file` names one that is not part of the model."""
+
         def run(patches: Sequence[LoraPatches] = (), **inputs: Any) -> Outputs:
             adapters = [[(patch.source, strength) for patch, strength in row] for row in patches]
             return self.send(RemoteCall(name, file, inputs, adapters))
 
         if file:
-            self.send(RemoteCall(name, file))  # a bad file must fail its job, not a later pass
-        return Stage(name, self.device, run, masks_text)
+            self.send(RemoteCall(name, file))  # a bad file must fail its task, not a later batch
+        return Stage(name, self.device, run, spec)
 
 
 ComponentDevices = Mapping[str, Sequence[DeviceAssignment] | RemoteDevice]  # by component

@@ -1,4 +1,4 @@
-"""Tells a pass that hangs from one that is only slow, by what earlier passes took."""
+"""Tells a forward pass that hangs from one that is only slow, by what earlier passes took."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -6,42 +6,54 @@ from contextlib import contextmanager
 
 from pipelines.engine.calls import ForwardCall
 
-_SLACK = 10  # times what a pass is expected to take
-_UNMEASURED = 30  # times the patience, for a stage's first pass at a size, which may compile
+_SLACK = 10  # a pass may take this many times its expected duration
+_FIRST_PASS_SLACK = 30  # times the patience, as a stage's first pass at a size may compile
 
 
 class Watchdog:
+    """Gives each running pass a deadline of at least `patience` seconds."""
+
     def __init__(self, patience: float) -> None:
         self._patience = patience
-        self._row_seconds: dict[tuple[str, int], float] = {}  # by stage and size: the longest
-        self._running: dict[str, tuple[str, float]] = {}  # by lane: the stage and its deadline
-        self.moved = time.monotonic()
+        self._row_seconds: dict[tuple[str, int], float] = {}  # the longest, by stage and size
+        self._running: dict[str, tuple[str, float]] = {}  # by stream: the stage and its deadline
+        self.last_progress = time.monotonic()
 
-    def _allowed(self, stage: str, size: int, rows: int) -> float:
+    def _allowed_seconds(self, stage: str, size: int, rows: int) -> float:
         if (known := self._row_seconds.get((stage, size))) is not None:
             return max(self._patience, _SLACK * known * rows)
-        # Attention makes the time grow with the square of the size, at the worst.
-        others = [(k[1], v) for k, v in list(self._row_seconds.items()) if k[0] == stage]
-        guess = min((seconds * max(1, size / other) ** 2 for other, seconds in others), default=0)
-        return max(_UNMEASURED * self._patience, _SLACK * guess * rows)
+        # At the worst, attention makes the time grow with the square of the size.
+        estimates = [
+            seconds * max(1, size / other_size) ** 2
+            for (other_stage, other_size), seconds in list(self._row_seconds.items())
+            if other_stage == stage
+        ]
+        return max(_FIRST_PASS_SLACK * self._patience, _SLACK * min(estimates, default=0) * rows)
 
     @contextmanager
     def timing(self, calls: Sequence[ForwardCall]) -> Iterator[None]:
-        stage, started = calls[0].stage, time.monotonic()
-        key = stage.name, 2 ** max(call.size for call in calls).bit_length()
-        self._running[stage.stream] = stage.name, started + self._allowed(*key, len(calls))
+        """Watch the pass that runs inside this context, and remember how long it took."""
+        stage = calls[0].stage
+        size = 2 ** max(call.size for call in calls).bit_length()
+        started = time.monotonic()
+        deadline = started + self._allowed_seconds(stage.name, size, len(calls))
+        self._running[stage.stream] = stage.name, deadline
         try:
             yield
             seconds = (time.monotonic() - started) / len(calls)
+            key = stage.name, size
             self._row_seconds[key] = max(seconds, self._row_seconds.get(key, 0))
         finally:
-            self.moved = time.monotonic()
+            self.last_progress = time.monotonic()
             del self._running[stage.stream]
 
-    def overdue(self, has_jobs: bool) -> str | None:
-        now, running = time.monotonic(), dict(self._running)
+    def overdue(self, has_tasks: bool) -> str | None:
+        """Return a description of what has hung, or None if all is well."""
+        now = time.monotonic()
+        running = dict(self._running)
         for stream, (stage, deadline) in running.items():
             if now > deadline:
                 return f"{stage} on {stream} has hung"
-        stuck = has_jobs and not running and now > self.moved + _SLACK * self._patience
-        return "its jobs have stopped moving" if stuck else None
+        if has_tasks and not running and now > self.last_progress + _SLACK * self._patience:
+            return "its jobs have stopped moving"
+        return None

@@ -10,16 +10,17 @@ import diffusers
 from torch import Tensor, nn
 
 from devices.errors import OutOfMemoryError
-from devices.placement import DeviceAssignment, place
+from devices.placement import DeviceAssignment
 from devices.quant.tensor import to_dense
 from pipelines.checkpoints.diffusers_folder import read_component
 from pipelines.configs import aux_configs, controlnets
 from pipelines.configs.upscalers import identify_upscaler
-from pipelines.engine.calls import Stage
+from pipelines.engine.calls import InputSpec, Stage
 from pipelines.engine.remote import ComponentDevices, RemoteDevice
 from pipelines.errors import attributed_to
 from pipelines.formats.reader import read_header
 from pipelines.loading.file_cache import FileCache
+from pipelines.loading.stages import place_stage
 from pipelines.lora.key_map import LoraKeyMap
 from pipelines.lora.loader import LoadedLora, load_adapter
 from pipelines.models import esrgan
@@ -93,17 +94,19 @@ class AuxModels:
         part: ComponentSpec,
         build: Callable[[], nn.Module],
         wrap: Callable[[nn.Module], nn.Module],
-        **needs: Any,
+        overflows_fp16: bool = False,
+        inputs: InputSpec | None = None,
     ) -> Stage:
         if isinstance(sites := self._sites[component], RemoteDevice):
-            return sites.stage(name, False, file)
+            return sites.remote_stage(name, inputs or InputSpec(), file)
         # A tiny decoder only borrows the VAE's device.
         site = sites[0] if name == component else replace(sites[0], residency="device")
         module = wrap(load_weights(build_empty(build), part, TensorReader().read))
         compact = part.header.compact or self._model.compact
         with self._room_on(site), site.runtime.turn:
-            runner = place(module, [site], compact=compact, passing=True, **needs)
-        return Stage(name, site.runtime.device.name, runner, masks_text=False)
+            return place_stage(
+                name, module, [site], overflows_fp16=overflows_fp16, compact=compact, evictable=True
+            )
 
     def _lora(self, file: NamedFile) -> LoadedLora:
         with attributed_to("loras", file):
@@ -123,8 +126,9 @@ class AuxModels:
         with attributed_to("controlnets", file):
             part = controlnets.controlnet(*read_component(file.path), self._model)
             build = partial(kind.build, part.config)
-            needs = {"overflows_fp16": family.overflows_fp16, "exact_inputs": kind.EXACT_INPUTS}
-            stage = self._stage("controlnet", "controlnet", file, part, build, kind, **needs)
+            stage = self._stage(
+                "controlnet", "controlnet", file, part, build, kind, family.overflows_fp16
+            )
             return ControlNet(stage, part.config)
 
     def _decoder(self, file: NamedFile) -> Stage:

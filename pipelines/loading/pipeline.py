@@ -4,22 +4,20 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
 from tqdm import tqdm
 
 from devices.layers.modules import stored_bytes
-from devices.placement import BlockStack, place
 from pipelines.checkpoints.memory import activations_per_value
 from pipelines.engine.calls import Stage
 from pipelines.engine.remote import ComponentDevices, RemoteDevice
 from pipelines.families.base import family_model
 from pipelines.loading.aux_models import AuxModels, PlacedUpscaler
+from pipelines.loading.stages import input_spec, place_stage
 from pipelines.lora.key_map import LoraKeyMap
 from pipelines.models import esrgan
-from pipelines.models.fusion import fuse_modules
 from pipelines.models.text_encoders import ClipEncoder, SentenceEncoder, build_encoder
 from pipelines.models.vaes import build_vae, split_vae
 from pipelines.models.vision import VisionEncoder
@@ -117,33 +115,27 @@ def load_pipeline(
     total = sum(stored_bytes(loaded[name]) for name in here)
     bar = tqdm(desc=f"Loading {model.name}", total=total, unit="B", unit_scale=True, mininterval=1)
 
-    def stage(component: str, module: nn.Module, name: str = "", **needs: Any) -> Stage:
-        if isinstance(site := sites[component], RemoteDevice):
-            return site.stage(name or component, family.masks_text)
-        fuse_modules(module)
-        compact = parts[component].header.compact or model.compact
-        needs["overflows_fp16"] = model.overflows(component)
-        needs["side_stream"] = component != "diffusion"
-        runner = place(module, site, compact=compact, progress=bar.update, **needs)
-        room, growth = site[0].room, activations_per_value(name or component, model)
-        most = int(room / growth / runner.dtype.itemsize) if room is not None and growth else None
-        device = runner.runtime.device.name
-        return Stage(name or component, device, runner, family.masks_text, most, runner.side_stream)
+    def stage(component: str, module: nn.Module, name: str = "") -> Stage:
+        name = name or component
+        if isinstance(devices := sites[component], RemoteDevice):
+            return devices.remote_stage(name, input_spec(module))
+        return place_stage(
+            name,
+            module,
+            devices,
+            overflows_fp16=model.overflows(component),
+            compact=parts[component].header.compact or model.compact,
+            side_stream=component != "diffusion",
+            activations_per_value=activations_per_value(name, model),
+            progress=bar.update,
+        )
 
     with bar:
         encoders = []
         for name, (spec, _) in zip(text_encoder_names(model), model.encoders, strict=True):
             placed = stage(name, _CLIPS.get(spec.kind, SentenceEncoder)(loaded[name]))
             encoders.append(TextEncoder(placed, spec, tokenizer))
-        denoiser = kind(loaded["diffusion"])
-        diffusion = stage(
-            "diffusion",
-            denoiser,
-            stack=BlockStack(denoiser.network, denoiser.blocks(), lambda: denoiser.steered),
-            repeated=denoiser.RECORDABLE,
-            regions=denoiser.regions(),
-            exact_inputs=denoiser.EXACT_INPUTS,
-        )
+        diffusion = stage("diffusion", kind(loaded["diffusion"]))
         encode = stage("vae", encoding, "vae_encode")
         decode = stage("vae", decoding, "vae_decode")
         enlarger = None

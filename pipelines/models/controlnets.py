@@ -6,11 +6,13 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
+from pipelines.engine.calls import InputSpec
 from pipelines.models.patches import ExactTime, flux_positions, to_patches
 from pipelines.specs.model import Config
 
 
 class UNetControl(nn.Module):
+    INPUTS = InputSpec(cost=("latent",))
     EXACT_INPUTS = ("timestep", "sizes")
 
     @staticmethod
@@ -39,6 +41,7 @@ class UNetControl(nn.Module):
 
 
 class FluxControl(nn.Module):
+    INPUTS = InputSpec(cost=("latent",))
     EXACT_INPUTS = ("timestep", "guidance")
     USUAL_GUIDANCE = 3.5  # for one that was trained on dev, beside schnell
 

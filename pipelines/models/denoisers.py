@@ -5,6 +5,8 @@ from typing import Any, ClassVar
 import diffusers
 from torch import Tensor, nn
 
+from devices.placement import BlockStack
+from pipelines.engine.calls import InputSpec
 from pipelines.specs.model import Config
 
 
@@ -16,9 +18,10 @@ class Denoiser(nn.Module):
 
     LIBRARY_CLASS: ClassVar[str]
     STACKS: ClassVar[tuple[str, ...]] = ("transformer_blocks",)  # its blocks, in running order
+    INPUTS: ClassVar[InputSpec] = InputSpec(padded={"context": "context_mask"}, cost=("latent",))
     EXACT_INPUTS: ClassVar[tuple[str, ...]] = ("timestep", "sizes")
     UNBATCHED: ClassVar[tuple[str, ...]] = ()  # layers that see a pass's rows run together
-    RECORDABLE: ClassVar[bool] = False  # a pass never touches the host, so a graph can hold it
+    CAPTURABLE: ClassVar[bool] = False  # a pass never touches the host, so a graph can hold it
     REGIONS: ClassVar[tuple[str, ...]] = ()  # the classes of its blocks that are compiled
 
     @classmethod
@@ -43,6 +46,9 @@ class Denoiser(nn.Module):
         stacks = (getattr(self.network, name) for name in self.STACKS)
         return [b for s in stacks for b in (s if isinstance(s, nn.ModuleList) else [s]) if b]
 
+    def block_stack(self) -> BlockStack:
+        return BlockStack(self.network, self.blocks(), lambda: self.steered)
+
     def regions(self) -> list[nn.Module]:
         return [each for each in self.modules() if type(each).__name__ in self.REGIONS]
 
@@ -50,7 +56,7 @@ class Denoiser(nn.Module):
 class UNet(Denoiser):
     LIBRARY_CLASS = "UNet2DConditionModel"
     STACKS = ("down_blocks", "mid_block", "up_blocks")
-    RECORDABLE = True
+    CAPTURABLE = True
     REGIONS = ("Residual", "ResnetBlock2D", "BasicTransformerBlock")
 
     def forward(

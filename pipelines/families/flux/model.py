@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from pipelines.engine.calls import Work
+from pipelines.engine.calls import InputSpec, Work
 from pipelines.families.base import Inputs
 from pipelines.families.plain import size_inputs
 from pipelines.models.denoisers import Denoiser
@@ -19,7 +19,8 @@ class Flux(Denoiser):
     LIBRARY_CLASS = "FluxTransformer2DModel"
     STACKS = ("transformer_blocks", "single_transformer_blocks")
     EXACT_INPUTS = ("timestep", "guidance")
-    RECORDABLE = True
+    INPUTS = InputSpec(cost=("latent",))
+    CAPTURABLE = True
     REGIONS = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
 
     def __init__(self, network: Any) -> None:

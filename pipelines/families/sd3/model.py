@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipelines.engine.calls import Work
+from pipelines.engine.calls import InputSpec, Work
 from pipelines.families.base import Inputs
 from pipelines.families.plain import size_inputs
 from pipelines.families.registry import FAMILIES
@@ -20,7 +20,8 @@ __all__ = ["DENOISER", "condition", "size_inputs"]
 
 class Sd3(Denoiser):
     LIBRARY_CLASS = "SD3Transformer2DModel"
-    RECORDABLE = True
+    INPUTS = InputSpec(cost=("latent",))
+    CAPTURABLE = True
     REGIONS = ("JointTransformerBlock",)
 
     @classmethod

@@ -2,11 +2,13 @@
 
 from torch import Tensor
 
+from pipelines.engine.calls import InputSpec
 from pipelines.models.denoisers import Denoiser
 
 
 class VideoUNet(Denoiser):
     LIBRARY_CLASS = "UNetSpatioTemporalConditionModel"
+    INPUTS = InputSpec(cost=("latent",))
     STACKS = ("down_blocks", "mid_block", "up_blocks")
 
     def forward(

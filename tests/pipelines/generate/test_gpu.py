@@ -71,7 +71,7 @@ def test_nor_does_a_transformers(name):
     more = more if name == "flux" else {"pooled": half(2, 192)}
     with NothingFromTheHost(), torch.no_grad():
         (output,) = denoiser(half(2, 16, 8, 6), half(2).float(), half(2, 9, 256), **more)
-    assert kind.RECORDABLE and output.shape == (2, 16, 8, 6)
+    assert kind.CAPTURABLE and output.shape == (2, 16, 8, 6)
 
 
 @pytest.mark.gpu

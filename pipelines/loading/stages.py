@@ -1,0 +1,68 @@
+"""Places a module on its devices as a stage. Every network, of any kind, goes through here.
+
+A module may declare these hints; each is optional:
+
+- `INPUTS`: an `InputSpec`, which says which inputs are padded and which decide a row's cost.
+- `EXACT_INPUTS`: the names of the inputs that stay fp32 when the module runs in half precision.
+- `CAPTURABLE`: true if a pass never touches the host, so that a CUDA graph can capture it.
+- `regions()`: the repeated blocks that `torch.compile` compiles.
+- `block_stack()`: the blocks that may be spread over several devices.
+"""
+
+from collections.abc import Callable, Sequence
+
+from torch import nn
+
+from devices.placement import DeviceAssignment, place
+from pipelines.engine.calls import InputSpec, Stage
+from pipelines.models.fusion import fuse_modules
+
+
+def input_spec(module: nn.Module | type[nn.Module]) -> InputSpec:
+    """Return what a module, or its class, declares about its inputs."""
+    return getattr(module, "INPUTS", InputSpec())
+
+
+def place_stage(
+    name: str,
+    module: nn.Module,
+    devices: Sequence[DeviceAssignment],
+    *,
+    overflows_fp16: bool = False,
+    compact: bool = False,
+    evictable: bool = False,
+    side_stream: bool = False,
+    activations_per_value: float | None = None,
+    progress: Callable[[int], object] = lambda _: None,
+) -> Stage:
+    """Fuse a loaded module's layers, move it to its devices, and return it as a stage.
+
+    `compact` keeps its weights as they are stored, and `evictable` says that a cache may drop it.
+    `activations_per_value` is the memory that a pass needs, in values, for each value of the
+    inputs that decide its cost. `progress` is told of the bytes as they are uploaded.
+    """
+    fuse_modules(module)
+    runner = place(
+        module,
+        devices,
+        stack=getattr(module, "block_stack", lambda: None)(),
+        regions=getattr(module, "regions", list)(),
+        repeated=getattr(module, "CAPTURABLE", False),
+        exact_inputs=getattr(module, "EXACT_INPUTS", ()),
+        overflows_fp16=overflows_fp16,
+        compact=compact,
+        passing=evictable,
+        side_stream=side_stream,
+        progress=progress,
+    )
+    max_batch_values = None
+    if devices[0].room is not None and activations_per_value:
+        max_batch_values = int(devices[0].room / activations_per_value / runner.dtype.itemsize)
+    return Stage(
+        name,
+        runner.runtime.device.name,
+        runner,
+        inputs=input_spec(module),
+        max_batch_values=max_batch_values,
+        side_stream=runner.side_stream,
+    )
