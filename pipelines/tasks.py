@@ -1,4 +1,4 @@
-"""One picture's worth of work, with every default resolved, and its result. Plain data."""
+"""The work for one image or video, with every default resolved, and its result. All plain data."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +12,10 @@ Format = Literal["png", "jpeg", "webp", "mp4"]
 Preset = Literal["exact", "fast"]
 Rng = Literal["cuda", "cpu"]
 
-LANCZOS, NEAREST = "lanczos", "nearest"
-WHEN_CHEAP = -1  # in place of the steps between previews
+LANCZOS = "lanczos"
+NEAREST = "nearest"
+WHEN_CHEAP = -1  # in place of the steps between previews: as often as is cheap
+# The interpolation mode of each latent upscaler.
 LATENT_UPSCALERS = {
     "latent": "bilinear",
     "latent_bicubic": "bicubic",
@@ -23,29 +25,32 @@ LATENT_UPSCALERS = {
 
 @dataclass(frozen=True)
 class OutputOptions:
+    """How a result is encoded."""
+
     format: Format = "png"
     quality: int = 90
-    parameters: str = ""
+    parameters: str = ""  # the text that the file carries as metadata
 
 
 @dataclass(frozen=True)
 class NamedFile:
+    """A file of weights, with the name that requests know it by."""
+
     name: str
     path: Path
-    fingerprint: tuple[int, int] = (
-        0,
-        0,
-    )  # its time and size, so that a changed file is another one
+    fingerprint: tuple[int, int] = (0, 0)  # mtime and size, so that a changed file compares unequal
 
 
 @dataclass(frozen=True)
 class Hires:
+    """The hires fix: a second pass at a larger size."""
+
     width: int
     height: int
     steps: int
     strength: float
     upscaler: str
-    upscaler_file: NamedFile | None = None  # unless it is the one that is always loaded
+    upscaler_file: NamedFile | None = None  # None for a built-in or the preloaded upscaler
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,8 @@ class SkipLayers:
 
 @dataclass(frozen=True)
 class Lora:
+    """A LoRA, with its weights in the denoiser and in the text encoders."""
+
     file: NamedFile
     weight: float = 1.0
     text_weight: float = 1.0
@@ -67,18 +74,20 @@ class Lora:
 
 @dataclass(frozen=True)
 class Control:
+    """A ControlNet and its control image, applied between two fractions of the steps."""
+
     file: NamedFile
     image: Pixels
     strength: float = 1.0
-    start: float = 0.0  # fractions of the steps
+    start: float = 0.0
     end: float = 1.0
-    canny: tuple[int, int] | None = None  # its thresholds
+    canny: tuple[int, int] | None = None  # the thresholds, if edges are to be detected first
     mode: int | None = None  # for a union ControlNet
 
 
 @dataclass(frozen=True)
 class PhotoMakerInput:
-    """For PhotoMaker. The steps up to the fraction `start` see the prompt alone."""
+    """Photos of one person. The steps up to the fraction `start` see the prompt alone."""
 
     file: NamedFile
     photos: tuple[Pixels, ...]
@@ -87,7 +96,7 @@ class PhotoMakerInput:
 
 @dataclass(frozen=True)
 class Canvas:
-    """What a finished picture is laid onto. A box that sticks out crops the picture."""
+    """What a finished image is pasted onto. A box that sticks out crops the image."""
 
     size: tuple[int, int]
     box: tuple[int, int, int, int]
@@ -97,13 +106,18 @@ class Canvas:
 
 @dataclass(frozen=True)
 class CacheLimits:
+    """How many adapters a pipeline keeps loaded between tasks."""
+
     lora_bytes: int = 2**31
     controlnets: int = 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImageTask:
-    """txt2img, or img2img when there is an image. Image and mask have the final size."""
+    """One run of a diffusion model: txt2img, img2img, or a video when it has `frames`.
+
+    An attribute that has the name of a request field is filled from that field.
+    """
 
     prompt: str
     negative_prompt: str = ""
@@ -123,33 +137,59 @@ class ImageTask:
     preset: Preset = "exact"
     vae_tiling: bool = False
     hires: Hires | None = None
-    image: Pixels | None = None
+
+    image: Pixels | None = None  # of the final size, as is the mask
     mask: Pixels | None = None
-    strength: float | None = None
-    latent_source: Pixels | None = None  # encoded in place of the image, then stretched as a latent
+    strength: float | None = None  # None with an image: it conditions the model, without img2img
+    latent_source: Pixels | None = None  # encoded in place of the image, then resized as a latent
     masked_start: Literal["image", "noise", "zero"] = "image"  # the latent under the mask
     canvas: Canvas | None = None
+
+    frames: int | None = None  # None is a still image, which ignores the rest of this group
+    fps: int = 7
+    motion: int = 127
+    augmentation: float = 0.0  # the noise that is added to the conditioning image
+    min_cfg_scale: float | None = None  # at the first frame, rising to `cfg_scale` at the last
+    decode_frames: int | None = None  # how many are decoded together; None is all
+
     loras: tuple[Lora, ...] = ()
     embeddings: tuple[tuple[str, NamedFile], ...] = ()  # with the words that stand for them
     controls: tuple[Control, ...] = ()
     identity: PhotoMakerInput | None = None
-    decoder: NamedFile | None = None  # a tiny one, in place of the VAE's
-    previewer: NamedFile | None = None
-    previews: int = 0  # steps between them
+
+    decoder: NamedFile | None = None  # a tiny decoder, in place of the VAE's
+    previewer: NamedFile | None = None  # a tiny decoder for the previews
+    previews: int = 0  # steps between previews, 0 for none, or WHEN_CHEAP
     output: OutputOptions = OutputOptions()
 
     @property
     def final_size(self) -> tuple[int, int]:
-        last = self.hires or self
-        return last.width, last.height
+        """The width and height of the last pass."""
+        last_pass = self.hires or self
+        return last_pass.width, last_pass.height
 
     @property
     def output_size(self) -> tuple[int, int]:
+        """The width and height of the resulting file."""
         return self.canvas.size if self.canvas else self.final_size
 
 
 @dataclass(frozen=True, kw_only=True)
+class VideoTask(ImageTask):
+    """An `ImageTask` with frames. It differs only in its defaults, which suit img2vid."""
+
+    prompt: str = ""
+    scheduler: str = "karras"
+    frames: int = 25
+    min_cfg_scale: float = 1.0
+    decode_frames: int = 8
+    output: OutputOptions = OutputOptions("mp4")
+
+
+@dataclass(frozen=True, kw_only=True)
 class UpscaleTask:
+    """Upscales an image `repeats` times, and resizes the result to the width and height."""
+
     image: Pixels  # RGB or RGBA
     upscaler: str
     upscaler_file: NamedFile | None = None
@@ -160,31 +200,13 @@ class UpscaleTask:
     output: OutputOptions = OutputOptions()
 
 
-@dataclass(frozen=True, kw_only=True)
-class VideoTask:
-    image: Pixels  # of the video's size
-    width: int
-    height: int
-    frames: int
-    fps: int
-    motion: int
-    augmentation: float
-    steps: int
-    min_cfg_scale: float  # at the first frame, rising to `cfg_scale` at the last
-    cfg_scale: float
-    sampler: str
-    eta: float | None = None
-    seed: int
-    rng: Rng = "cuda"
-    decode_frames: int
-    output: OutputOptions = OutputOptions("mp4")
-
-
-Task = ImageTask | UpscaleTask | VideoTask
+Task = ImageTask | UpscaleTask
 
 
 @dataclass(frozen=True)
 class EncodedImage:
+    """The file of a finished image, video or preview."""
+
     data: bytes
     width: int
     height: int
@@ -192,6 +214,8 @@ class EncodedImage:
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a task has got."""
+
     step: int  # from 1, and on through the hires fix
     steps: int
     preview: EncodedImage | None = None
