@@ -1,9 +1,10 @@
-"""Keeps what was made from the files used last, up to a total size."""
+"""An LRU cache of what was loaded from files, such as LoRAs and ControlNets."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from typing import Generic, TypeVar
+
+from cachetools import LRUCache
 
 from pipelines.tasks import NamedFile
 
@@ -11,28 +12,36 @@ T = TypeVar("T")
 
 
 class FileCache(Generic[T]):
-    """A running job keeps what it got, whatever is evicted meanwhile."""
+    """Keeps what `make` returned for the files used last, while their sizes fit in `limit`.
+
+    A running task keeps what it got, whatever is evicted meanwhile.
+    """
 
     def __init__(
         self, make: Callable[[NamedFile], T], limit: int, size: Callable[[T], int] = lambda _: 1
     ) -> None:
-        self._make, self._limit, self._size = make, limit, size
-        self._kept = OrderedDict[NamedFile, T]()
-        self._making, self._listing = threading.Lock(), threading.Lock()
-
-    def _find(self, file: NamedFile) -> T | None:
-        with self._listing:
-            if file in self._kept:
-                self._kept.move_to_end(file)
-            return self._kept.get(file)
+        self._make = make
+        self._cache = LRUCache[NamedFile, T](limit, size)
+        self._cache_lock = threading.Lock()
+        self._load_lock = threading.Lock()  # one file loads at a time, to bound the memory
 
     def get(self, file: NamedFile) -> T:
-        if (found := self._find(file)) is not None:  # without waiting for another file to load
-            return found
-        with self._making:
-            made = self._find(file) or self._make(file)
-            with self._listing:
-                self._kept[file] = made
-                while sum(map(self._size, self._kept.values())) > self._limit:
-                    self._kept.popitem(last=False)
-            return made
+        """Return the file's value. A cached one never waits for another file to load."""
+        value = self._cached(file)
+        if value is not None:
+            return value
+        with self._load_lock:
+            value = self._cached(file)
+            if value is None:
+                value = self._make(file)
+                self._store(file, value)
+            return value
+
+    def _cached(self, file: NamedFile) -> T | None:
+        with self._cache_lock:
+            return self._cache.get(file)
+
+    def _store(self, file: NamedFile, value: T) -> None:
+        if self._cache.getsizeof(value) <= self._cache.maxsize:
+            with self._cache_lock:
+                self._cache[file] = value
