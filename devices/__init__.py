@@ -1,1 +1,5 @@
-"""Hardware, and how to run a module on it."""
+"""Devices and their back ends, and how to run a torch module on them."""
+
+from devices import legacy
+
+legacy.install()

@@ -1,3 +1,3 @@
-"""HTTP, jobs and the pool of workers."""
+"""The HTTP API, the command line, stored jobs and the pool of workers."""
 
-VERSION = "0.1.0"
+from pipelines.version import VERSION as VERSION
