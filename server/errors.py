@@ -6,14 +6,19 @@ Cause = Literal["bad_input", "not_finite", "out_of_memory", "internal", "crashed
 
 
 class QueueFullError(Exception):
+    """The queue has no room for another request. The client should try again later."""
+
     def __init__(self, message: str = "the queue is full; try again shortly") -> None:
         super().__init__(message)
 
 
 class TaskError(Exception):
+    """A task failed. `cause` decides the HTTP status, and `field` names any bad input."""
+
     def __init__(self, cause: Cause, message: str, field: str = "") -> None:
         super().__init__(message)
-        self.cause, self.field = cause, field
+        self.cause = cause
+        self.field = field
 
 
 class StartupError(Exception):

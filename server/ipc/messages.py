@@ -1,4 +1,4 @@
-"""Everything that crosses a worker's pipe. Plain data only."""
+"""The messages that pass between the front and a worker process. They hold plain data only."""
 
 from dataclasses import dataclass, field
 
@@ -10,9 +10,13 @@ from server.errors import Cause
 from server.logs import Logs
 from server.planning.planner import WorkerPlan
 
+# From the front to a worker.
+
 
 @dataclass(frozen=True)
 class WorkerConfig:
+    """Tells a new worker process what to load, and how to run it."""
+
     plan: WorkerPlan
     model: ModelSpec
     fingerprints: Fingerprints
@@ -32,47 +36,66 @@ class WorkerConfig:
 
 @dataclass(frozen=True)
 class Start:
-    job: int
+    """Starts a task."""
+
+    task_id: int
     task: Task
-    watched: bool = False
+    report_progress: bool = False
 
 
 @dataclass(frozen=True)
 class Cancel:
-    job: int
+    """Cancels a task. It does nothing if the task has already ended."""
+
+    task_id: int
+
+
+# From a worker to the front.
 
 
 @dataclass(frozen=True)
 class Ready:
+    """Reports that the model is loaded, and which prediction type it turned out to have."""
+
     prediction: Prediction | None
 
 
 @dataclass(frozen=True)
 class Heartbeat:
-    pass
+    """Shows that the worker is alive. The front replaces a worker that falls silent."""
 
 
 @dataclass(frozen=True)
 class CannotLoad:
+    """Reports that the model could not be loaded. The worker then exits."""
+
     reason: str
 
 
 @dataclass(frozen=True)
 class WorkerDiagnostics:
+    """Reports the worker's kernels, dtypes and memory, for `/devices`."""
+
     kernels: dict[str, dict[str, str]] = field(default_factory=dict)  # by device
-    precision: dict[str, dict[str, str]] = field(default_factory=dict)  # likewise
-    stages: dict[str, dict[str, str]] = field(default_factory=dict)
+    precision: dict[str, dict[str, str]] = field(default_factory=dict)  # by device
+    stages: dict[str, dict[str, str]] = field(default_factory=dict)  # by stage
     fallbacks: dict[str, dict[str, int]] = field(default_factory=dict)  # by back end
     memory: dict[str, int | None] = field(default_factory=dict)  # by device
 
     def __or__(self, other: "WorkerDiagnostics") -> "WorkerDiagnostics":
         return WorkerDiagnostics(
-            **{name: own | vars(other)[name] for name, own in vars(self).items()}
+            kernels=self.kernels | other.kernels,
+            precision=self.precision | other.precision,
+            stages=self.stages | other.stages,
+            fallbacks=self.fallbacks | other.fallbacks,
+            memory=self.memory | other.memory,
         )
 
 
 @dataclass(frozen=True)
 class BatchStats:
+    """Reports one forward pass, for the metrics."""
+
     stage: str
     rows: int
     seconds: float
@@ -80,23 +103,29 @@ class BatchStats:
 
 @dataclass(frozen=True)
 class Progressed:
-    job: int
+    """Reports a step of a task that was started with `report_progress`."""
+
+    task_id: int
     progress: Progress
 
 
 @dataclass(frozen=True)
 class Finished:
-    job: int
-    picture: EncodedImage
+    """Carries a task's image, and the seconds that it spent in each stage."""
+
+    task_id: int
+    image: EncodedImage
     timings: dict[str, float]
 
 
 @dataclass(frozen=True)
 class Failed:
-    job: int
+    """Reports that one task failed. The worker carries on with the others."""
+
+    task_id: int
     cause: Cause
     message: str
-    field: str = ""  # of the request, for bad input
+    field: str = ""  # the request field, for bad input
 
 
 Report = (

@@ -1,4 +1,4 @@
-"""Ray as a transport: an actor starts the usual child on its node, and relays the pipe."""
+"""A transport to a child process on a Ray node. Ray is optional, so it is imported on first use."""
 
 import logging
 import os
@@ -10,34 +10,37 @@ from typing import Any
 
 from server.ipc.transport import LocalTransport, Target
 
-_CONNECTING = threading.Lock()
-# Ray would hide the cards from an actor that reserves none.
-_KEEP_CARDS = {
+_CONNECT_LOCK = threading.Lock()
+# Ray would hide the GPUs from an actor that reserves none.
+_KEEP_GPUS_VISIBLE = {
     f"RAY_EXPERIMENTAL_NOSET_{variable}": "1"
     for variable in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
 }
 
 
 class Relay:
+    """The Ray actor that spawns the child on its node and relays the pipe."""
+
     def __init__(self, target: Target, folder: Path) -> None:
         with suppress(OSError):
             os.chdir(folder)  # so that relative paths mean the same on every node
-        self._link = LocalTransport(target)
+        self._transport = LocalTransport(target)
 
     def pid(self) -> int | None:
-        return self._link.pid
+        return self._transport.pid
 
     def send(self, data: bytes) -> None:
-        with suppress(OSError):  # `receive` tells of it
-            self._link.send(data)
+        with suppress(OSError):  # `receive` reports that the child has gone
+            self._transport.send(data)
 
     def receive(self) -> bytes | None:
+        """Return the next message, or None once the child has gone."""
         with suppress(EOFError, OSError):
-            return self._link.receive()
+            return self._transport.receive()
         return None
 
 
-def _name(node: dict[str, Any]) -> str:
+def _node_name(node: dict[str, Any]) -> str:
     return str(node.get("Labels", {}).get("latentd") or node["NodeManagerHostname"])
 
 
@@ -46,45 +49,47 @@ def _start_relay(target: Target, name: str, address: str | None) -> Any:
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    with _CONNECTING:
+    with _CONNECT_LOCK:
         if not ray.is_initialized():
             ray.init(address, logging_level=logging.ERROR, configure_logging=False)
-    nodes = {_name(node): node["NodeID"] for node in ray.nodes() if node["Alive"]}
+    nodes = {_node_name(node): node["NodeID"] for node in ray.nodes() if node["Alive"]}
     if name not in nodes:
         raise LookupError(f"the cluster has no such node; it has: {', '.join(sorted(nodes))}")
-    # Without Ray's restarts and retries: the pool has its own.
+    # Ray's restarts and retries stay off, because the pool has its own.
     relay = ray.remote(Relay).options(
         num_cpus=0,
         max_concurrency=2,
         scheduling_strategy=NodeAffinitySchedulingStrategy(nodes[name], soft=False),
-        runtime_env={"env_vars": _KEEP_CARDS},
+        runtime_env={"env_vars": _KEEP_GPUS_VISIBLE},
     )
     return relay.remote(target, Path.cwd())
 
 
 class RayTransport:
-    """It connects at its first use."""
+    """Reaches a child process through a `Relay`. It connects to the cluster on first use."""
 
     def __init__(self, target: Target, node: str, address: str | None) -> None:
         self.pid: int | None = None
         self.failure: str | None = None
-        self._target, self._node, self._address = target, node, address
+        self._target = target
+        self._node = node
+        self._address = address
         self._relay: Any = None
-        self._starting = threading.Lock()
+        self._start_lock = threading.Lock()
         self._killed = False
 
     def _call(self, method: Callable[[Any], Any]) -> Any:
         try:
             import ray
 
-            with self._starting:
+            with self._start_lock:
                 if self.failure or self._killed:
                     raise EOFError
                 if self._relay is None:
                     self._relay = _start_relay(self._target, self._node, self._address)
                     self.pid = ray.get(self._relay.pid.remote())
             return ray.get(method(self._relay))
-        except Exception as error:  # Ray has many kinds, and all mean that the child is lost
+        except Exception as error:  # Ray has many error types, and all mean that the child is lost
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             self.failure = self.failure or f"cannot reach the Ray node {self._node!r}: {cause}"
             raise OSError(self.failure) from error
@@ -103,8 +108,8 @@ class RayTransport:
         threading.Thread(target=self._kill_relay, daemon=True).start()
 
     def _kill_relay(self) -> None:
-        """The child follows it."""
-        with suppress(Exception), self._starting:
+        """Kill the actor. The child ends when it sees that its parent has gone."""
+        with suppress(Exception), self._start_lock:
             if self._relay is not None:
                 import ray
 

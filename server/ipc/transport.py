@@ -1,4 +1,4 @@
-"""A pipe to a child process, on this machine or on a Ray node. Every call may block."""
+"""A two-way pipe to a child process, and its implementation for this machine."""
 
 import multiprocessing
 import threading
@@ -7,38 +7,44 @@ from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
 from typing import Protocol
 
-Target = Callable[..., None]  # it gets its end of the pipe, and the first message as arguments
+# A child's entry point. It is called with its end of the pipe, and the items of the first message.
+Target = Callable[..., None]
 
 
 class Transport(Protocol):
+    """The parent's end of a pipe to a child process. Every method but `kill` may block."""
+
     pid: int | None
     failure: str | None  # why the child could not be reached
 
-    def send(self, data: bytes) -> None: ...
+    def send(self, data: bytes) -> None:
+        """Send one message."""
 
     def receive(self) -> bytes:
-        """Raises EOFError or OSError once the child has gone."""
+        """Return the next message. Raise EOFError or OSError once the child has gone."""
 
     def kill(self) -> None:
-        """This one does not block."""
+        """Kill the child without waiting for it."""
 
     def wait(self) -> int | None:
-        """The exit code, where it is known."""
+        """Wait for the child to end, and return its exit code if that is known."""
 
 
 class LocalTransport:
+    """Spawns a child process on this machine."""
+
     failure: str | None = None
 
     def __init__(self, target: Target) -> None:
-        spawning = multiprocessing.get_context("spawn")
-        self._pipe, far_end = spawning.Pipe()
-        self._process = spawning.Process(target=_enter, args=(far_end, target))
+        context = multiprocessing.get_context("spawn")
+        self._pipe, child_end = context.Pipe()
+        self._process = context.Process(target=_child_main, args=(child_end, target))
         self._process.start()
-        # At exit multiprocessing waits for its children, after it has run this.
+        # At exit, multiprocessing runs its finalizers and then waits for its children.
         Finalize(self, self._process.kill, exitpriority=0)
-        far_end.close()
+        child_end.close()
         self.pid = self._process.pid
-        self._waiting = threading.Lock()
+        self._wait_lock = threading.Lock()
 
     def send(self, data: bytes) -> None:
         self._pipe.send_bytes(data)
@@ -50,23 +56,15 @@ class LocalTransport:
         self._process.kill()
 
     def wait(self) -> int | None:
-        with self._waiting:
+        with self._wait_lock:
             self._process.join()
             return self._process.exitcode
 
 
-def _enter(pipe: Connection, target: Target) -> None:
-    # Through the pipe: as arguments, they would block `start` until the child had read them.
+def _child_main(pipe: Connection, target: Target) -> None:
+    # Passed to `Process`, large arguments would block `start` until the child had read them.
     try:
         arguments = pipe.recv()
-    except EOFError:  # its parent has gone already
+    except EOFError:  # the parent has already gone
         return
     target(pipe, *arguments)
-
-
-def open_transport(target: Target, node: str, ray_address: str | None) -> Transport:
-    if not node:
-        return LocalTransport(target)
-    from server.ipc.ray_transport import RayTransport
-
-    return RayTransport(target, node, ray_address)

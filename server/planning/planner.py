@@ -34,7 +34,7 @@ class WorkerPlan:
     memory_shares: dict[str, float] = field(default_factory=dict)  # by device name
     spare: dict[str, int] = field(default_factory=dict)  # likewise, in bytes
     problem: str | None = None  # why the model does not fit; such a worker never starts
-    working: dict[str, int] = field(default_factory=dict)  # by device name: bytes for activations
+    activation_memory: dict[str, int] = field(default_factory=dict)  # by device name, in bytes
     node: str = ""  # on which it runs, and whose devices have bare names here
 
     def full_name(self, name: str) -> str:
@@ -52,7 +52,7 @@ class WorkerPlan:
         )
 
     @property
-    def apart(self) -> list[Device]:
+    def remote_devices(self) -> list[Device]:
         """The devices that each get a process of their own."""
         return [device for device in self.devices if needs_own_process(device, self.devices)]
 

@@ -15,31 +15,34 @@ from server.pool.scheduler import WaitingTask, decide
 from server.pool.supervisor import Worker
 from server.pool.tasks import Listener, ModelPlan, PoolTask, TaskResult
 
-_MOST_CRASHES = 4  # the first may be a batch-mate's fault, and the next few bad luck
+_MAX_CRASHES = 4  # the first may be a batch-mate's fault, and the next few bad luck
 
 
 @dataclass(frozen=True)
 class PoolConfig:
-    max_batch: int
+    """The settings that govern the queue."""
+
+    max_batch: int  # tasks that one worker runs at once
     max_queue: int
-    model_turn: float = 0.0
-    idle_unload: float | None = None
+    model_turn: float = 0.0  # seconds that a loaded model is kept while another is waited for
+    idle_unload: float | None = None  # seconds after which an idle worker unloads its model
 
 
 class Pool:
-    def __init__(self, rules: PoolConfig, metrics: Metrics) -> None:
+    """Queues tasks, hands them to workers, and retries those whose worker dies."""
+
+    def __init__(self, config: PoolConfig, metrics: Metrics) -> None:
         self.workers: list[Worker] = []
         self.queue: list[PoolTask] = []
-        self.closed = False  # to new work
-        self._rules, self._metrics = rules, metrics
+        self.closed = False  # to new requests
+        self._config = config
+        self._metrics = metrics
         self._ids = itertools.count(1)
         self._settled = asyncio.Event()  # a worker has been ready, or none can start
-        self._unloading: asyncio.TimerHandle | None = None
+        self._unload_timer: asyncio.TimerHandle | None = None
         metrics.queued.set_function(lambda: len(self.queue))
-        metrics.running.set_function(lambda: sum(len(worker.jobs) for worker in self.workers))
-        metrics.held = lambda: {
-            (str(w.index), k): v for w in self.workers for k, v in w.memory.items()
-        }
+        metrics.running.set_function(lambda: len(self._running_tasks()))
+        metrics.held = self._memory_by_worker_and_device
         metrics.ready_workers.set_function(lambda: len(self.ready_workers))
 
     @property
@@ -47,51 +50,50 @@ class Pool:
         return [worker for worker in self.workers if worker.state == "ready"]
 
     @property
-    def takes_jobs(self) -> bool:
-        return any(each.state in ("ready", "idle") or each.swapping for each in self.workers)
+    def accepts_tasks(self) -> bool:
+        """Whether some worker is ready, unloaded for being idle, or swapping its model."""
+        return any(worker.state in ("ready", "idle") or worker.swapping for worker in self.workers)
 
-    def _why_none_takes(self, model_plan: ModelPlan) -> str | None:
-        fitting = (w for w in self.workers if not model_plan.worker_configs[w.index].plan.problem)
-        reasons = [worker.obstacle(model_plan) for worker in fitting]
-        return reasons[0] if reasons and all(reasons) else None
+    @property
+    def tasks(self) -> list[PoolTask]:
+        """The queued tasks, and then the running ones."""
+        return self.queue + self._running_tasks()
+
+    takes_jobs = accepts_tasks  # TEMPORARY
+    jobs = tasks  # TEMPORARY
 
     async def start(self, model_plan: ModelPlan) -> None:
-        """Returns once one worker is ready."""
-        count = len(model_plan.worker_configs)
-        self.workers = [Worker(i, model_plan, self._metrics, self._changed) for i in range(count)]
+        """Start the workers and wait until one is ready. Raise `StartupError` if none can be."""
+        self.workers = [
+            Worker(index, model_plan, self._metrics, self._on_worker_change)
+            for index in range(len(model_plan.worker_configs))
+        ]
         await self._settled.wait()
-        if reason := self._why_none_takes(model_plan):
+        if reason := self._why_unavailable(model_plan):
             raise StartupError(reason)
 
     async def stop(self) -> None:
-        if self._unloading:
-            self._unloading.cancel()
-        workers, self.workers = self.workers, []
+        """Kill every worker process."""
+        if self._unload_timer:
+            self._unload_timer.cancel()
+        workers = self.workers
+        self.workers = []
         await asyncio.gather(*(worker.stop() for worker in workers))
 
-    @property
-    def jobs(self) -> list[PoolTask]:
-        return self.queue + [job for worker in self.workers for job in worker.jobs.values()]
-
     def require_room(self, caller: Hashable = None) -> None:
-        """A full queue still takes from a caller who has less than its share, up to twice over."""
+        """Raise an error if the pool cannot take a request from `caller` now.
+
+        A full queue still admits a caller who has less than an equal share of it, until it is twice
+        its usual length.
+        """
         if self.closed:
             raise TaskError("unavailable", "the server is stopping")
-        if len(self.queue) >= (most := self._rules.max_queue):
-            waiting = Counter(job.caller for job in self.queue)
-            share = most / len({caller, *waiting})
-            if waiting[caller] >= share or len(self.queue) >= 2 * most:
+        max_queue = self._config.max_queue
+        if len(self.queue) >= max_queue:
+            waiting = Counter(task.caller for task in self.queue)
+            share = max_queue / len({caller, *waiting})
+            if waiting[caller] >= share or len(self.queue) >= 2 * max_queue:
                 raise QueueFullError
-
-    def _in_turns(self) -> list[PoolTask]:
-        """The queue, with callers taking turns. What one has running counts as turns taken."""
-        taken = Counter(job.caller for worker in self.workers for job in worker.jobs.values())
-        places = {}
-        for job in sorted(self.queue, key=lambda job: job.id):
-            if not job.outcome.done():
-                places[job] = not job.alone, taken[job.caller]
-                taken[job.caller] += 1
-        return sorted(places, key=places.__getitem__)
 
     def submit(
         self,
@@ -102,92 +104,144 @@ class Pool:
         caller: Hashable = None,
         accepted: bool = False,
     ) -> list[PoolTask]:
-        """All of a request's pictures are admitted, or none. Upscaling runs beside `any_model`."""
-        if reason := self._why_none_takes(model_plan):
+        """Queue all of a request's tasks, or none of them.
+
+        With `any_model`, upscaling may run on a worker that holds another model. `accepted` skips
+        the check for room, for a request that was admitted earlier.
+        """
+        if reason := self._why_unavailable(model_plan):
             raise TaskError("unavailable", f"no worker can start: {reason}")
         if not accepted:
             self.require_room(caller)
-        jobs = []
+        submitted = []
         for index, task in enumerate(tasks):
-            outcome = asyncio.get_running_loop().create_future()
-            jobs.append(
-                PoolTask(
-                    next(self._ids),
-                    task,
-                    model_plan,
-                    outcome,
-                    listener and partial(listener, index),
-                )
+            pool_task = PoolTask(
+                id=next(self._ids),
+                task=task,
+                model_plan=model_plan,
+                outcome=asyncio.get_running_loop().create_future(),
+                on_progress=partial(listener, index) if listener else None,
+                any_model=any_model and isinstance(task, UpscaleTask),
+                caller=caller,
             )
-            jobs[-1].any_model, jobs[-1].caller = (
-                any_model and isinstance(task, UpscaleTask),
-                caller,
-            )
-            outcome.add_done_callback(partial(self._ended, jobs[-1]))
-        self.queue += jobs
+            pool_task.outcome.add_done_callback(partial(self._on_task_end, pool_task))
+            submitted.append(pool_task)
+        self.queue += submitted
         self._dispatch()
-        return jobs
+        return submitted
+
+    def _running_tasks(self) -> list[PoolTask]:
+        return [task for worker in self.workers for task in worker.tasks.values()]
+
+    def _memory_by_worker_and_device(self) -> dict[tuple[str, str], int]:
+        return {
+            (str(worker.index), device): size
+            for worker in self.workers
+            for device, size in worker.memory.items()
+        }
+
+    def _why_unavailable(self, model_plan: ModelPlan) -> str | None:
+        """Return why no worker can load a model, or None if one still may."""
+        reasons = [
+            worker.why_unavailable(model_plan)
+            for worker in self.workers
+            if not model_plan.worker_configs[worker.index].plan.problem
+        ]
+        return reasons[0] if reasons and all(reasons) else None
+
+    def _fair_order(self) -> list[PoolTask]:
+        """Return the queue with retries first, and then with callers taking turns.
+
+        A caller's running tasks count as turns taken.
+        """
+        turns = Counter(task.caller for task in self._running_tasks())
+        ranks = {}
+        for task in sorted(self.queue, key=lambda task: task.id):
+            if not task.outcome.done():
+                ranks[task] = (not task.alone, turns[task.caller])
+                turns[task.caller] += 1
+        return sorted(ranks, key=lambda task: ranks[task])
 
     def _dispatch(self) -> None:
-        queue, now = self._in_turns(), time.monotonic()
-        able = {
-            model_plan: [worker.index for worker in self.workers if not worker.obstacle(model_plan)]
-            for model_plan in {job.model_plan for job in queue}
+        """Ask the scheduler what to do, and do it."""
+        queue = self._fair_order()
+        now = time.monotonic()
+        able_workers = {
+            plan: [worker.index for worker in self.workers if not worker.why_unavailable(plan)]
+            for plan in {task.model_plan for task in queue}
         }
-        decision = decide(
-            [
-                WaitingTask(j.model_plan, able[j.model_plan], j.queued_at, j.alone, j.any_model)
-                for j in queue
-            ],
-            [worker.load for worker in self.workers],
-            self._rules.max_batch,
-            now,
-            self._rules.model_turn,
-        )
-        self.queue = [job for place, job in enumerate(queue) if place not in decision.starts]
-        for place, index in decision.starts.items():
-            job = queue[place]
-            job.waited, job.worker = now - job.queued_at, index
-            self._metrics.wait_seconds.observe(job.waited)
-            self.workers[index].start(job)
-        for place, index in decision.swaps.items():
+        waiting = [
+            WaitingTask(
+                model=task.model_plan,
+                workers=able_workers[task.model_plan],
+                since=task.queued_at,
+                alone=task.alone,
+                any_model=task.any_model,
+            )
+            for task in queue
+        ]
+        loads = [worker.load for worker in self.workers]
+        decision = decide(waiting, loads, self._config.max_batch, now, turn=self._config.model_turn)
+
+        self.queue = [task for at, task in enumerate(queue) if at not in decision.starts]
+        for position, index in decision.starts.items():
+            task = queue[position]
+            task.waited = now - task.queued_at
+            task.worker = index
+            self._metrics.wait_seconds.observe(task.waited)
+            self.workers[index].start(task)
+        for position, index in decision.swaps.items():
             self._metrics.swaps.inc()
-            self.workers[index].swap(queue[place].model_plan)
-        for worker in self.workers:  # a later request may try again
-            worker.refused = {k: v for k, v in worker.refused.items() if k in able}
-        self._unload_the_idle()
-
-    def _unload_the_idle(self) -> None:
-        if self._unloading:
-            self._unloading.cancel()
-        if (patience := self._rules.idle_unload) is None or self.queue:
-            return
-        waits = []
-        for worker in self.ready_workers:
-            left = patience if worker.jobs else worker.used_at + patience - time.monotonic()
-            waits.append(left) if left > 0 else worker.swap(None)
-        if waits:
-            self._unloading = asyncio.get_running_loop().call_later(min(waits), self._dispatch)
-
-    def _ended(self, job: PoolTask, outcome: asyncio.Future[TaskResult]) -> None:
+            self.workers[index].swap(queue[position].model_plan)
+        # Once no task waits for a model that failed to load, a later request may try it again.
         for worker in self.workers:
-            worker.release(job)
-        error = None if outcome.cancelled() else outcome.exception()
-        ending = error.cause if isinstance(error, TaskError) else "done"
-        self._metrics.jobs.labels("cancelled" if outcome.cancelled() else ending).inc()
+            worker.load_errors = {
+                plan: error for plan, error in worker.load_errors.items() if plan in able_workers
+            }
+        self._unload_idle_workers()
+
+    def _unload_idle_workers(self) -> None:
+        """Unload the workers that have been idle for too long, and set a timer for the next."""
+        if self._unload_timer:
+            self._unload_timer.cancel()
+        timeout = self._config.idle_unload
+        if timeout is None or self.queue:
+            return
+        delays = []
+        for worker in self.ready_workers:
+            remaining = timeout if worker.tasks else worker.used_at + timeout - time.monotonic()
+            if remaining > 0:
+                delays.append(remaining)
+            else:
+                worker.swap(None)
+        if delays:
+            self._unload_timer = asyncio.get_running_loop().call_later(min(delays), self._dispatch)
+
+    def _on_task_end(self, task: PoolTask, outcome: asyncio.Future[TaskResult]) -> None:
+        for worker in self.workers:
+            worker.release(task)
+        self._metrics.jobs.labels(_outcome_label(outcome)).inc()
         self._dispatch()
 
-    def _changed(self, orphans: list[PoolTask]) -> None:
-        for job in orphans:
-            job.crashes, job.worker = job.crashes + 1, None
-            if job.crashes >= _MOST_CRASHES:
-                job.fail(
-                    "crashed", f"the worker died {job.crashes} times while making this picture"
-                )
-        self.queue[:0] = orphans
-        for job in self.queue:
-            if reason := self._why_none_takes(job.model_plan):
-                job.fail("unavailable", f"no worker can start: {reason}")
+    def _on_worker_change(self, orphans: list[PoolTask]) -> None:
+        """Requeue the tasks of a worker that died, and fail those that can no longer run."""
+        for task in orphans:
+            task.crashes += 1
+            task.worker = None
+            if task.crashes >= _MAX_CRASHES:
+                message = f"the worker died {task.crashes} times while making this image"
+                task.fail("crashed", message)
+        self.queue = orphans + self.queue
+        for task in self.queue:
+            if reason := self._why_unavailable(task.model_plan):
+                task.fail("unavailable", f"no worker can start: {reason}")
         if self.ready_workers or all(worker.error for worker in self.workers):
             self._settled.set()
         self._dispatch()
+
+
+def _outcome_label(outcome: asyncio.Future[TaskResult]) -> str:
+    if outcome.cancelled():
+        return "cancelled"
+    error = outcome.exception()
+    return error.cause if isinstance(error, TaskError) else "done"

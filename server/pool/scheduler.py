@@ -1,44 +1,50 @@
-"""Which waiting jobs start where, and which workers change their model. Pure functions."""
+"""Pure functions that decide which waiting tasks start where, and which workers swap models."""
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
 class WorkerLoad:
+    """What the scheduler knows of a worker."""
+
     ready: bool
-    jobs: int
-    reserved: bool = False  # it runs a job that must be alone
-    model: Hashable = None  # that it holds or loads; None when it has none
+    tasks: int  # how many it is running
+    reserved: bool = False  # it runs a task that must be alone
+    model: Hashable = None  # the one that it holds or is loading
     loading: bool = False
     since: float = 0.0  # when it became ready
 
 
 @dataclass(frozen=True)
 class WaitingTask:
+    """What the scheduler knows of a task in the queue."""
+
     model: Hashable
-    workers: Collection[int]  # those that can load it
-    since: float = 0.0
-    alone: bool = False
+    workers: Collection[int]  # those that can load its model
+    since: float = 0.0  # when it was queued
+    alone: bool = False  # it needs a worker to itself
     any_model: bool = False  # it only needs `model` if no worker has one
 
 
 @dataclass(frozen=True)
 class Decision:
-    """Both map a place in the queue to a worker."""
+    """What to do now. Both fields map a task's position in the queue to a worker's index."""
 
-    starts: dict[int, int] = field(default_factory=dict)
-    swaps: dict[int, int] = field(default_factory=dict)
+    starts: dict[int, int] = field(default_factory=dict)  # the task starts on the worker
+    swaps: dict[int, int] = field(default_factory=dict)  # the worker loads the task's model
 
 
 def pick_worker(loads: Sequence[WorkerLoad], max_batch: int, *, alone: bool) -> int | None:
-    """The least busy worker with room, and the best device among equals."""
-    room = 1 if alone else max_batch
-    free = [
-        i for i, load in enumerate(loads) if load.ready and not load.reserved and load.jobs < room
+    """Return the least busy worker with room. The first of equals wins, as its device is best."""
+    capacity = 1 if alone else max_batch
+    with_room = [
+        index
+        for index, load in enumerate(loads)
+        if load.ready and not load.reserved and load.tasks < capacity
     ]
-    return min(free, key=lambda i: loads[i].jobs, default=None)
+    return min(with_room, key=lambda index: loads[index].tasks, default=None)
 
 
 def decide(
@@ -48,48 +54,59 @@ def decide(
     now: float,
     turn: float,
 ) -> Decision:
-    """Jobs go in order, to workers that hold their model.
+    """Assign tasks, in queue order, to the workers that hold their model.
 
-    A job whose model nobody holds claims a worker. That worker goes on taking its own model's
-    later jobs for a `turn`, so that mixed traffic does not swap at every job, and then drains.
+    A task whose model no worker holds claims a worker. That worker goes on taking later tasks for
+    its own model for `turn` seconds, so that mixed traffic does not swap at every task. Then it
+    drains, and swaps once it is empty.
     """
-    loads, decision = list(loads), Decision()
-    wanted = {job.model for job in queue}
-    claims: dict[int, int] = {}  # by worker: the place of the job that it will swap for
-    closed: set[int] = set()
-    blocked = Counter[Hashable]()
-    for place, job in enumerate(queue):
-        working = (i for i, load in enumerate(loads) if load.ready or load.loading)
-        holders = [i for i in working if job.any_model or loads[i].model == job.model]
-        offered = [i for i in holders if i not in closed]
-        if (
-            pick := pick_worker([loads[i] for i in offered], max_batch, alone=job.alone)
-        ) is not None:
-            load = loads[worker := offered[pick]]
-            loads[worker] = WorkerLoad(True, load.jobs + 1, job.alone, load.model, since=load.since)
-            decision.starts[place] = worker
+    loads = list(loads)
+    decision = Decision()
+    wanted_models = {task.model for task in queue}
+    claims: dict[int, int] = {}  # by worker: the position of the task that it will swap for
+    closed: set[int] = set()  # workers that take no later task, as an earlier one waits for them
+    blocked = Counter[Hashable]()  # by model: the tasks so far that cannot start
+    for position, task in enumerate(queue):
+        holders = [index for index, load in enumerate(loads) if _holds_model_for(task, load)]
+        available = [index for index in holders if index not in closed]
+        pick = pick_worker([loads[index] for index in available], max_batch, alone=task.alone)
+        if pick is not None:
+            worker = available[pick]
+            load = loads[worker]
+            loads[worker] = replace(load, tasks=load.tasks + 1, reserved=task.alone)
+            decision.starts[position] = worker
             continue
+
         closed.update(holders)
-        coming = [i for i in holders if loads[i].loading]
-        coming += [i for i, claimant in claims.items() if queue[claimant].model == job.model]
-        blocked[job.model] += 1
-        if blocked[job.model] <= max_batch * len(coming):
-            continue
-        others = [i for i in job.workers if i not in holders and i not in claims]
+        blocked[task.model] += 1
+        coming = [index for index in holders if loads[index].loading]
+        coming += [index for index, claim in claims.items() if queue[claim].model == task.model]
+        if blocked[task.model] <= max_batch * len(coming):
+            continue  # a worker that is loading this model, or will, has room for the task
+
+        candidates = [i for i in task.workers if i not in holders and i not in claims]
         if holders or coming:  # more room is welcome, but not at another model's cost
-            others = [i for i in others if not loads[i].jobs and loads[i].model not in wanted]
-        elif free := [i for i in others if i not in closed]:
-            others = free
-        if others:
-            worker = min(others, key=lambda i: _reluctance(loads[i], wanted))
-            claims[worker] = place
-            if now > max(job.since, loads[worker].since) + turn:
+            candidates = [
+                i for i in candidates if not loads[i].tasks and loads[i].model not in wanted_models
+            ]
+        elif still_open := [i for i in candidates if i not in closed]:
+            candidates = still_open
+        if candidates:
+            worker = min(candidates, key=lambda index: _swap_cost(loads[index], wanted_models))
+            claims[worker] = position
+            if now > max(task.since, loads[worker].since) + turn:
                 closed.add(worker)
-    for worker, place in claims.items():
-        if not loads[worker].jobs and not loads[worker].loading:
-            decision.swaps[place] = worker
+
+    for worker, position in claims.items():
+        if not loads[worker].tasks and not loads[worker].loading:
+            decision.swaps[position] = worker
     return decision
 
 
-def _reluctance(load: WorkerLoad, wanted: Collection[Hashable]) -> tuple[object, ...]:
-    return load.loading, load.jobs, load.model in wanted, load.model is not None, load.since
+def _holds_model_for(task: WaitingTask, load: WorkerLoad) -> bool:
+    return (load.ready or load.loading) and (task.any_model or load.model == task.model)
+
+
+def _swap_cost(load: WorkerLoad, wanted_models: Collection[Hashable]) -> tuple[object, ...]:
+    """Return a sort key under which the worker that loses least by a swap comes first."""
+    return load.loading, load.tasks, load.model in wanted_models, load.model is not None, load.since

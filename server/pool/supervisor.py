@@ -1,10 +1,10 @@
-"""Keeps one worker process running, and tracks the jobs that it holds."""
+"""Keeps one worker process running, and tracks the tasks that it holds."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pipelines.specs.model import Prediction
@@ -17,40 +17,56 @@ from server.worker import entrypoints
 
 log = logging.getLogger(__name__)
 
-_DEATHS_WHILE_LOADING = 5  # in a row, before it counts as unable to start
-_LONGEST_BACKOFF = 30
+_MAX_FAILED_STARTS = 5  # in a row, before the worker counts as unable to start
+_LONGEST_BACKOFF = 30  # seconds
 
+# An "idle" worker has unloaded its model. An "unfit" one has too little memory for it.
 State = Literal["loading", "ready", "idle", "failed", "unfit"]
 
 
+@dataclass(frozen=True)
+class _Exit:
+    """How a worker process ended."""
+
+    description: str  # completes "the worker ..."
+    load_error: str | None = None
+    was_ready: bool = False
+
+
 class Worker:
-    """Each model gets a fresh process, which is the one sure way to get all its memory back."""
+    """The front's handle on a worker. It restarts the process whenever that ends.
+
+    Each model gets a fresh process, which is the one sure way to get all its memory back.
+    `on_change` is called after each change of state, with the tasks that a crash has orphaned.
+    """
 
     def __init__(
         self,
         index: int,
         model_plan: ModelPlan,
         metrics: Metrics,
-        changed: Callable[[list[PoolTask]], None],
+        on_change: Callable[[list[PoolTask]], None],
     ) -> None:
-        """`changed` hears of each new state, with the jobs left orphaned."""
-        self.index, self.model_plan, self._metrics, self._changed = (
-            index,
-            model_plan,
-            metrics,
-            changed,
-        )
+        self.index = index
+        self.model_plan = model_plan
         self.error = self.worker_config.plan.problem  # kept through retries until it does start
         self.state: State = "unfit" if self.error else "loading"
-        self.swapping = False  # it is on its first try at a model that a job asked for
-        self.refused: dict[ModelPlan, str] = {}  # the models for which that try failed, and why
-        self.jobs: dict[int, PoolTask] = {}
+        self.swapping = False  # it is on its first try at a model that a task asked for
+        self.load_errors: dict[ModelPlan, str] = {}  # the models for which that try failed
+        self.tasks: dict[int, PoolTask] = {}  # by id
         self.child: ChildProcess | None = None
         self.restarts = 0
         self.diagnostics = messages.WorkerDiagnostics()
         self.prediction: Prediction | None = None
-        self.ready_at = self.used_at = 0.0
-        self._life = asyncio.create_task(self._live(None))
+        self.ready_at = 0.0
+        self.used_at = 0.0
+        self._metrics = metrics
+        self._on_change = on_change
+        self._supervision = asyncio.create_task(self._supervise(None))
+
+    @property
+    def jobs(self) -> dict[int, PoolTask]:  # TEMPORARY
+        return self.tasks
 
     @property
     def worker_config(self) -> messages.WorkerConfig:
@@ -58,137 +74,163 @@ class Worker:
 
     @property
     def load(self) -> WorkerLoad:
+        """The scheduler's view of this worker."""
         ready = self.state == "ready"
         loading = self.state in ("loading", "failed") and not self.error
-        reserved = any(job.alone for job in self.jobs.values())
-        model = self.model_plan if ready or loading else None
-        return WorkerLoad(ready, len(self.jobs), reserved, model, loading, self.ready_at)
+        return WorkerLoad(
+            ready=ready,
+            tasks=len(self.tasks),
+            reserved=any(task.alone for task in self.tasks.values()),
+            model=self.model_plan if ready or loading else None,
+            loading=loading,
+            since=self.ready_at,
+        )
 
     @property
     def memory(self) -> dict[str, int]:
-        named = self.worker_config.plan.full_name
-        return {
-            named(name): size for name, size in self.diagnostics.memory.items() if size is not None
-        }
+        """The bytes that it holds, by full device name, where the back end can tell."""
+        plan = self.worker_config.plan
+        held = self.diagnostics.memory
+        return {plan.full_name(name): size for name, size in held.items() if size is not None}
 
-    def obstacle(self, model_plan: ModelPlan) -> str | None:
-        """Why it cannot take that model's jobs."""
-        own = self.error if model_plan is self.model_plan else None
-        return (
-            model_plan.worker_configs[self.index].plan.problem
-            or self.refused.get(model_plan)
-            or own
-        )
+    def why_unavailable(self, model_plan: ModelPlan) -> str | None:
+        """Return why this worker cannot take a model's tasks, or None if it can."""
+        does_not_fit = model_plan.worker_configs[self.index].plan.problem
+        cannot_start = self.error if model_plan is self.model_plan else None
+        return does_not_fit or self.load_errors.get(model_plan) or cannot_start
 
-    def start(self, job: PoolTask) -> None:
+    def start(self, task: PoolTask) -> None:
+        """Send a task to the process, which must be ready."""
         assert self.child is not None
-        self.jobs[job.id] = job
-        self.child.send(messages.Start(job.id, job.task, job.watcher is not None))
+        self.tasks[task.id] = task
+        report_progress = task.on_progress is not None
+        self.child.send(messages.Start(task.id, task.task, report_progress))
 
-    def release(self, job: PoolTask) -> None:
-        if job.worker == self.index:
+    def release(self, task: PoolTask) -> None:
+        """Forget a task that has ended, and cancel it in the process if it still runs there."""
+        if task.worker == self.index:
             self.used_at = time.monotonic()
-        if self.jobs.pop(job.id, None) and self.child is not None:
-            self.child.send(messages.Cancel(job.id))
+        if self.tasks.pop(task.id, None) and self.child is not None:
+            self.child.send(messages.Cancel(task.id))
 
     def swap(self, model_plan: ModelPlan | None) -> None:
-        """None unloads it."""
-        assert not self.jobs
-        self._life.cancel()
-        self.model_plan, self.error, self.swapping = (
-            model_plan or self.model_plan,
-            None,
-            model_plan is not None,
-        )
-        self.state, self.prediction = "loading" if model_plan else "idle", None
-        self.diagnostics, self.child = messages.WorkerDiagnostics(), None
-        self._life = asyncio.create_task(self._live(self._life))
+        """Replace the process with one that loads another model. None only unloads."""
+        assert not self.tasks
+        self._supervision.cancel()
+        self.model_plan = model_plan or self.model_plan
+        self.swapping = model_plan is not None
+        self.state = "loading" if self.swapping else "idle"
+        self.error = None
+        self.prediction = None
+        self._forget_process()
+        self._supervision = asyncio.create_task(self._supervise(self._supervision))
 
     async def stop(self) -> None:
-        self._life.cancel()
-        await asyncio.wait([self._life])
+        """Kill the process, and start no other."""
+        self._supervision.cancel()
+        await asyncio.wait([self._supervision])
 
-    async def _live(self, earlier: asyncio.Task[None] | None) -> None:
-        if earlier:
-            await asyncio.wait([earlier])  # its process must have gone, with its memory
+    def _forget_process(self) -> None:
+        self.child = None
+        self.diagnostics = messages.WorkerDiagnostics()
+
+    async def _supervise(self, previous: asyncio.Task[None] | None) -> None:
+        """Run one process after another, with a backoff between failed starts."""
+        if previous:
+            await asyncio.wait([previous])  # its process must have gone, with its memory
         failed_starts = 0
         while self.state not in ("idle", "unfit"):
             self.state = "loading"
-            reason, ending, served = await self._run_process()
-            failed_starts = 0 if served else failed_starts + 1
-            if self.swapping or failed_starts >= _DEATHS_WHILE_LOADING:
-                reason = reason or f"the worker {ending} while loading; is there enough memory?"
-            orphans, self.jobs, self.child = list(self.jobs.values()), {}, None
-            self.diagnostics = messages.WorkerDiagnostics()
+            ended = await self._run_process()
+            failed_starts = 0 if ended.was_ready else failed_starts + 1
+            reason = ended.load_error
+            if not reason and (self.swapping or failed_starts >= _MAX_FAILED_STARTS):
+                reason = f"the worker {ended.description} while loading; is there enough memory?"
+            orphans = list(self.tasks.values())
+            self.tasks = {}
+            self._forget_process()
             if self.swapping and reason:
-                log.error("Worker %d cannot load a model: %s", self.index, reason)
-                self.state, self.swapping, self.refused[self.model_plan] = "idle", False, reason
-                self._changed([])
+                self._abandon_swap(reason)
                 return
-            self.state, self.error = "failed", reason or self.error
-            self._changed(orphans)
+            self.state = "failed"
+            self.error = reason or self.error
+            self._on_change(orphans)
             await asyncio.sleep(min(2 ** min(failed_starts, 10) / 4, _LONGEST_BACKOFF))
-            log.warning("Restarting worker %d: %s", self.index, reason or f"it {ending}")
+            log.warning("Restarting worker %d: %s", self.index, reason or f"it {ended.description}")
             self.restarts += 1
             self._metrics.restarts.inc()
 
-    async def _run_process(self) -> tuple[str | None, str, bool]:
-        """Why it could not load, how it ended, and whether it had been ready."""
+    def _abandon_swap(self, reason: str) -> None:
+        log.error("Worker %d cannot load a model: %s", self.index, reason)
+        self.state = "idle"
+        self.swapping = False
+        self.load_errors[self.model_plan] = reason
+        self._on_change([])
+
+    async def _run_process(self) -> _Exit:
+        """Spawn a process, and handle its reports until it ends."""
+        config = self.worker_config
+        if self.swapping:  # requests are waiting for it, and must not wait for a compiler too
+            config = replace(config, warmup_sizes=())
         try:
             self.child = child = ChildProcess(
                 entrypoints.run_worker,
-                # Requests are waiting for a swap, and must not wait for a compiler too.
-                replace(self.worker_config, warmup_sizes=())
-                if self.swapping
-                else self.worker_config,
-                node=self.worker_config.plan.node,
-                ray_address=self.worker_config.ray_address,
+                config,
+                node=config.plan.node,
+                ray_address=config.ray_address,
             )
         except (OSError, RuntimeError) as error:  # out of files, memory or threads
-            return None, f"could not be spawned ({error})", False
+            return _Exit(f"could not be spawned ({error})")
         try:
-            reason = await self._listen(child)
-            served, self.state = self.state == "ready", "failed"
+            load_error = await self._listen(child)
+            was_ready = self.state == "ready"
+            self.state = "failed"
         finally:
             code = await child.end() or 0
-        return (
-            reason,
-            f"was killed by signal {-code}" if code < 0 else f"exited with {code}",
-            served,
-        )
+        description = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
+        return _Exit(description, load_error, was_ready)
 
     async def _next_report(self, child: ChildProcess) -> object:
-        patience = self.worker_config.hang_seconds if self.state == "ready" else None
+        """Return the next report, or None if the process has gone or fallen silent."""
+        timeout = self.worker_config.hang_seconds if self.state == "ready" else None
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 return await child.receive()
         except TimeoutError:
-            log.error("Worker %d has been silent for %g s, and is replaced", self.index, patience)
+            log.error("Worker %d has been silent for %g s, and is replaced", self.index, timeout)
             return None
 
     async def _listen(self, child: ChildProcess) -> str | None:
+        """Handle reports until they stop. Return why the model did not load, if that is known."""
         while (report := await self._next_report(child)) is not None:
             match report:
                 case messages.CannotLoad(reason):
                     return reason
                 case messages.Ready(prediction):
-                    self.state, self.error, self.swapping = "ready", None, False
-                    self.model_plan.prediction = self.prediction = prediction
-                    self.ready_at = self.used_at = time.monotonic()
-                    self._changed([])
-                    await asyncio.sleep(0)  # that may have swapped it, which cancels this
+                    self._on_ready(prediction)
+                    await asyncio.sleep(0)  # the pool may have swapped it, which cancels this
                 case messages.WorkerDiagnostics():
                     self.diagnostics = report
                 case messages.BatchStats(stage, rows, seconds):
                     self._metrics.pass_rows.labels(stage).observe(rows)
                     self._metrics.pass_seconds.labels(stage).observe(seconds)
-                case messages.Finished(job_id, picture, timings):
-                    if (job := self.jobs.pop(job_id, None)) and not job.outcome.done():
-                        job.outcome.set_result(TaskResult(picture, {"queue": job.waited} | timings))
-                case messages.Progressed(job_id, progress):
-                    if (job := self.jobs.get(job_id)) and job.watcher:
-                        job.watcher(progress)
-                case messages.Failed(job_id, cause, message, field):
-                    if job := self.jobs.pop(job_id, None):
-                        job.fail(cause, message, field)
+                case messages.Finished(task_id, image, timings):
+                    task = self.tasks.pop(task_id, None)
+                    if task and not task.outcome.done():
+                        task.outcome.set_result(TaskResult(image, {"queue": task.waited} | timings))
+                case messages.Progressed(task_id, progress):
+                    task = self.tasks.get(task_id)
+                    if task and task.on_progress:
+                        task.on_progress(progress)
+                case messages.Failed(task_id, cause, message, field):
+                    if task := self.tasks.pop(task_id, None):
+                        task.fail(cause, message, field)
         return child.failure if self.state == "loading" else None
+
+    def _on_ready(self, prediction: Prediction | None) -> None:
+        self.state = "ready"
+        self.error = None
+        self.swapping = False
+        self.model_plan.prediction = self.prediction = prediction
+        self.ready_at = self.used_at = time.monotonic()
+        self._on_change([])

@@ -1,4 +1,4 @@
-"""A job in the pool, and the ways it can end."""
+"""A task as the pool tracks it. A request has one for each image or video that it asks for."""
 
 import asyncio
 import time
@@ -10,42 +10,51 @@ from pipelines.tasks import EncodedImage, Progress, Task
 from server.errors import Cause, TaskError
 from server.ipc.messages import WorkerConfig
 
-Listener = Callable[[int, Progress], None]  # with the task's place in its request
+Listener = Callable[[int, Progress], None]  # called with the task's index in its request
 
 
 @dataclass(eq=False)
 class ModelPlan:
-    """One model, as each worker would load it. Only jobs with the same one share a worker."""
+    """One model, as each worker would load it. Only tasks with the same plan share a worker."""
 
-    worker_configs: list[WorkerConfig]
-    prediction: Prediction | None = None  # as a worker has found it
+    worker_configs: list[WorkerConfig]  # by worker index
+    prediction: Prediction | None = None  # set once a worker has loaded the model
 
 
 @dataclass(frozen=True)
 class TaskResult:
-    picture: EncodedImage
+    """A finished task's image, and the seconds that it spent in the queue and in each stage."""
+
+    image: EncodedImage
     timings: dict[str, float]
+
+    @property
+    def picture(self) -> EncodedImage:  # TEMPORARY
+        return self.image
 
 
 @dataclass(eq=False)
 class PoolTask:
-    """It may run more than once, but its outcome is set once. Cancel the outcome to cancel it."""
+    """A task that is queued or running. Cancel `outcome` to cancel it.
+
+    It runs again if its worker dies, but its outcome is set only once.
+    """
 
     id: int
     task: Task
     model_plan: ModelPlan
     outcome: asyncio.Future[TaskResult]
-    watcher: Callable[[Progress], None] | None = None
+    on_progress: Callable[[Progress], None] | None = None
     queued_at: float = field(default_factory=time.monotonic)
-    waited: float = 0.0
-    crashes: int = 0
-    worker: int | None = None
-    any_model: bool = False
+    waited: float = 0.0  # seconds in the queue
+    crashes: int = 0  # workers that died while running it
+    worker: int | None = None  # the index of the one that it was given to
+    any_model: bool = False  # it can run on a worker that holds another model
     caller: Hashable = None
 
     @property
     def alone(self) -> bool:
-        """After a crash nobody knows which job caused it, so each is retried by itself."""
+        """Whether it needs a worker to itself, because it may have caused a crash."""
         return self.crashes > 0
 
     @property
@@ -53,5 +62,6 @@ class PoolTask:
         return self.outcome.done() and not self.outcome.cancelled() and not self.outcome.exception()
 
     def fail(self, cause: Cause, message: str, field: str = "") -> None:
+        """End the task with a `TaskError`, unless it has already ended."""
         if not self.outcome.done():
             self.outcome.set_exception(TaskError(cause, message, field))

@@ -1,4 +1,4 @@
-"""Opens the devices of one process, and loads the components that sit on them."""
+"""Opens the devices of one process, and loads the components that are placed on them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,71 +11,95 @@ from devices.runtime import Runtime
 from pipelines.engine.remote import RemoteDevice
 from pipelines.loading.pipeline import Pipeline, load_pipeline
 from server.ipc.messages import WorkerConfig, WorkerDiagnostics
+from server.planning.memory import Placement
+from server.planning.planner import WorkerPlan
 
 
 @dataclass(frozen=True)
 class LoadedPipeline:
+    """A pipeline, with the runtimes of the devices that this process opened for it."""
+
     pipeline: Pipeline
-    runtimes: dict[str, Runtime]
+    runtimes: dict[str, Runtime]  # by device name
 
     def diagnostics(self) -> WorkerDiagnostics:
-        stages = self.pipeline.stages.items()
+        """Return the current state of this process's devices and stages."""
+        runtimes = self.runtimes.items()
         return WorkerDiagnostics(
-            {name: dict(runtime.kernels) for name, runtime in self.runtimes.items()},
-            {name: runtime.policy.describe() for name, runtime in self.runtimes.items()},
-            {
+            kernels={name: dict(runtime.kernels) for name, runtime in runtimes},
+            precision={name: runtime.policy.describe() for name, runtime in runtimes},
+            stages={
                 name: stage.run.describe()
-                for name, stage in stages
+                for name, stage in self.pipeline.stages.items()
                 if isinstance(stage.run, ModelRunner)
             },
-            fallbacks.counted(),
-            {name: each.backend.held_memory(each.device) for name, each in self.runtimes.items()},
+            fallbacks=fallbacks.counted(),
+            memory={
+                name: runtime.backend.held_memory(runtime.device) for name, runtime in runtimes
+            },
         )
 
 
 def open_pipeline(
-    worker_config: WorkerConfig, elsewhere: Mapping[Device, RemoteDevice]
+    worker_config: WorkerConfig, remote_devices: Mapping[Device, RemoteDevice]
 ) -> LoadedPipeline:
+    """Load a worker's pipeline. The components on `remote_devices` become proxies."""
     plan = worker_config.plan
     runtimes = {
-        device.name: Runtime(
-            device.seen_from(device.node),
-            worker_config.precision,
-            plan.memory_shares[device.name],
-            worker_config.tuned,
-            plan.spare[device.name],
-            worker_config.lora_mode,
-        )
+        device.name: _open_runtime(device, worker_config)
         for device in plan.devices
-        if device not in elsewhere
+        if device not in remote_devices
     }
-
-    def room(device: Device) -> int | None:
-        """A card raises an error when it is full. The kernel kills a process instead."""
-        for_weights = plan.spare[device.name] - runtimes[device.name].spare
-        return plan.working[device.name] - for_weights if device.backend == "cpu" else None
-
-    sites = {
-        component: elsewhere.get(seat.devices[0])
-        or [
-            DeviceAssignment(
-                runtimes[device.name],
-                seat.residency,
-                kept,
-                share,
-                seat.switches,
-                room(device),
-                roomy=2 * plan.spare[device.name] > plan.working[device.name],
-            )
-            for device, kept, share in zip(seat.devices, seat.kept, seat.shares, strict=True)
-        ]
-        for component, seat in plan.placements.items()
-    }
+    component_devices: dict[str, list[DeviceAssignment] | RemoteDevice] = {}
+    for component, placement in plan.placements.items():
+        remote = remote_devices.get(placement.devices[0])
+        component_devices[component] = remote or _assignments(placement, plan, runtimes)
     pipeline = load_pipeline(
         worker_config.model,
-        sites,
+        component_devices,
         worker_config.upscaler,
         worker_config.max_native_size,
         worker_config.caches,
     )
     return LoadedPipeline(pipeline, runtimes)
+
+
+def _open_runtime(device: Device, worker_config: WorkerConfig) -> Runtime:
+    return Runtime(
+        device.seen_from(device.node),
+        worker_config.precision,
+        worker_config.plan.memory_shares[device.name],
+        worker_config.tuned,
+        worker_config.plan.spare[device.name],
+        worker_config.lora_mode,
+    )
+
+
+def _assignments(
+    placement: Placement, plan: WorkerPlan, runtimes: Mapping[str, Runtime]
+) -> list[DeviceAssignment]:
+    """Return each device's part in one component."""
+    assignments = []
+    for device, kept, share in zip(
+        placement.devices, placement.kept, placement.shares, strict=True
+    ):
+        runtime = runtimes[device.name]
+        spare = plan.spare[device.name]
+        activation_memory = plan.activation_memory[device.name]
+        # A full GPU raises an error that can be caught, but the OS kills a process that fills RAM.
+        activation_limit = None
+        if device.backend == "cpu":
+            taken_by_weights = spare - runtime.spare
+            activation_limit = activation_memory - taken_by_weights
+        assignments.append(
+            DeviceAssignment(
+                runtime,
+                residency=placement.residency,
+                kept=kept,
+                share=share,
+                switches=placement.switches,
+                room=activation_limit,
+                roomy=2 * spare > activation_memory,
+            )
+        )
+    return assignments

@@ -1,79 +1,80 @@
-"""A process that holds a worker's components on a device that the worker cannot open itself."""
+"""Runs a worker's stages on a device that the worker's own process cannot open.
 
+That is a device on another Ray node, or a Vulkan device beside another vendor's GPU. Every reply
+is a pair: the outputs or an error, and this process's diagnostics.
+"""
+
+import logging
 import pickle
-import threading
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
 from devices.device import Device
-from devices.errors import OutOfMemoryError
+from devices.errors import DeviceError, OutOfMemoryError
 from pipelines.engine.calls import Outputs
 from pipelines.engine.remote import RemoteCall, RemoteDevice
-from pipelines.errors import AdapterError, ModelError, one_line
+from pipelines.errors import RECOVERABLE_ERRORS, RequestError, one_line
 from pipelines.loading.remote_executor import RemoteCallExecutor
 from server.ipc.messages import WorkerConfig, WorkerDiagnostics
-from server.ipc.transport import open_transport
-from server.worker import entrypoints
-from server.worker.loading import open_pipeline
+from server.worker.loading import LoadedPipeline, open_pipeline
 
-
-def _send(pipe: Connection, message: object) -> None:
-    """The pipe's own pickler would move tensors through shared memory, which containers ration."""
-    pipe.send_bytes(pickle.dumps(message))
-
-
-class RemoteStageClient:
-    """The worker's end. Any failure but the expected ones ends the worker, and so the guest."""
-
-    def __init__(self, worker_config: WorkerConfig, device: Device) -> None:
-        self.device, self.diagnostics = device, WorkerDiagnostics()
-        self._talking = threading.Lock()
-        self._link = open_transport(
-            entrypoints.run_remote_stages, device.node, worker_config.ray_address
-        )
-        self.send((worker_config, device))
-
-    def send(self, message: Any) -> Outputs:
-        try:
-            with self._talking:
-                self._link.send(pickle.dumps(message))
-                outcome, self.diagnostics = pickle.loads(self._link.receive())
-        except (EOFError, OSError) as error:
-            why = self._link.failure or "its process has ended"
-            raise RuntimeError(f"{self.device.name} is lost: {why}") from error
-        if isinstance(outcome, Exception):
-            raise outcome
-        outputs: Outputs = outcome
-        return outputs
-
-
-def _not_here(errand: RemoteCall) -> NoReturn:
-    raise RuntimeError(f"{errand.stage} is not in this process")
-
-
-def _portable(error: Exception) -> Exception:
-    expected = isinstance(error, OutOfMemoryError | AdapterError | ModelError)
-    return error if expected else RuntimeError(one_line(error))
+log = logging.getLogger(__name__)
 
 
 def serve(pipe: Connection, worker_config: WorkerConfig, device: Device) -> None:
-    others = {d: RemoteDevice(d.name, _not_here) for d in worker_config.plan.devices if d != device}
-    # The worker decides the prediction type, which no network needs.
-    model = replace(worker_config.model, prediction=worker_config.model.prediction or "epsilon")
+    """Load the components on `device`, then answer the worker's calls until the pipe closes."""
     try:
-        opened = open_pipeline(replace(worker_config, model=model), others)
+        loaded = _load(worker_config, device)
     except Exception as error:
-        return _send(pipe, (_portable(error), WorkerDiagnostics()))
-    errands = RemoteCallExecutor(opened.pipeline)
-    outcome: Outputs | Exception = ()
+        _reply(pipe, _picklable(error), WorkerDiagnostics())
+        return
+    executor = RemoteCallExecutor(loaded.pipeline)
+    _reply(pipe, (), loaded.diagnostics())
     while True:
-        _send(pipe, (outcome, opened.diagnostics()))
-        errand = pipe.recv()
-        try:
-            with torch.inference_mode():
-                outcome = errands.run(errand)
-        except Exception as error:
-            outcome = _portable(error)
+        outcome = _run(executor, pipe.recv())
+        _reply(pipe, outcome, loaded.diagnostics())
+
+
+def _load(worker_config: WorkerConfig, device: Device) -> LoadedPipeline:
+    other_devices = {
+        other: RemoteDevice(other.name, _not_in_this_process)
+        for other in worker_config.plan.devices
+        if other != device
+    }
+    # No network needs the prediction type, so any value saves probing for it here.
+    model = replace(worker_config.model, prediction=worker_config.model.prediction or "epsilon")
+    return open_pipeline(replace(worker_config, model=model), other_devices)
+
+
+def _not_in_this_process(call: RemoteCall) -> NoReturn:
+    raise RuntimeError(f"{call.stage} is not in this process")
+
+
+def _run(executor: RemoteCallExecutor, call: RemoteCall) -> Outputs | Exception:
+    try:
+        with torch.inference_mode():
+            return executor.run(call)
+    except (RequestError, OutOfMemoryError) as error:
+        return error
+    except Exception as error:
+        log.exception("%s failed", call.stage)  # a traceback does not survive pickling
+        return _picklable(error)
+
+
+def _picklable(error: Exception) -> Exception:
+    """Return an error that the worker can unpickle, and will handle as if it were its own.
+
+    Our errors keep their type, which says whether to fail one request or end the worker. A
+    library's may hold anything, so only its message is sent.
+    """
+    if isinstance(error, (*RECOVERABLE_ERRORS, DeviceError)):
+        return error
+    return RuntimeError(one_line(error))
+
+
+def _reply(pipe: Connection, outcome: Outputs | Exception, diagnostics: WorkerDiagnostics) -> None:
+    # `pipe.send` would move tensors through shared memory, which containers ration.
+    pipe.send_bytes(pickle.dumps((outcome, diagnostics)))

@@ -222,10 +222,12 @@ def test_wrong_settings_are_named(flags, message):
 def test_low_memory_keeps_no_weight_anywhere_and_the_c_kernels_need_no_wider_copy():
     [worker] = plan(flux("Q4_0"), machine(cuda0=24), low_memory=True)
     assert {(seat.residency, seat.kept) for seat in worker.placements.values()} == {("disk", (0,))}
-    assert set(worker.spare.values()) == {0} and worker.working["cuda:0"] > 20e9
+    assert set(worker.spare.values()) == {0} and worker.activation_memory["cuda:0"] > 20e9
     model, cpu = identify(demo.FOLDER), machine().find("cpu")
     left = [
-        plan(model, DeviceInventory([replace(cpu, native=native)]), tuned=tuned)[0].working["cpu"]
+        plan(model, DeviceInventory([replace(cpu, native=native)]), tuned=tuned)[
+            0
+        ].activation_memory["cpu"]
         for native, tuned in ((True, True), (True, False), (False, True))
     ]
     assert left[0] - 8e6 > left[1] == left[2]

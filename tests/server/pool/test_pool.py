@@ -34,7 +34,7 @@ class Puppet:
                 self.reports.put_nowait(None)
             elif order.task != "slow":
                 self.reports.put_nowait(
-                    messages.Finished(order.job, list(self.tasks), {self.model: 1})
+                    messages.Finished(order.task_id, list(self.tasks), {self.model: 1})
                 )
 
     async def end(self):
@@ -94,7 +94,7 @@ async def test_a_job_that_kills_its_worker_fails_and_its_batch_mates_finish(monk
     poison, mate = submit(pool, ["poison", "fine"])
     with pytest.raises(TaskError, match="died 4 times"):
         await poison
-    assert (await mate).picture == ["fine"]
+    assert (await mate).image == ["fine"]
 
 
 @on_a_pool
@@ -104,7 +104,7 @@ async def test_a_job_cancelled_while_its_worker_dies_is_not_run_again(monkeypatc
     pool.workers[0].child.reports.put_nowait(None)
     slow.cancel()
     await asyncio.sleep(0.01)
-    assert (await submit(pool, ["fine"])[0]).picture == ["fine"]
+    assert (await submit(pool, ["fine"])[0]).image == ["fine"]
 
 
 @on_a_pool
@@ -140,7 +140,7 @@ async def test_jobs_fail_while_no_worker_can_restart_and_run_once_one_can(monkey
             submit(pool, ["fine"])
     while not pool.ready_workers:
         await asyncio.sleep(0)
-    assert (await submit(pool, ["fine"])[0]).picture == ["fine"]
+    assert (await submit(pool, ["fine"])[0]).image == ["fine"]
 
 
 @on_a_pool
@@ -149,7 +149,7 @@ async def test_mixed_jobs_are_grouped_and_each_gets_its_own_model(monkeypatch):
     outcomes = [submit(pool, ["fine"], model)[0] for model in models]
     for model, result in zip(models, await asyncio.gather(*outcomes), strict=True):
         assert model.worker_configs[0].model in result.timings
-    assert len(result.picture) == 4 and pool.takes_jobs
+    assert len(result.image) == 4 and pool.accepts_tasks
 
 
 @on_a_pool
@@ -159,9 +159,9 @@ async def test_a_model_that_cannot_load_fails_only_its_own_jobs_and_may_be_tried
         patch.setattr(Puppet, "greeting", messages.CannotLoad("it is damaged"))
         with pytest.raises(TaskError, match="it is damaged"):
             await submit(pool, ["fine"], SECOND)[0]
-    assert pool.takes_jobs
+    assert pool.accepts_tasks
     for model in (FIRST, SECOND):
-        assert (await submit(pool, ["fine"], model)[0]).picture == ["fine"]
+        assert (await submit(pool, ["fine"], model)[0]).image == ["fine"]
 
 
 @on_a_pool
@@ -173,11 +173,11 @@ async def test_an_idle_worker_unloads_but_a_busy_one_does_not(monkeypatch):
     slow.cancel()
     while pool.ready_workers:
         await asyncio.sleep(0.005)
-    assert pool.takes_jobs and (await submit(pool, ["fine"])[0]).picture == ["fine"]
+    assert pool.accepts_tasks and (await submit(pool, ["fine"])[0]).image == ["fine"]
 
 
-def holding(model, jobs=0):
-    return WorkerLoad(True, jobs, model=model)
+def holding(model, tasks=0):
+    return WorkerLoad(True, tasks, model=model)
 
 
 @pytest.mark.parametrize(
@@ -212,17 +212,17 @@ def test_no_job_starves_under_a_steady_stream_of_others(seed):
         decision = decide(queue, loads, 4, now, turn=10)
         for place, index in decision.starts.items():
             assert loads[index].model == queue[place].model and loads[index].ready
-            loads[index] = replace(loads[index], jobs=loads[index].jobs + 1)
+            loads[index] = replace(loads[index], tasks=loads[index].tasks + 1)
             started_by[queue[place].model] = now
         for place, index in decision.swaps.items():
-            assert not loads[index].jobs
+            assert not loads[index].tasks
             loads[index] = WorkerLoad(False, 0, model=queue[place].model, loading=True)
         queue = [job for place, job in enumerate(queue) if place not in decision.starts]
         for index, load in enumerate(loads):
             if rng.random() < 0.6:
                 since = now if load.loading else load.since
                 loads[index] = WorkerLoad(
-                    True, max(0, load.jobs - 1), model=load.model, since=since
+                    True, max(0, load.tasks - 1), model=load.model, since=since
                 )
     assert max(started_by["rare5"], started_by["rare9"]) < 100 < started_by["a"]
 
