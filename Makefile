@@ -8,14 +8,19 @@ TORCH ?= torch==2.13.0
 VULKAN := $(if $(filter Linux-x86_64 Darwin-arm64,$(shell uname -s)-$(shell uname -m)),vulkan)
 EXTRAS ?= opencl,ray$(VULKAN:%=,%)
 
-.PHONY: serve test lint benchmark
+.PHONY: serve test test-release1 lint benchmark
 
 serve: $(VENV)/.installed
 	$(BIN)/latentd serve $(ARGS)
 
 # xdist's own order would leave the files with a few long tests to the end, on one core.
+TWO_CORES := -n 2 --dist loadfile --no-loadscope-reorder
+
 test: $(VENV)/.installed
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest $(TWO_CORES) $(ARGS)
+
+test-release1: $(VENV)/.installed
+	PATH="$(abspath $(BIN)):$$PATH" tests/legacy/run_release1 $(TWO_CORES) $(ARGS)
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
