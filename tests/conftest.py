@@ -5,6 +5,7 @@ import tempfile
 from ctypes.util import find_library
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["PYTHONWARNINGS"] = "error:Release 1's name"  # in servers and workers too
 os.environ["XDG_STATE_HOME"] = tempfile.mkdtemp()
 os.environ.setdefault("XDG_RUNTIME_DIR", tempfile.gettempdir())  # or Mesa complains
 

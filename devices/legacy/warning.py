@@ -9,4 +9,6 @@ class LegacyNameWarning(DeprecationWarning):
 
 def warn_renamed(old: str, new: str, stacklevel: int = 2) -> None:
     """Warn that `old` is now `new`. `stacklevel` counts from the caller, as in `warnings.warn`."""
-    warnings.warn(f"{old} is deprecated: use {new}", LegacyNameWarning, stacklevel + 1)
+    # The tests filter on the first words, because PYTHONWARNINGS cannot name a class of ours.
+    message = f"Release 1's name {old} is deprecated: use {new}"
+    warnings.warn(message, LegacyNameWarning, stacklevel + 1)

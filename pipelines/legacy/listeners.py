@@ -24,7 +24,7 @@ def _with_current_names(listener: Any) -> Any:
     if hasattr(listener, "on_finished") or not hasattr(listener, "finished"):
         return listener
     renames = load_table().attributes["pipelines.engine:Listener"]
-    warn_renamed(f"A listener with {', '.join(renames)}", ", ".join(renames.values()), 3)
+    warn_renamed("Listener.finished", "on_finished, and `on_` names for the rest", 3)
 
     def forward_to(old: str) -> Any:
         return lambda *args: getattr(listener, old)(*args)

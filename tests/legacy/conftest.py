@@ -1,10 +1,14 @@
-from pathlib import Path
+"""Allows release 1's names in this folder. Everywhere else their warning is an error."""
+
+import warnings
 
 import pytest
 
+from devices.legacy import LegacyNameWarning
 
-def pytest_collection_modifyitems(items):
-    """Allow old names in this folder. Everywhere else their warning is an error."""
-    for item in items:
-        if item.path.is_relative_to(Path(__file__).parent):
-            item.add_marker(pytest.mark.filterwarnings("ignore::devices.legacy.LegacyNameWarning"))
+
+@pytest.fixture(autouse=True)
+def allow_old_names(monkeypatch):
+    monkeypatch.delenv("PYTHONWARNINGS", raising=False)
+    with warnings.catch_warnings(action="ignore", category=LegacyNameWarning):
+        yield

@@ -15,6 +15,8 @@ OPTIONAL_PACKAGES = {"pyopencl", "ray", "torchvulkan"}
 LINE = re.compile(r"(\w+)(?:\.(\w+))?(\(.*\))?:?(.*)")
 Parameter = inspect.Parameter
 
+pytestmark = pytest.mark.filterwarnings("ignore::devices.legacy.LegacyNameWarning")
+
 
 def read_listing():
     listing = {}
