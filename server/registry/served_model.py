@@ -56,7 +56,15 @@ class ServedModel:
 
     @property
     def libraries(self) -> dict[str, FileIndex]:
-        return {name: each for name, each in vars(self).items() if isinstance(each, FileIndex)}
+        """The auxiliary files, under the keys that `GET /adapters` shows."""
+        return {
+            "loras": self.loras,
+            "embeddings": self.embeddings,
+            "controlnets": self.controlnets,
+            "decoders": self.decoders,
+            "photomakers": self.photomakers,
+            "upscalers": self.upscalers,
+        }
 
     def aux_memory(self) -> dict[str, MemoryEstimate]:
         """Of the networks that requests will load: the largest that are there now."""

@@ -75,7 +75,11 @@ async def devices(request: Request) -> Response:
             weights={
                 part: seat.residency for part, seat in worker.worker_config.plan.placements.items()
             },
-            **vars(worker.diagnostics) | {"memory": worker.memory},
+            precision=worker.diagnostics.precision,
+            kernels=worker.diagnostics.kernels,
+            stages=worker.diagnostics.stages,
+            fallbacks=worker.diagnostics.fallbacks,
+            memory=worker.memory,
             threads=worker.worker_config.plan.threads,
             jobs=len(worker.jobs),
             restarts=worker.restarts,

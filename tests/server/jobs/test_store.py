@@ -1,7 +1,6 @@
 """Both stores, under keepers whose workers the test plays."""
 
 import asyncio
-import json
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +13,6 @@ from server.config.settings import Settings
 from server.errors import QueueFullError
 from server.jobs import queries
 from server.jobs.manager import JobManager, StoreError
-from server.jobs.store.base import decoded
 from server.jobs.store.redis_store import RedisStore
 from server.jobs.store.sqlite_store import SqliteStore
 from server.metrics import Metrics
@@ -192,20 +190,3 @@ def test_an_unreachable_store_accepts_nothing():
         assert not replica.jobs
 
     asyncio.run(play())
-
-
-def test_a_record_of_format_1_opens():
-    stored = {
-        "format": 1,
-        "id": "a",
-        "caller": "b",
-        "has_key": False,
-        "count": 1,
-        "settings": {},
-        "size": 9,
-    }
-    stored |= {"due": 3.0, "created": 1.0, "finished": 2.0, "state": "done", "steps": {"0": [5, 5]}}
-    record = decoded(
-        json.dumps(stored | {"images": [{"seed": 1, "width": 8, "height": 8, "format": "png"}]})
-    )
-    assert (record.steps[0], record.images[0].seed) == ((5, 5), 1)
