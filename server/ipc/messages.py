@@ -8,7 +8,7 @@ from pipelines.specs.model import ModelSpec, Prediction, UpscalerSpec
 from pipelines.tasks import CacheLimits, EncodedImage, Progress, Task
 from server.errors import Cause
 from server.logs import Logs
-from server.planning.planner import WorkerPlan
+from server.planning.worker_plan import WorkerPlan
 
 # From the front to a worker.
 

@@ -1,34 +1,54 @@
-"""A plan, written as the settings that would give it."""
+"""Writes a plan as the settings that would give it again."""
 
 import json
 from collections.abc import Iterator, Sequence
 
 from server.config.placement import EVERY_DEVICE
 from server.config.settings import Settings
-from server.planning.planner import WorkerPlan
-
-
-def _table(heading: str, values: dict[str, list[str]]) -> Iterator[str]:
-    yield f"[workers.{heading}]"
-    encoders = [value[0] for name, value in values.items() if name.startswith("text_encoder")]
-    others = {name: value for name, value in values.items() if not name.startswith("text_encoder")}
-    for name, listed in ({"text_encoders": encoders} | others).items():
-        if listed:
-            yield f"{name} = {json.dumps(listed if len(set(listed)) > 1 else listed[0])}"
+from server.planning.placements import is_denoiser
+from server.planning.worker_plan import WorkerPlan
 
 
 def as_toml(plans: Sequence[WorkerPlan], settings: Settings) -> str:
+    """Return the `max_memory` and `workers` tables of a settings file."""
     lines = []
     if limits := settings.max_memory.root:
         lines.append("[max_memory]")
         for name in sorted(limits, key=lambda name: name != EVERY_DEVICE):
             lines.append(f"{json.dumps(name)} = {int(limits[name])}")
     for plan in plans:
-        if plan.problem:
-            lines.append(f"# No worker on {plan.full_name(plan.device.name)}: {plan.problem}")
-            continue
-        lines += ["[[workers]]", f"device = {json.dumps(plan.full_name(plan.device.name))}"]
-        placements = plan.placements.items()
-        lines += _table("placement", {k: [d.name for d in seat.devices] for k, seat in placements})
-        lines += _table("weights", {k: [seat.residency] for k, seat in placements})
+        lines += _worker_lines(plan)
     return "\n".join(lines)
+
+
+def _worker_lines(plan: WorkerPlan) -> Iterator[str]:
+    device_name = plan.full_name(plan.device.name)
+    if plan.problem:
+        yield f"# No worker on {device_name}: {plan.problem}"
+        return
+    devices = {}
+    residencies: dict[str, list[str]] = {}
+    for component, placement in plan.placements.items():
+        devices[component] = [device.name for device in placement.devices]
+        residencies[component] = [placement.residency]
+    yield "[[workers]]"
+    yield f"device = {json.dumps(device_name)}"
+    yield from _table_lines("placement", devices)
+    yield from _table_lines("weights", residencies)
+
+
+def _table_lines(heading: str, by_component: dict[str, list[str]]) -> Iterator[str]:
+    """Yield a table in which all the text encoders share a key, and so do all the denoisers."""
+    table: dict[str, list[str]] = {"text_encoders": []}
+    for component, values in by_component.items():
+        if component.startswith("text_encoder"):
+            table["text_encoders"] += values
+        elif not is_denoiser(component):
+            table[component] = values
+        elif table.setdefault("diffusion", values) != values:
+            table["diffusion"] = []  # one key cannot say both, so it is left to the planner again
+    yield f"[workers.{heading}]"
+    for key, values in table.items():
+        if values:
+            value = values if len(set(values)) > 1 else values[0]
+            yield f"{key} = {json.dumps(value)}"

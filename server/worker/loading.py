@@ -11,8 +11,8 @@ from devices.runtime import Runtime
 from pipelines.engine.remote import RemoteDevice
 from pipelines.loading.pipeline import Pipeline, load_pipeline
 from server.ipc.messages import WorkerConfig, WorkerDiagnostics
-from server.planning.memory import Placement
-from server.planning.planner import WorkerPlan
+from server.planning.placements import Placement
+from server.planning.worker_plan import WorkerPlan
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def _assignments(
                 residency=placement.residency,
                 kept=kept,
                 share=share,
-                switches=placement.switches,
+                switches=placement.kernel_options,
                 room=activation_limit,
                 roomy=2 * spare > activation_memory,
             )

@@ -11,6 +11,7 @@ from functools import partial
 from multiprocessing.connection import Connection
 
 from devices import host
+from devices.device import Device
 from pipelines.checkpoints.file_index import changed
 from pipelines.engine.engine import Engine
 from pipelines.engine.remote import RemoteDevice
@@ -20,6 +21,7 @@ from pipelines.generate.warmup import default_size, warm_up
 from pipelines.loading.pipeline import Pipeline
 from server.ipc import messages
 from server.ipc.messages import WorkerConfig, WorkerDiagnostics
+from server.planning.placements import is_denoiser
 from server.worker.loading import open_pipeline
 from server.worker.remote_client import RemoteStageClient
 from server.worker.reporter import Reporter
@@ -80,8 +82,10 @@ def _load(worker_config: WorkerConfig) -> tuple[Pipeline, Callable[[], WorkerDia
 
 def _warm_up(pipeline: Pipeline, worker_config: WorkerConfig) -> None:
     """Warm up an image model. On a CPU that is slow and gains nothing, so it must be asked for."""
-    placements = worker_config.plan.placements
-    devices = [*placements["diffusion"].devices, *placements["vae"].devices]
+    devices: list[Device] = []
+    for component, placement in worker_config.plan.placements.items():
+        if is_denoiser(component) or component == "vae":
+            devices += placement.devices
     on_gpus = not any(device.name == "cpu" or device.software for device in devices)
     sizes = worker_config.warmup_sizes
     if (sizes or on_gpus) and not worker_config.model.family.video:

@@ -17,7 +17,8 @@ from pipelines.checkpoints.identify import identify
 from pipelines.checkpoints.memory import estimate_model
 from pipelines.loading.pipeline import load_pipeline
 from pipelines.tasks import SkipLayers
-from server.planning.memory import PlacementRequest, fit
+from server.planning.placements import PlacementRequest
+from server.planning.solver import fit
 from tests.support import fake_backend, tiny_dits
 from tests.support.drawing import CPU, SAME, draw, load, task
 from tests.support.fake_backend import HELD, OPERATIONS, PEAK, UPLOADS

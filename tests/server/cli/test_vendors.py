@@ -67,7 +67,7 @@ def test_switches_are_by_component(plan):
         "--vae-conv-direct",
         "--dtype=te=bf16",
     )
-    assert [seat.switches for seat in plan(CARDS, *flags)[0].placements.values()] == [
+    assert [seat.kernel_options for seat in plan(CARDS, *flags)[0].placements.values()] == [
         KernelOptions("bf16", "off"),
         KernelOptions("auto", "on"),
         KernelOptions("auto", "off", "on"),

@@ -21,7 +21,7 @@ from pipelines.weights.state_dict import build_empty
 from server.config.settings import load_settings
 from server.errors import StartupError
 from server.planning.export import as_toml
-from server.planning.memory import PlacementRequest, cost
+from server.planning.placements import PlacementRequest, memory_cost
 from server.planning.planner import plan_workers
 
 GIB = 2**30
@@ -45,7 +45,7 @@ def flux_shapes():
 
 @cache
 def flux(kind, t5_kind="F16"):
-    """BF16 is 23.8 GB, Q8_0 12.7 and Q4_0 6.7. T5 is 9.5 GB in F16."""
+    """Return FLUX's spec. BF16 is 23.8 GB, Q8_0 12.7 and Q4_0 6.7. T5 is 9.5 GB in F16."""
     sources = {}
     for slot, tensors in flux_shapes().items():
         matrices = {"diffusion_model": kind, "t5xxl": t5_kind}.get(slot, "F16")
@@ -59,9 +59,9 @@ def flux(kind, t5_kind="F16"):
     return assemble(sources["diffusion_model"], sources)
 
 
-def machine(ram=64, **cards):
-    """Sizes are in GiB, and `cuda0` is `cuda:0`."""
-    found = [Device(f"{name[:-1]}:{name[-1]}", "", int(size * GIB)) for name, size in cards.items()]
+def machine(ram=64, **gpus):
+    """Describe a machine. Sizes are in GiB, and `cuda0` is `cuda:0`."""
+    found = [Device(f"{name[:-1]}:{name[-1]}", "", int(size * GIB)) for name, size in gpus.items()]
     return DeviceInventory([*found, Device("cpu", "", int(ram * GIB))])
 
 
@@ -70,12 +70,26 @@ def plan(model, inventory, config=None, **flags):
 
 
 def placements(worker):
-    """For CLIP, T5, the denoiser and the VAE: the devices, and the weights' home if elsewhere."""
-    return " ".join(
-        "+".join(device.name for device in seat.devices)
-        + f"<{seat.residency}" * (seat.residency != "device")
-        for seat in worker.placements.values()
-    )
+    """Describe CLIP, T5, the denoiser and the VAE as `DEVICES`, or `DEVICES<RESIDENCY`."""
+    words = []
+    for placement in worker.placements.values():
+        word = "+".join(device.name for device in placement.devices)
+        if placement.residency != "device":
+            word += f"<{placement.residency}"
+        words.append(word)
+    return " ".join(words)
+
+
+def weight_bytes(worker, device, estimates):
+    """Return the bytes of weights that a worker's plan keeps on a device."""
+    total = 0
+    for component in worker.components_on(device):
+        placement = worker.placements[component]
+        request = PlacementRequest(estimates[component], placement.devices)
+        resident = memory_cost(request, placement.residency, "auto").resident
+        index = placement.devices.index(device)
+        total += resident * placement.shares[index] + placement.kept[index]
+    return total
 
 
 @pytest.mark.parametrize(
@@ -114,15 +128,15 @@ def placements(worker):
         ("BF16", machine(16), ["cpu cpu<disk cpu<disk cpu"]),
     ],
 )
-def test_open_settings(kind, inventory, expected):
+def test_the_plan_when_the_settings_leave_everything_open(kind, inventory, expected):
     assert [placements(worker) for worker in plan(flux(kind), inventory)] == expected
 
 
-def test_a_quantised_t5_on_the_cpu_is_released_after_use():
+def test_a_quantized_t5_on_the_cpu_is_released_after_use():
     assert placements(plan(flux("Q4_0", "Q4_0"), machine())[0]) == "cpu cpu<disk cpu cpu"
 
 
-def test_a_streamed_denoiser_keeps_what_fits_and_a_split_follows_the_room():
+def test_an_offloaded_denoiser_keeps_what_fits_and_a_split_follows_the_room():
     [worker] = plan(flux("BF16"), machine(cuda0=16))
     assert 13e9 < worker.placements["diffusion"].kept[0] < 16e9
     [worker] = plan(flux("Q8_0"), machine(cuda0=12, cuda1=8))
@@ -130,38 +144,37 @@ def test_a_streamed_denoiser_keeps_what_fits_and_a_split_follows_the_room():
 
 
 def test_memory_that_others_use_and_max_memory_both_count():
-    card, cpu = machine(cuda0=24).devices
-    streamed = "cuda:0 cuda:0<ram cuda:0<ram cuda:0"
+    gpu, cpu = machine(cuda0=24).devices
+    offloaded = "cuda:0 cuda:0<ram cuda:0<ram cuda:0"
     assert (
-        placements(plan(flux("Q8_0"), DeviceInventory([replace(card, free=10 * GIB), cpu]))[0])
-        == streamed
+        placements(plan(flux("Q8_0"), DeviceInventory([replace(gpu, free=10 * GIB), cpu]))[0])
+        == offloaded
     )
-    [limited] = plan(flux("Q8_0"), DeviceInventory([card, cpu]), max_memory="CUDA0=6GiB")
-    assert (placements(limited), limited.memory_shares) == (streamed, {"cuda:0": 0.25})
+    [limited] = plan(flux("Q8_0"), DeviceInventory([gpu, cpu]), max_memory="CUDA0=6GiB")
+    assert (placements(limited), limited.memory_shares) == (offloaded, {"cuda:0": 0.25})
 
 
-def test_a_card_without_bf16_is_planned_in_fp32():
-    card, cpu = machine(cuda0=8).devices
-    cards = (card, replace(card, bf16=False))
+def test_a_gpu_without_bf16_is_planned_in_fp32():
+    gpu, cpu = machine(cuda0=8).devices
+    gpus = (gpu, replace(gpu, bf16=False))
     half, full = (
-        plan(flux("Q8_0"), DeviceInventory([each, cpu]))[0].placements["diffusion"]
-        for each in cards
+        plan(flux("Q8_0"), DeviceInventory([each, cpu]))[0].placements["diffusion"] for each in gpus
     )
     assert half.kept[0] - full.kept[0] > 0.6e9
 
 
-def test_the_cpu_gets_only_what_the_card_cannot_take():
+def test_the_cpu_gets_only_what_the_gpu_cannot_take():
     [worker] = plan(flux("Q8_0"), machine(cuda0=12), place="dit=cuda:0+cpu")
     assert placements(worker) == "cuda:0 cuda:0<ram cuda:0+cpu cuda:0"
     assert 0.75 < worker.placements["diffusion"].shares[0] < 0.9
 
 
-def test_a_streamed_denoiser_gets_ram_before_an_encoder_is_widened():
+def test_an_offloaded_denoiser_gets_ram_before_an_encoder_is_upcast():
     [worker] = plan(flux("BF16"), machine(40, cuda0=8), place="te=cpu")
     assert placements(worker) == "cpu cpu<ram cuda:0<ram cuda:0"
 
 
-def test_beside_a_quantised_denoiser_nothing_is_widened():
+def test_beside_a_quantized_denoiser_nothing_is_upcast():
     assert placements(plan(flux("Q4_0"), machine(24), weights="device")[0]) == "cpu cpu cpu cpu"
 
 
@@ -190,14 +203,10 @@ def test_any_plan_keeps_within_memory_and_its_settings_give_it_again(seed, tmp_p
     )
     model = flux(rng.choice(["BF16", "Q8_0", "Q4_0"]), rng.choice(["F16", "Q4_0"]))
     flags = rng.choice([{}, {"max_memory": "7GB"}])
-    plans, needs = plan(model, inventory, **flags), estimate_model(model, None)
+    plans = plan(model, inventory, **flags)
+    estimates = estimate_model(model, None)
     for device in inventory.devices:
-        used = 0
-        for worker in plans:
-            for name in worker.components_on(device):
-                seat = worker.placements[name]
-                at, wish = seat.devices.index(device), PlacementRequest(needs[name], seat.devices)
-                used += cost(wish, seat.residency, "auto")[0] * seat.shares[at] + seat.kept[at]
+        used = sum(weight_bytes(worker, device, estimates) for worker in plans)
         assert used <= min(device.memory, 7e9 if flags else device.memory)
     (tmp_path / "a.toml").write_text(as_toml(plans, load_settings(flags)))
     again = plan(model, inventory, tmp_path / "a.toml")
@@ -219,11 +228,12 @@ def test_wrong_settings_are_named(flags, message):
         plan(flux("Q4_0"), machine(cuda0=24), **flags)
 
 
-def test_low_memory_keeps_no_weight_anywhere_and_the_c_kernels_need_no_wider_copy():
+def test_low_memory_keeps_no_weight_anywhere_and_the_c_kernels_need_no_fp32_copy():
     [worker] = plan(flux("Q4_0"), machine(cuda0=24), low_memory=True)
-    assert {(seat.residency, seat.kept) for seat in worker.placements.values()} == {("disk", (0,))}
+    assert {(each.residency, each.kept) for each in worker.placements.values()} == {("disk", (0,))}
     assert set(worker.spare.values()) == {0} and worker.activation_memory["cuda:0"] > 20e9
-    model, cpu = identify(demo.FOLDER), machine().find("cpu")
+    model = identify(demo.FOLDER)
+    cpu = machine().find("cpu")
     left = [
         plan(model, DeviceInventory([replace(cpu, native=native)]), tuned=tuned)[
             0
@@ -231,3 +241,33 @@ def test_low_memory_keeps_no_weight_anywhere_and_the_c_kernels_need_no_wider_cop
         for native, tuned in ((True, True), (True, False), (False, True))
     ]
     assert left[0] - 8e6 > left[1] == left[2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "gpus", "flags", "first", "second"),
+    [
+        ("Q4_0", {"cuda0": 24}, {}, "cuda:0", "cuda:0"),
+        ("Q8_0", {"cuda0": 24}, {}, "cuda:0", "cuda:0<ram"),
+        ("Q8_0", {"cuda0": 8}, {}, "cuda:0<ram", "cuda:0<ram"),
+        ("Q8_0", {"cuda0": 16, "cuda1": 16}, {}, "cuda:0+cuda:1", "cuda:0+cuda:1"),
+        ("Q8_0", {"cuda0": 16}, {"place": "dit=cuda:0+cpu"}, "cuda:0+cpu", "cuda:0+cpu"),
+        ("Q4_0", {"cuda0": 24}, {"weights": "dit=disk"}, "cuda:0<disk", "cuda:0<disk"),
+    ],
+)
+def test_two_denoisers_share_the_room_and_the_settings(kind, gpus, flags, first, second, tmp_path):
+    model = flux(kind)
+    inventory = machine(**gpus)
+    estimates = estimate_model(model, None)
+    extra = {"diffusion_2": estimates["diffusion"]}
+    settings = load_settings(flags)
+    [worker] = plan_workers(settings, inventory, model, None, 8, extra)
+
+    described = dict(zip(worker.placements, placements(worker).split(), strict=True))
+    assert (described["diffusion"], described["diffusion_2"]) == (first, second)
+    for device in inventory.devices:
+        assert weight_bytes(worker, device, estimates | extra) <= device.memory
+
+    config = tmp_path / "plan.toml"
+    config.write_text(as_toml([worker], settings))
+    [again] = plan_workers(load_settings({}, config), inventory, model, None, 8, extra)
+    assert again.placements == worker.placements
