@@ -32,6 +32,7 @@ class WorkerConfig:
     max_batch: int
     low_memory: bool
     warmup_sizes: tuple[tuple[int, int], ...] | None  # None is the model's default size
+    warm_up: bool = True  # False skips it wholly, for a process that makes only a few images
 
 
 @dataclass(frozen=True)

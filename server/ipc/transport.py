@@ -1,8 +1,11 @@
 """A two-way pipe to a child process, and its implementation for this machine."""
 
 import multiprocessing
+import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
 from typing import Protocol
@@ -39,7 +42,8 @@ class LocalTransport:
         context = multiprocessing.get_context("spawn")
         self._pipe, child_end = context.Pipe()
         self._process = context.Process(target=_child_main, args=(child_end, target))
-        self._process.start()
+        with _interrupts_blocked():
+            self._process.start()
         # At exit, multiprocessing runs its finalizers and then waits for its children.
         Finalize(self, self._process.kill, exitpriority=0)
         child_end.close()
@@ -61,7 +65,27 @@ class LocalTransport:
             return self._process.exitcode
 
 
+@contextmanager
+def _interrupts_blocked() -> Iterator[None]:
+    """Block SIGINT in this thread, and so in the children that it starts.
+
+    Otherwise Ctrl-C in a terminal would print a traceback from a child that is still importing.
+    """
+    if not hasattr(signal, "pthread_sigmask"):  # Windows
+        yield
+        return
+    resource_tracker.ensure_running()  # starting it would unblock the signal
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
 def _child_main(pipe: Connection, target: Target) -> None:
+    # A signal may reach the whole process group, but only the parent decides when a child ends.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
     # Passed to `Process`, large arguments would block `start` until the child had read them.
     try:
         arguments = pipe.recv()

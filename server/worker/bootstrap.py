@@ -3,7 +3,6 @@
 import gc
 import multiprocessing
 import os
-import signal
 import threading
 from collections.abc import Iterable
 
@@ -12,9 +11,6 @@ from tqdm import tqdm
 
 def prepare_process(backends: Iterable[str]) -> None:
     """Tie this process's life to its parent's, and prepare it to open the given back ends."""
-    # A signal may reach the whole process group, but only the front decides when a child ends.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
     gc.set_threshold(20_000)  # the imports make a million objects, and no garbage
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     tqdm.set_lock(threading.RLock())  # its own is a semaphore, which a killed worker would leak

@@ -69,7 +69,8 @@ def _load(worker_config: WorkerConfig) -> tuple[Pipeline, Callable[[], WorkerDia
     clients = [RemoteStageClient(worker_config, device) for device in plan.remote_devices]
     remote = {client.device: RemoteDevice(client.device.name, client.send) for client in clients}
     loaded = open_pipeline(worker_config, remote)
-    _warm_up(loaded.pipeline, worker_config)
+    if worker_config.warm_up:
+        _warm_up(loaded.pipeline, worker_config)
 
     def get_diagnostics() -> WorkerDiagnostics:
         diagnostics = loaded.diagnostics()
