@@ -1,4 +1,4 @@
-"""Turns a module into a tuned callable on one device, or on several."""
+"""Places a module on one device or several, and sets up its kernels, offloading and compiling."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -21,12 +21,12 @@ from devices.runtime import Runtime
 
 @dataclass(frozen=True)
 class DeviceAssignment:
-    """A device's part in a module."""
+    """What one device holds of a module."""
 
     runtime: Runtime
     residency: Residency = "device"
-    kept: int = 0  # bytes that stay on the device although their home is elsewhere
-    share: float = 1.0  # of the weights
+    kept: int = 0  # bytes of an offloaded module that stay on the device
+    share: float = 1.0  # the fraction of the weights, when the module is split
     switches: KernelOptions = KernelOptions()
     room: int | None = None  # bytes for activations, where running out cannot be caught
     roomy: bool = False  # two networks' activations fit at once
@@ -34,30 +34,52 @@ class DeviceAssignment:
 
 @dataclass(frozen=True)
 class BlockStack:
-    """A network, and those of its children that may sit on other devices, in running order."""
+    """A network, and its blocks in running order. A split cuts between those blocks."""
 
     network: nn.Module
     blocks: Sequence[nn.Module]
-    mixing: Callable[[], bool] = bool  # whether it computes between its blocks in this pass
+    mixing: Callable[[], bool] = lambda: False  # whether this pass computes between the blocks
 
 
-def _guests_blocks(
-    module: nn.Module, stack: BlockStack, sites: Sequence[DeviceAssignment]
+def _compute_dtype(assignments: Sequence[DeviceAssignment], overflows_fp16: bool) -> torch.dtype:
+    """Return the dtype that was asked for, or else the one that all the devices agree on."""
+    requested = assignments[0].switches.dtype
+    if requested in DTYPES:
+        return DTYPES[requested]
+    policies = [each.runtime.policy for each in assignments]
+    dtypes = {policy.wide_range if overflows_fp16 else policy.usual for policy in policies}
+    return dtypes.pop() if len(dtypes) == 1 else torch.float32
+
+
+def _later_shards(
+    module: nn.Module, stack: BlockStack | None, assignments: Sequence[DeviceAssignment]
 ) -> list[nn.ModuleList]:
-    if len(sites) > len(stack.blocks):
+    """Return the blocks for each device after the first, which holds everything else."""
+    if stack is None or len(assignments) == 1:
+        return []
+    if len(assignments) > len(stack.blocks):
         raise ValueError(
-            f"its {len(stack.blocks)} blocks cannot be split over {len(sites)} devices"
+            f"its {len(stack.blocks)} blocks cannot be split over {len(assignments)} devices"
         )
-    sizes = [stored_bytes(block) for block in stack.blocks]
-    runs = partition_blocks(
-        sizes, stored_bytes(module) - sum(sizes), [site.share for site in sites]
-    )
-    return [nn.ModuleList(stack.blocks[run.start : run.stop]) for run in runs[1:]]
+    block_sizes = [stored_bytes(block) for block in stack.blocks]
+    outside_blocks = stored_bytes(module) - sum(block_sizes)
+    spans = partition_blocks(block_sizes, outside_blocks, [each.share for each in assignments])
+    return [nn.ModuleList(stack.blocks[span.start : span.stop]) for span in spans[1:]]
+
+
+def _transfer_hooks(
+    stack: BlockStack, shards: Sequence[nn.ModuleList], runtimes: Sequence[Runtime]
+) -> TransferHooks:
+    first, *others = [DeviceTransfer(each.move, each.backend.download) for each in runtimes]
+    by_block: dict[nn.Module, DeviceTransfer] = {}
+    for blocks, transfer in zip(shards, others, strict=True):
+        by_block |= dict.fromkeys(blocks, transfer)
+    return TransferHooks(stack.network, first, by_block, stack.mixing)
 
 
 def place(
     module: nn.Module,
-    sites: Sequence[DeviceAssignment],
+    assignments: Sequence[DeviceAssignment],
     *,
     stack: BlockStack | None = None,
     overflows_fp16: bool = False,
@@ -69,66 +91,73 @@ def place(
     exact_inputs: Collection[str] = (),
     progress: Callable[[int], object] = lambda _: None,
 ) -> ModelRunner:
-    """Take over a module that returns a tuple of tensors. Several sites need its `stack`.
+    """Move a module to its devices, in place, and return the runner that calls it.
 
-    `wide_range` says that it overflows fp16, `compact` that its weights must not grow, `passing`
-    that it may be dropped, `repeated` that a graph can hold it and it is called many times with
-    one shape, and `aside` that it may run beside another. `regions` are the blocks to compile,
-    and `exact_inputs` names the inputs that must stay fp32.
+    Args:
+        module: Its `forward` takes keywords and returns a tuple of tensors.
+        assignments: The devices. More than one needs `stack`.
+        stack: A denoiser's blocks.
+        overflows_fp16: Its activations need bf16 or fp32.
+        compact: Its weights must stay in their stored dtype.
+        passing: A cache may evict it.
+        repeated: It never waits for the host, so a CUDA graph can hold a pass.
+        regions: The submodules to compile.
+        side_stream: It may run while the denoiser does.
+        exact_inputs: The inputs that must stay fp32.
+        progress: Called with each layer's stored bytes, as it is loaded.
     """
-    runtimes = [site.runtime for site in sites]
-    dtypes = {each.policy.wide_range if overflows_fp16 else each.policy.usual for each in runtimes}
-    dtype, switches = dtypes.pop() if len(dtypes) == 1 else torch.float32, sites[0].switches
-    dtype = DTYPES.get(switches.dtype, dtype)
-    guests = _guests_blocks(module, stack, sites) if stack and len(sites) > 1 else []
-    away = {block for blocks in guests for block in blocks}
-    after_pass, kernels_of = [], dict[nn.Module, LayerConfig]()
-    for site, part in zip(sites, [module.eval(), *guests], strict=True):
-        runtime, leave = site.runtime, away if part is module else ()
-        backend, device = runtime.backend, runtime.device
-        with backend.current(device), torch.no_grad():
-            kernels = runtime.kernels_for(
-                dtype, site.residency, compact or len(sites) > 1, switches.conv_direct
+    runtimes = [each.runtime for each in assignments]
+    main, options = runtimes[0], assignments[0].switches
+    dtype = _compute_dtype(assignments, overflows_fp16)
+    shards = _later_shards(module, stack, assignments)
+    on_other_devices = {block for blocks in shards for block in blocks}
+
+    layer_configs: dict[nn.Module, LayerConfig] = {}
+    after_pass = []
+    for assignment, shard in zip(assignments, [module.eval(), *shards], strict=True):
+        runtime = assignment.runtime
+        skipped = on_other_devices if shard is module else set()
+        with runtime.backend.current(runtime.device), torch.no_grad():
+            config = runtime.layer_config(
+                dtype, assignment.residency, compact or bool(shards), options.conv_direct
             )
-            if passing and kernels.winograd:  # it would never give its share back
-                kernels = replace(kernels, winograd=MemoryBudget(0))
-            kernels_of |= dict.fromkeys(
-                replace_layers(part, kernels, progress, leave).modules(), kernels
-            )
-            if site.residency != "device":
-                runtime.droppable.add(streamer := BlockOffloader(part, runtime, site.kept, leave))
-                after_pass.append(streamer.end_pass)
-    if stack and guests:
-        residency, *ports = (
-            DeviceTransfer(runtime.move, runtime.backend.download) for runtime in runtimes
-        )
-        placements = {b: port for blocks, port in zip(guests, ports, strict=True) for b in blocks}
-        after_pass.append(
-            TransferHooks(stack.network, residency, placements, stack.mixing).end_pass
-        )
+            if passing and config.winograd:  # an evicted module would never return its budget
+                config = replace(config, winograd=MemoryBudget(0))
+            placed = replace_layers(shard, config, progress, skipped)
+            layer_configs |= dict.fromkeys(placed.modules(), config)
+            if assignment.residency != "device":
+                offloader = BlockOffloader(shard, runtime, assignment.kept, skipped)
+                runtime.droppable.add(offloader)
+                after_pass.append(offloader.end_pass)
+    if stack and shards:
+        after_pass.append(_transfer_hooks(stack, shards, runtimes).end_pass)
+
+    # Offloading and splitting work through hooks, which compiled code and graphs would skip.
+    resident = not after_pass
     compiled = graph_runner = None
-    if regions and not after_pass and runtimes[0].uses("compile"):
-        compiled = CompiledModule(module, regions, runtimes[0].compiler)
-    if repeated and not after_pass and runtimes[0].uses("cuda_graphs"):
-        graph_runner = CudaGraphRunner(
-            compiled or module, CudaGraphCapturer, partial(runtimes[0].turn_off, "cuda_graphs")
-        )
-        runtimes[0].droppable.add(graph_runner)
-    # A network that runs once a picture gains nothing from merging.
-    mode = runtimes[0].lora_mode if stack else "runtime"
-    adapter = LoraManager(kernels_of, mode, sum(runtime.spare for runtime in runtimes))
+    if resident and regions and main.uses("compile"):
+        compiled = CompiledModule(module, regions, main.compiler)
+    if resident and repeated and main.uses("cuda_graphs"):
+        on_failure = partial(main.turn_off, "cuda_graphs")
+        graph_runner = CudaGraphRunner(compiled or module, CudaGraphCapturer, on_failure)
+        main.droppable.add(graph_runner)
+
+    # Only a denoiser runs often enough to gain from merging.
+    lora_mode = main.lora_mode if stack else "runtime"
+    lora_manager = LoraManager(layer_configs, lora_mode, sum(each.spare for each in runtimes))
     for runtime in runtimes:
-        runtime.droppable.add(adapter)
+        runtime.droppable.add(lora_manager)
+
     return ModelRunner(
-        module,
-        runtimes,
-        dtype,
-        exact_inputs,
-        compiled,
-        graph_runner,
-        adapter,
-        after_pass,
-        switches.flash_attention,
-        kernels_of[module].convolution,
-        side_stream and sites[0].roomy and not after_pass and runtimes[0].uses("side_stream"),
+        module=module,
+        runtimes=runtimes,
+        dtype=dtype,
+        exact_inputs=exact_inputs,
+        compiled=compiled,
+        graph_runner=graph_runner,
+        lora_manager=lora_manager,
+        after_pass=after_pass,
+        flash_attention=options.flash_attention,
+        convolution=layer_configs[module].convolution,
+        side_stream=side_stream and resident and assignments[0].roomy and main.uses("side_stream"),
     )

@@ -1,7 +1,7 @@
-"""A module that has been placed, as a callable."""
+"""Runs forward passes of a module that has been placed on its devices."""
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,29 +12,33 @@ from torch.nn import functional
 from devices.compile.compiler import CompiledModule
 from devices.compile.cuda_graphs import CudaGraphRunner, Outputs, padded_batch_size
 from devices.device import Switch
-from devices.errors import OutOfMemoryError
+from devices.errors import DeviceError, ForwardError, OutOfMemoryError
 from devices.kernels import cpu as native
 from devices.kernels.attention import chunked_attention
 from devices.kernels.overrides import OpOverrideMode
 from devices.layers.lora import LoraManager, LoraPatches
+from devices.precision import dtype_name
 from devices.runtime import Runtime
 
 
 @dataclass(frozen=True, eq=False)
 class ModelRunner:
-    """Host tensors go in; fp32 host tensors, the caller's own, come out."""
+    """Calls a placed module: host tensors go in, and fp32 host tensors come out.
+
+    A failed pass raises `OutOfMemoryError`, `ForwardError` or `DeviceError`.
+    """
 
     module: nn.Module
     runtimes: Sequence[Runtime]  # inputs go to the first
     dtype: torch.dtype
-    exact_inputs: Collection[str]
+    exact_inputs: Collection[str]  # these stay fp32
     compiled: CompiledModule | None
     graph_runner: CudaGraphRunner | None
-    adapter: LoraManager
+    lora_manager: LoraManager
     after_pass: Sequence[Callable[[], None]]
     flash_attention: Switch
     convolution: str
-    side_stream: bool = False  # it runs beside the device's other networks, on a stream of its own
+    side_stream: bool = False  # it runs on a stream of its own, beside the denoiser
 
     @property
     def runtime(self) -> Runtime:
@@ -42,17 +46,68 @@ class ModelRunner:
 
     @property
     def attention(self) -> str:
+        """The attention kernel in use: `plain`, `chunked` or `fused`."""
         if self.flash_attention == "off":
             return "plain"
-        return "fused" if all(each.uses("fused_attention") for each in self.runtimes) else "chunked"
-
-    @property
-    def _native(self) -> bool:
-        return any(runtime.uses("native") for runtime in self.runtimes)
+        if all(runtime.uses("fused_attention") for runtime in self.runtimes):
+            return "fused"
+        return "chunked"
 
     def describe(self) -> dict[str, str]:
-        dtype = str(self.dtype).removeprefix("torch.")
-        return {"dtype": dtype, "attention": self.attention, "convolution": self.convolution}
+        """Return the dtype and kernels, as `/devices` shows them."""
+        return {
+            "dtype": dtype_name(self.dtype),
+            "attention": self.attention,
+            "convolution": self.convolution,
+        }
+
+    def __call__(self, patches: Sequence[LoraPatches] = (), **inputs: Any) -> Outputs:
+        """Run one batch. `patches` holds each row's LoRAs, or is empty if no row has any."""
+        with self._device_context():
+            while True:
+                try:
+                    with self.lora_manager.applying(patches):
+                        return self._forward(inputs, has_loras=bool(patches))
+                except Exception as error:
+                    if not any(each.backend.is_out_of_memory(error) for each in self.runtimes):
+                        raise self._classify(error) from error
+                finally:
+                    for clean_up in self.after_pass:
+                        clean_up()
+                # Past the handler, the traceback no longer holds the failed pass's activations.
+                freed = [runtime.free_memory() for runtime in self.runtimes]
+                if not any(freed):
+                    names = " or ".join(runtime.device.name for runtime in self.runtimes)
+                    raise OutOfMemoryError(f"{names} ran out of memory")
+
+    def _classify(self, error: Exception) -> ForwardError | DeviceError:
+        message = str(error) or type(error).__name__
+        if any(runtime.has_failed(error) for runtime in self.runtimes):
+            return DeviceError(message)
+        return ForwardError(message)
+
+    @property
+    def _uses_native(self) -> bool:
+        return any(runtime.uses("native") for runtime in self.runtimes)
+
+    @contextmanager
+    def _device_context(self) -> Iterator[None]:
+        """Take the device's locks, select its stream, and override the operators that need it."""
+        runtime = self.runtime
+        lacks_operators = any(each.backend.mended for each in self.runtimes)
+        with ExitStack() as stack:
+            stack.enter_context(runtime.lock)
+            if self.side_stream:
+                stack.enter_context(runtime.backend.aside(runtime.device))
+            else:
+                stack.enter_context(runtime.main_stream)
+                stack.enter_context(runtime.backend.current(runtime.device))
+            stack.enter_context(torch.inference_mode())
+            if self.attention != "fused" or lacks_operators or self._uses_native:
+                stack.enter_context(
+                    OpOverrideMode(self._attend, lacks_operators, self._uses_native)
+                )
+            yield
 
     def _attend(
         self,
@@ -62,61 +117,44 @@ class ModelRunner:
         attn_mask: Tensor | None = None,
         dropout_p: float = 0.0,
         is_causal: bool = False,
-        **more: Any,
+        **options: Any,
     ) -> Tensor:
-        call = query, key, value, attn_mask, dropout_p, is_causal
-        simple = attn_mask is None and not is_causal and self.attention == "fused"
-        if simple and self._native:
-            attended = native.attend(query, key, value, more.get("scale"))
-            if attended is not None:
-                return attended
+        """Stand in for `scaled_dot_product_attention`, with the best kernel for these inputs."""
+        arguments = query, key, value, attn_mask, dropout_p, is_causal
+        if self.attention != "fused":
+            return chunked_attention(*arguments, **options, whole=self.attention == "plain")
+        if self._uses_native and attn_mask is None and not is_causal:
+            output = native.attend(query, key, value, options.get("scale"))
+            if output is not None:
+                return output
         # A back end can only judge its own tensors.
-        backends = {each.backend.name for each in self.runtimes}
-        if self.attention == "fused" and (
-            self.flash_attention == "on"
-            or (len(backends) == 1 and self.runtime.backend.fuses(query, key, attn_mask, is_causal))
+        one_backend = len({each.backend.name for each in self.runtimes}) == 1
+        if self.flash_attention == "on" or (
+            one_backend and self.runtime.backend.fuses(query, key, attn_mask, is_causal)
         ):
-            return functional.scaled_dot_product_attention(*call, **more)
-        return chunked_attention(*call, **more, whole=self.attention == "plain")
+            return functional.scaled_dot_product_attention(*arguments, **options)
+        return chunked_attention(*arguments, **options)
 
-    def __call__(self, patches: Sequence[LoraPatches] = (), **inputs: Any) -> Outputs:
-        """`patches` has each row's, if any row has some."""
-        runtimes = self.runtimes
-        narrow = any(runtime.backend.mended for runtime in runtimes)
-        as_it_is = self.attention == "fused" and not narrow and not self._native
-        mending = nullcontext() if as_it_is else OpOverrideMode(self._attend, narrow, self._native)
-        backend = self.runtime.backend
-        current = (backend.aside if self.side_stream else backend.current)(self.runtime.device)
-        main = nullcontext() if self.side_stream else self.runtime.main_stream
-        with self.runtime.turn, main, current, torch.inference_mode(), mending:
-            while True:
-                try:
-                    with self.adapter.applying(patches):
-                        return self._run(inputs, recorded=not patches)
-                except Exception as error:
-                    if not any(runtime.backend.is_out_of_memory(error) for runtime in runtimes):
-                        raise
-                finally:
-                    for tidy in self.after_pass:
-                        tidy()
-                # Past the handler, the traceback no longer holds the failed pass's activations.
-                if not sum(runtime.free_memory() for runtime in runtimes):
-                    names = " or ".join(runtime.device.name for runtime in runtimes)
-                    raise OutOfMemoryError(f"{names} ran out of memory")
+    def _fastest_forward(self) -> Callable[..., Outputs]:
+        if self.graph_runner and self.runtime.uses("cuda_graphs"):
+            return self.graph_runner
+        return self.compiled or self.module
 
-    def _run(self, inputs: dict[str, Any], recorded: bool) -> Outputs:
-        """Adapters hook into the layers, where neither a graph nor compiled code would see them."""
-        runtime, uploaded = self.runtime, dict(inputs)
-        graph_runner = self.graph_runner if runtime.uses("cuda_graphs") else None
-        tuned = (graph_runner or self.compiled) if recorded else None
-        spare = 0
+    def _forward(self, inputs: dict[str, Any], has_loras: bool) -> Outputs:
+        # LoRAs hook into the layers, where neither a graph nor compiled code would see them.
+        forward = self.module if has_loras else self._fastest_forward()
+        uploaded = dict(inputs)
+        padding = 0
         for name, value in inputs.items():
-            if isinstance(value, Tensor):
-                if tuned:  # always a copy, as compiled code tells the caller's tensors from ours
-                    spare = padded_batch_size(len(value)) - len(value)
-                    value = torch.cat([value, *[value[-1:]] * spare])
-                dtype = torch.float32 if name in self.exact_inputs else self.dtype
-                uploaded[name] = runtime.upload(dtype, value)
-        outputs = (tuned or self.module)(**uploaded)
-        wanted = (output[:-spare] if spare else output for output in outputs)
-        return tuple(runtime.backend.download(output).float() for output in wanted)
+            if not isinstance(value, Tensor):
+                continue
+            if forward is not self.module:
+                # This copies even with no padding: compiled code guards on whose tensor it gets.
+                padding = padded_batch_size(len(value)) - len(value)
+                value = torch.cat([value, value[-1:].expand(padding, *value.shape[1:])])
+            dtype = torch.float32 if name in self.exact_inputs else self.dtype
+            uploaded[name] = self.runtime.upload(dtype, value)
+        outputs = forward(**uploaded)
+        if padding:
+            outputs = tuple(output[:-padding] for output in outputs)
+        return tuple(self.runtime.backend.download(output).float() for output in outputs)

@@ -1,8 +1,9 @@
-"""An opened device: its precision, and the kernels that have proved right on it."""
+"""Holds an opened device's precision, and which tuned kernels have proved right on it."""
 
 import logging
+import re
 import threading
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Protocol
@@ -23,15 +24,29 @@ log = logging.getLogger(__name__)
 
 FAST_WEIGHTS_SHARE = 0.25  # of the memory, at most, for Winograd's larger weights
 _FP32_ONLY = ("winograd", "native")
-_HOST_PIECE, _CARD_PIECE = 2**21, 2**25  # one fits the cache, the other saves launches
+# How many values of a weight are dequantized at a time.
+_CPU_CHUNK = 2**21  # fits the cache
+_GPU_CHUNK = 2**25  # saves kernel launches
+# What drivers and their libraries say of a fault in the device, in lower case.
+_DEVICE_FAULT = re.compile(
+    r"device-side assert|illegal memory access|device.lost|(cuda|hip|musa) error|backend failed"
+)
 
 
 class Droppable(Protocol):
+    """Something that holds device memory which it can give up."""
+
     def drop(self) -> bool:
         """Free what can be made again, and say whether a failed call is worth retrying."""
 
 
 class Runtime:
+    """One device, as all the modules that are placed on it share it.
+
+    `memory_share` is the fraction of the device that this process may take. `spare` is the memory
+    that the plan leaves for faster forms of weights and for merged LoRAs.
+    """
+
     def __init__(
         self,
         device: Device,
@@ -43,24 +58,30 @@ class Runtime:
     ) -> None:
         self.device = device
         self.backend = backend = discovery.backends()[device.backend]()
-        most = int(device.memory * memory_share * FAST_WEIGHTS_SHARE)
-        self.allowance = MemoryBudget(most if spare is None else min(most, spare))
+        self.lora_mode = lora_mode
+        self.compiler = Compiler(partial(self.turn_off, "compile"))
+        self.droppable = WeakSet[Droppable]()
+        self._checked_dtypes: set[torch.dtype] = set()
+
         self.kernels = dict.fromkeys(backend.kernels, "on" if tuned else "off: by setting")
         for kernel in backend.kernels:
             if reason := backend.prepare(device, kernel, tuned):
                 self.kernels[kernel] = f"off: {reason}"
         if backend.fallback_warning:
             fallbacks.count_warnings(backend.name, backend.fallback_warning)
-        self.lora_mode, self.compiler = lora_mode, Compiler(partial(self.turn_off, "compile"))
-        reserved = (
-            self.allowance.remaining if self.uses("winograd") and not self.uses("native") else 0
-        )
-        self.spare = most if spare is None else spare - reserved
-        self.turn = nullcontext() if backend.threads_may_overlap else threading.RLock()
+
+        limit = int(device.memory * memory_share * FAST_WEIGHTS_SHARE)
+        self.winograd_budget = MemoryBudget(limit if spare is None else min(limit, spare))
+        if spare is None:
+            self.spare = limit
+        elif self.uses("winograd") and not self.uses("native"):
+            self.spare = spare - self.winograd_budget.remaining
+        else:
+            self.spare = spare
+
+        self.lock = _lock_if(not backend.threads_may_overlap)
         # Held during a pass on the main stream, as nothing that it uses may be freed meanwhile.
-        self.main_stream = threading.RLock() if self.uses("side_stream") else nullcontext()
-        self.droppable = WeakSet[Droppable]()
-        self._checked: set[torch.dtype] = set()
+        self.main_stream = _lock_if(self.uses("side_stream"))
         with backend.current(device):
             if memory_share < 1:
                 backend.limit_memory(device, memory_share)
@@ -69,63 +90,96 @@ class Runtime:
                 has_bf16=backend.has_bf16(device),
             )
 
+    @property
+    def turn(self) -> AbstractContextManager[object]:
+        return self.lock
+
     def uses(self, kernel: str) -> bool:
         return self.kernels.get(kernel) == "on"
 
     def upload(self, dtype: torch.dtype, tensor: Tensor) -> Tensor:
-        kept = dtype if tensor.is_floating_point() else tensor.dtype
-        return self.backend.upload(tensor, self.device, kept)
+        """Copy a tensor to the device. Only floating-point values are cast to `dtype`."""
+        if not tensor.is_floating_point():
+            dtype = tensor.dtype
+        return self.backend.upload(tensor, self.device, dtype)
 
     def move(self, tensor: Tensor) -> Tensor:
+        """Copy a tensor to the device in its own dtype."""
         return self.backend.upload(tensor, self.device, tensor.dtype)
 
-    def kernels_for(
+    def layer_config(
         self, dtype: torch.dtype, residency: Residency, compact: bool, conv_direct: Switch = "auto"
     ) -> LayerConfig:
+        """Choose a module's kernels, and the form in which its weights are kept."""
         self._check_kernels(dtype)
-        on_host = self.device.name == "cpu"
-        # A card has less memory to spare than the host, and widens a weight in next to no time.
+        on_cpu = self.device.name == "cpu"
         native = self.uses("native") and dtype == torch.float32
-        widens = on_host and not compact and not native
-        piece = _HOST_PIECE if on_host else _CARD_PIECE
-        product = self.backend.stored_product if native or self.uses("stored_product") else None
+        # A GPU has less memory to spare than the host, and casts a weight in next to no time.
+        upcast_once = on_cpu and not compact and not native
+        has_product = native or self.uses("stored_product")
         storage = WeightStorage(
-            self.move, self.backend.download, dtype, widens, residency, piece, product
+            self.move,
+            self.backend.download,
+            dtype,
+            upcast_once,
+            residency,
+            _CPU_CHUNK if on_cpu else _GPU_CHUNK,
+            self.backend.stored_product if has_product else None,
         )
         if self.uses("compile"):
             storage = replace(storage, dequantize=self.compiler.dequantize)
-        allowance = None
+        winograd = None
         if self.uses("winograd") and dtype == torch.float32 and conv_direct != "on":
-            allowance = self.allowance if widens else MemoryBudget(0)
-        unfolds = conv_direct == "off"
-        channels_last = self.uses("channels_last") and not unfolds
+            winograd = self.winograd_budget if upcast_once else MemoryBudget(0)
+        im2col = conv_direct == "off"
+        channels_last = self.uses("channels_last") and not im2col
         upload = partial(self.upload, dtype)
-        return LayerConfig(upload, channels_last, allowance, storage, unfolds, native)
+        return LayerConfig(upload, channels_last, winograd, storage, im2col, native)
 
     def free_memory(self) -> bool:
-        """Say whether more was freed than the allocator frees by itself before it gives up."""
+        """Drop what can be made again, and say whether a pass that ran out is worth retrying."""
         with self.main_stream:
-            dropped = sum(each.drop() for each in list(self.droppable))
+            dropped = [each.drop() for each in list(self.droppable)]
             self.backend.release_memory(self.device)
-        return dropped > 0
+        return any(dropped)
 
-    def _check_kernels(self, dtype: torch.dtype) -> None:
-        if dtype in self._checked:
-            return
-        self._checked.add(dtype)
-        checks = KernelChecks(partial(self.upload, dtype), self.backend, dtype)
-        for kernel in filter(self.uses, self.kernels):
-            # Graphs and compiled code have no check here, as each is checked when it is made.
-            if hasattr(checks, kernel) and (kernel not in _FP32_ONLY or dtype == torch.float32):
-                try:
-                    getattr(checks, kernel)()
-                except Exception as error:
-                    self.turn_off(kernel, error)
+    def has_failed(self, error: Exception) -> bool:
+        """Say whether an error came from the device itself, and not from a pass's inputs.
+
+        Not every driver names its faults, so the device must also still compute a small sum.
+        """
+        if _DEVICE_FAULT.search(str(error).lower()):
+            return True
+        try:
+            ones = self.move(torch.ones(4))
+            return not self.backend.download(ones + ones).equal(torch.full((4,), 2.0))
+        except Exception:
+            return True
 
     def turn_off(self, kernel: str, error: Exception) -> None:
+        """Use the plain kernel from now on, and keep the reason for `/devices`."""
         reason = " ".join(str(error).split())
         self.kernels[kernel] = f"off: {reason}"
         self.backend.prepare(self.device, kernel, wanted=False)
         log.warning(
             "%s: using the plain kernel instead of %s: %s", self.device.name, kernel, reason
         )
+
+    def _check_kernels(self, dtype: torch.dtype) -> None:
+        if dtype in self._checked_dtypes:
+            return
+        self._checked_dtypes.add(dtype)
+        checks = KernelChecks(partial(self.upload, dtype), self.backend, dtype)
+        for kernel in filter(self.uses, self.kernels):
+            # Graphs and compiled code have no check here, as each is checked when it is made.
+            check = getattr(checks, kernel, None)
+            if check is None or (kernel in _FP32_ONLY and dtype != torch.float32):
+                continue
+            try:
+                check()
+            except Exception as error:
+                self.turn_off(kernel, error)
+
+
+def _lock_if(needed: bool) -> AbstractContextManager[object]:
+    return threading.RLock() if needed else nullcontext()
