@@ -1,4 +1,7 @@
-"""`torch.compile` for a network's repeated blocks and for decoding weights, in warm-up only."""
+"""Runs a network's repeated blocks, and weight dequantization, through `torch.compile`.
+
+Compiling happens only during warm-up, so that no request waits for it.
+"""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -8,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from devices.compile.cuda_graphs import Outputs, shapes_of
+from devices.compile.cuda_graphs import Outputs, input_signature
 from devices.kernels.compare import require_close
 from devices.quant.decoders import DECODERS
 from devices.quant.tensor import QuantizedTensor, WeightData
 
-_VARIANTS = 1024  # of one function: blocks of each width, at each size
+# One function is compiled for blocks of each width at each image size, far past Dynamo's default.
+_RECOMPILE_LIMIT = 1024
 _Forward = Callable[..., Any]
 
 
@@ -21,8 +25,8 @@ def _decode(blocks: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
     return DECODERS[kind](blocks).to(dtype)
 
 
-def _any_length(function: _Forward, *args: Any, **kwargs: Any) -> Any:
-    """One compilation then serves every batch size."""
+def _call_with_dynamic_batch(function: _Forward, *args: Any, **kwargs: Any) -> Any:
+    """Mark each tensor's first axis as dynamic, so that one compilation serves every batch size."""
     for value in (*args, *kwargs.values()):
         if isinstance(value, Tensor) and value.ndim:
             torch._dynamo.maybe_mark_dynamic(value, 0)
@@ -30,91 +34,109 @@ def _any_length(function: _Forward, *args: Any, **kwargs: Any) -> Any:
 
 
 class Compiler:
-    """A device's. It is turned off by its first error or wrong result."""
+    """Compiles functions for one device. Its first error or wrong result disables it."""
 
-    def __init__(self, give_up: Callable[[Exception], None], backend: Any = "inductor") -> None:
-        self._give_up, self._backend = give_up, backend
-        self.on, self.warming = True, False
-        self._fused_decode: _Forward | None = None
-        self._fused: set[tuple[str, torch.dtype]] = set()
+    def __init__(self, on_failure: Callable[[Exception], None], backend: Any = "inductor") -> None:
+        self.enabled = True
+        self.warming_up = False
+        self._on_failure = on_failure
+        self._backend = backend
+        self._compiled_decode: _Forward | None = None
+        self._verified_decoders: set[tuple[str, torch.dtype]] = set()
 
     def compile(self, function: _Forward) -> _Forward:
+        """Compile a function as one graph, with static shapes apart from the batch size."""
         compiled = torch.compile(function, fullgraph=True, dynamic=False, backend=self._backend)
-        return partial(_any_length, compiled)
+        return partial(_call_with_dynamic_batch, compiled)
 
     @contextmanager
     def warm_up(self) -> Iterator[None]:
-        """After it, what would need compiling runs uncompiled, in the whole process."""
+        """Allow compiling. Afterwards, whatever would recompile runs eagerly, in every thread."""
         torch.compiler.set_stance("default")
-        self.warming = True
-        limits = {"recompile_limit": _VARIANTS, "accumulated_recompile_limit": _VARIANTS}
+        self.warming_up = True
         try:
-            with torch._dynamo.config.patch(limits):
+            with torch._dynamo.config.patch(
+                recompile_limit=_RECOMPILE_LIMIT, accumulated_recompile_limit=_RECOMPILE_LIMIT
+            ):
                 yield
         finally:
-            self.warming = False
+            self.warming_up = False
             torch.compiler.set_stance("eager_on_recompile")
 
-    def agrees(self, run: Callable[[], Outputs], plain: Outputs) -> bool:
-        if not all(each.isfinite().all() for each in plain):
+    def verify(self, run: Callable[[], Outputs], expected: Outputs) -> bool:
+        """Run compiled code, and say whether it gives the eager outputs."""
+        if not all(output.isfinite().all() for output in expected):
             return False
         try:
-            for found, expected in zip(run(), plain, strict=True):
-                require_close(found, expected, expected.dtype)
+            for compiled, eager in zip(run(), expected, strict=True):
+                require_close(compiled, eager, eager.dtype)
         except torch.OutOfMemoryError:
             return False
         except Exception as error:
-            self.on = False
-            self._give_up(error)
-        return self.on
+            self.enabled = False
+            self._on_failure(error)
+        return self.enabled
 
     def dequantize(self, values: WeightData, dtype: torch.dtype) -> Tensor:
-        """In one kernel, where a plain decoder takes a dozen. A compiled block has its own."""
+        """Dequantize a weight in one kernel, where the eager decoder takes a dozen."""
         if not isinstance(values, QuantizedTensor) or values.scale is not None:
             return values.to(dtype)
-        if torch.compiler.is_compiling() or not self.on:
+        # Inside a compiled block, the decoder is compiled along with the block.
+        if torch.compiler.is_compiling() or not self.enabled:
             return values.to(dtype)
         key = values.kind, dtype
-        if key not in self._fused and not self.warming:
-            return values.to(dtype)
-        decode = self._fused_decode = self._fused_decode or self.compile(_decode)
+        if key in self._verified_decoders:
+            return self._run_compiled_decoder(values, dtype)
+        eager = values.to(dtype)
+        if self.warming_up and self.verify(
+            lambda: (self._run_compiled_decoder(values, dtype),), (eager,)
+        ):
+            self._verified_decoders.add(key)
+        return eager
 
-        def fused() -> Outputs:
-            # A fresh view, since marking its length as variable must not outlast the call.
-            return (decode(values.blocks.detach(), *key).view(values.shape),)
-
-        if key in self._fused:
-            return fused()[0]
-        if self.agrees(fused, (plain := values.to(dtype),)):
-            self._fused.add(key)
-        return plain
+    def _run_compiled_decoder(self, values: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+        if self._compiled_decode is None:
+            self._compiled_decode = self.compile(_decode)
+        # A fresh view, since marking its length as dynamic must not outlast the call.
+        decoded: Tensor = self._compiled_decode(values.blocks.detach(), values.kind, dtype)
+        return decoded.view(values.shape)
 
 
 class CompiledModule:
-    """A module whose regions run compiled for the shapes of input that warm-up has shown it."""
+    """Calls a module with its regions compiled, for the input shapes that warm-up has verified.
+
+    A region is a block that the network repeats. Other shapes run eagerly.
+    """
 
     def __init__(self, module: nn.Module, regions: Iterable[nn.Module], compiler: Compiler) -> None:
-        self._module, self._compiler, self._regions = module, compiler, list(regions)
-        self._forwards: dict[type, _Forward] = {}
+        self._module = module
+        self._compiler = compiler
+        self._regions = list(regions)
+        self._compiled_forwards: dict[type, _Forward] = {}
         self._warm: set[Hashable] = set()
 
-    def _run(self, inputs: dict[str, Any]) -> Outputs:
+    def __call__(self, **inputs: Any) -> Outputs:
+        signature = input_signature(inputs)
+        compiler = self._compiler
+        if compiler.enabled and signature in self._warm:
+            return self._run_compiled(inputs)
+        eager: Outputs = self._module(**inputs)
+        may_compile = compiler.enabled and compiler.warming_up
+        if may_compile and compiler.verify(partial(self._run_compiled, inputs), eager):
+            self._warm.add(signature)
+        return eager
+
+    def _run_compiled(self, inputs: dict[str, Any]) -> Outputs:
+        """Swap the compiled `forward` into each region for the length of one pass."""
         try:
             for region in self._regions:
-                if (kind := type(region)) not in self._forwards:
-                    self._forwards[kind] = self._compiler.compile(kind.forward)
-                vars(region)["forward"] = partial(self._forwards[kind], region)
+                region_class = type(region)
+                if region_class not in self._compiled_forwards:
+                    compiled = self._compiler.compile(region_class.forward)
+                    self._compiled_forwards[region_class] = compiled
+                vars(region)["forward"] = partial(self._compiled_forwards[region_class], region)
             outputs: Outputs = self._module(**inputs)
             return outputs
         finally:
             for region in self._regions:
                 vars(region).pop("forward", None)
-
-    def __call__(self, **inputs: Any) -> Outputs:
-        key, compiler = shapes_of(inputs), self._compiler
-        if compiler.on and key in self._warm:
-            return self._run(inputs)
-        plain: Outputs = self._module(**inputs)
-        if compiler.on and compiler.warming and compiler.agrees(partial(self._run, inputs), plain):
-            self._warm.add(key)
-        return plain

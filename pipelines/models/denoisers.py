@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from devices.placement import BlockStack
 from pipelines.engine.calls import InputSpec
+from pipelines.models.fusion import find_regions
 from pipelines.specs.model import Config
 
 
@@ -50,14 +51,14 @@ class Denoiser(nn.Module):
         return BlockStack(self.network, self.blocks(), lambda: self.steered)
 
     def regions(self) -> list[nn.Module]:
-        return [each for each in self.modules() if type(each).__name__ in self.REGIONS]
+        return find_regions(self, self.REGIONS)
 
 
 class UNet(Denoiser):
     LIBRARY_CLASS = "UNet2DConditionModel"
     STACKS = ("down_blocks", "mid_block", "up_blocks")
     CAPTURABLE = True
-    REGIONS = ("Residual", "ResnetBlock2D", "BasicTransformerBlock")
+    REGIONS = ("FusedResnetBlock", "ResnetBlock2D", "BasicTransformerBlock", "CompilableGroupNorm")
 
     def forward(
         self,

@@ -1,5 +1,6 @@
-"""Lets the kernels see what the libraries' modules would hide from them."""
+"""Rewrites diffusers' modules in place, so that fused kernels can see several operators at once."""
 
+from collections.abc import Collection
 from types import MethodType
 from typing import Any
 
@@ -10,41 +11,54 @@ from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
 from devices.kernels.activations import geglu, group_norm_silu
+from devices.kernels.group_norm import group_norm
 
 
-class _Gated(nn.Module):
+class FusedGeglu(nn.Module):
+    """diffusers' `GEGLU`, with its gate as one function."""
+
     proj: nn.Module
 
     def forward(self, x: Tensor) -> Tensor:
         return geglu(self.proj(x))
 
 
-class _NormedSilu(nn.GroupNorm):
+class CompilableGroupNorm(nn.GroupNorm):
+    """A `GroupNorm` that keeps a tensor channels-last when it is compiled."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class GroupNormSilu(nn.GroupNorm):
+    """A `GroupNorm` that also applies the SiLU which follows it."""
+
     def forward(self, input: Tensor) -> Tensor:
         return group_norm_silu(input, self.num_groups, self.weight, self.bias, self.eps)
 
 
-class Residual(nn.Module):
-    """The library's usual `ResnetBlock2D`, whose norms have taken over its activations."""
+class FusedResnetBlock(nn.Module):
+    """diffusers' usual `ResnetBlock2D`, with each SiLU moved into the norm before it."""
 
     def forward(self: Any, x: Tensor, temb: Tensor | None) -> Tensor:
-        change = self.conv1(self.norm1(x))
+        hidden = self.conv1(self.norm1(x))
         if self.time_emb_proj is not None:
-            change = change + self.time_emb_proj(self.nonlinearity(temb))[:, :, None, None]
-        residual: Tensor = self.conv2(self.norm2(change))
+            hidden = hidden + self.time_emb_proj(self.nonlinearity(temb))[:, :, None, None]
+        residual: Tensor = self.conv2(self.norm2(hidden))
         skip: Tensor = x if self.conv_shortcut is None else self.conv_shortcut(x)
         return skip + residual
 
 
-def _is_usual(block: Any) -> bool:
+def _is_usual_resnet(block: Any) -> bool:
     return (
         isinstance(block.nonlinearity, nn.SiLU)
-        and (block.time_embedding_norm, block.output_scale_factor) == ("default", 1)
+        and block.time_embedding_norm == "default"
+        and block.output_scale_factor == 1
         and not (block.up or block.down or block.skip_time_act)
     )
 
 
-def _pixels_from_tokens(
+def _channels_last_output(
     block: Any,
     hidden_states: Tensor,
     residual: Tensor,
@@ -53,22 +67,35 @@ def _pixels_from_tokens(
     width: int,
     inner_dim: int,
 ) -> Tensor:
-    """Tokens are channels-last pixels already. The library's method transposes them."""
-    linear = block.use_linear_projection
-    tokens = block.proj_out(hidden_states) if linear else hidden_states
-    pixels = tokens.reshape(batch_size, height, width, -1).permute(0, 3, 1, 2)
-    return residual.add(pixels if linear else block.proj_out(pixels))
+    """Turn a transformer's tokens back into a feature map, without diffusers' transposing copy."""
+    is_linear = block.use_linear_projection
+    tokens = block.proj_out(hidden_states) if is_linear else hidden_states
+    features = tokens.reshape(batch_size, height, width, -1).permute(0, 3, 1, 2)
+    if not is_linear:
+        features = block.proj_out(features)
+    return residual.add(features)
 
 
 def fuse_modules(network: nn.Module) -> None:
+    """Replace every module of the network that has a fused form. Its weights keep their names."""
     for module in network.modules():
         if isinstance(module, GEGLU):
-            module.__class__ = _Gated
-        elif type(module) is ResnetBlock2D and _is_usual(module):
-            module.norm1.__class__ = module.norm2.__class__ = _NormedSilu
-            module.__class__ = Residual
+            module.__class__ = FusedGeglu
+        elif type(module) is ResnetBlock2D and _is_usual_resnet(module):
+            module.norm1.__class__ = GroupNormSilu
+            module.norm2.__class__ = GroupNormSilu
+            module.__class__ = FusedResnetBlock
+        elif type(module) is nn.GroupNorm and module.affine:
+            module.__class__ = CompilableGroupNorm
         elif isinstance(module, Transformer2DModel):
-            module._get_output_for_continuous_inputs = MethodType(_pixels_from_tokens, module)
+            module._get_output_for_continuous_inputs = MethodType(_channels_last_output, module)
         elif isinstance(module, Upsample2D) and module.interpolate and module.use_conv:
             conv = module.conv if module.name == "conv" else module.Conv2d_0
             conv.follows_doubling = True
+
+
+def find_regions(module: nn.Module, class_names: Collection[str]) -> list[nn.Module]:
+    """Return the outermost submodules of these classes, which are compiled one by one."""
+    if type(module).__name__ in class_names:
+        return [module]
+    return [region for child in module.children() for region in find_regions(child, class_names)]

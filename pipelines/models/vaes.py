@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pipelines.configs.vaes import TEMPORAL, is_video_vae
+from pipelines.models.fusion import find_regions
 from pipelines.specs.model import ComponentSpec
 
 
@@ -29,6 +30,10 @@ class _Half(nn.Module):
 
     def forward(self, tile: Tensor) -> tuple[Tensor, ...]:
         return (self.layers(tile),)
+
+    def regions(self) -> list[nn.Module]:
+        """Return the blocks to compile. Eager group norms take half of a decode's time."""
+        return find_regions(self, ("FusedResnetBlock", "CompilableGroupNorm"))
 
 
 class TinyDecoder(_Half):
