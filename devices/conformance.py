@@ -39,7 +39,7 @@ class Bench:
         with torch.no_grad():
             (expected,) = _dense(probe)(**inputs)
         before = fallbacks.counted()
-        runner = place(probe, [DeviceAssignment(self.runtime, switches=self.switches)])
+        runner = place(probe, [DeviceAssignment(self.runtime, options=self.switches)])
         (found,) = runner((), **inputs)
         if found.shape != expected.shape:
             raise MismatchError(f"gives the shape {found.shape}, not {expected.shape}")

@@ -2,7 +2,7 @@
 
 
 class UnknownDeviceError(ValueError):
-    pass
+    """A setting names a device that this machine does not have."""
 
 
 class OutOfMemoryError(RuntimeError):

@@ -25,11 +25,11 @@ class DeviceAssignment:
 
     runtime: Runtime
     residency: Residency = "device"
-    kept: int = 0  # bytes of an offloaded module that stay on the device
+    resident_bytes: int = 0  # how much of an offloaded module stays on the device
     share: float = 1.0  # the fraction of the weights, when the module is split
-    switches: KernelOptions = KernelOptions()
-    room: int | None = None  # bytes for activations, where running out cannot be caught
-    roomy: bool = False  # two networks' activations fit at once
+    options: KernelOptions = KernelOptions()
+    activation_memory: int | None = None  # a limit in bytes, where running out cannot be caught
+    allows_overlap: bool = False  # two networks' activations fit at once
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class BlockStack:
 
 def _compute_dtype(assignments: Sequence[DeviceAssignment], overflows_fp16: bool) -> torch.dtype:
     """Return the dtype that was asked for, or else the one that all the devices agree on."""
-    requested = assignments[0].switches.dtype
+    requested = assignments[0].options.dtype
     if requested in DTYPES:
         return DTYPES[requested]
     policies = [each.runtime.policy for each in assignments]
@@ -84,8 +84,8 @@ def place(
     stack: BlockStack | None = None,
     overflows_fp16: bool = False,
     compact: bool = False,
-    passing: bool = False,
-    repeated: bool = False,
+    evictable: bool = False,
+    capturable: bool = False,
     regions: Sequence[nn.Module] = (),
     side_stream: bool = False,
     exact_inputs: Collection[str] = (),
@@ -99,15 +99,16 @@ def place(
         stack: A denoiser's blocks.
         overflows_fp16: Its activations need bf16 or fp32.
         compact: Its weights must stay in their stored dtype.
-        passing: A cache may evict it.
-        repeated: It never waits for the host, so a CUDA graph can hold a pass.
+        evictable: A cache may evict it.
+        capturable: It never waits for the host, so a CUDA graph can hold a pass.
         regions: The submodules to compile.
         side_stream: It may run while the denoiser does.
         exact_inputs: The inputs that must stay fp32.
         progress: Called with each layer's stored bytes, as it is loaded.
     """
     runtimes = [each.runtime for each in assignments]
-    main, options = runtimes[0], assignments[0].switches
+    main = runtimes[0]
+    options = assignments[0].options
     dtype = _compute_dtype(assignments, overflows_fp16)
     shards = _later_shards(module, stack, assignments)
     on_other_devices = {block for blocks in shards for block in blocks}
@@ -121,12 +122,12 @@ def place(
             config = runtime.layer_config(
                 dtype, assignment.residency, compact or bool(shards), options.conv_direct
             )
-            if passing and config.winograd:  # an evicted module would never return its budget
+            if evictable and config.winograd:  # an evicted module would never return its budget
                 config = replace(config, winograd=MemoryBudget(0))
             placed = replace_layers(shard, config, progress, skipped)
             layer_configs |= dict.fromkeys(placed.modules(), config)
             if assignment.residency != "device":
-                offloader = BlockOffloader(shard, runtime, assignment.kept, skipped)
+                offloader = BlockOffloader(shard, runtime, assignment.resident_bytes, skipped)
                 runtime.droppable.add(offloader)
                 after_pass.append(offloader.end_pass)
     if stack and shards:
@@ -137,7 +138,7 @@ def place(
     compiled = graph_runner = None
     if resident and regions and main.uses("compile"):
         compiled = CompiledModule(module, regions, main.compiler)
-    if resident and repeated and main.uses("cuda_graphs"):
+    if resident and capturable and main.uses("cuda_graphs"):
         on_failure = partial(main.turn_off, "cuda_graphs")
         graph_runner = CudaGraphRunner(compiled or module, CudaGraphCapturer, on_failure)
         main.droppable.add(graph_runner)
@@ -148,6 +149,7 @@ def place(
     for runtime in runtimes:
         runtime.droppable.add(lora_manager)
 
+    may_overlap = resident and assignments[0].allows_overlap and main.uses("side_stream")
     return ModelRunner(
         module=module,
         runtimes=runtimes,
@@ -159,5 +161,5 @@ def place(
         after_pass=after_pass,
         flash_attention=options.flash_attention,
         convolution=layer_configs[module].convolution,
-        side_stream=side_stream and resident and assignments[0].roomy and main.uses("side_stream"),
+        side_stream=side_stream and may_overlap,
     )

@@ -90,10 +90,6 @@ class Runtime:
                 has_bf16=backend.has_bf16(device),
             )
 
-    @property
-    def turn(self) -> AbstractContextManager[object]:
-        return self.lock
-
     def uses(self, kernel: str) -> bool:
         return self.kernels.get(kernel) == "on"
 

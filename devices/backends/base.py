@@ -1,4 +1,7 @@
-"""A back end lists its devices, and moves tensors to and from them."""
+"""The interface of a back end, which lists its devices and moves tensors to and from them.
+
+Plug-ins subclass `Backend`, so the names of its members must not change.
+"""
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
@@ -9,27 +12,35 @@ from torch import Tensor
 from devices.device import Device, PrecisionName
 from devices.quant.tensor import WeightData
 
+# The CPU and MPS allocators, and cuBLAS and cuDNN, raise a plain RuntimeError with these words.
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
+
 
 class UnavailableError(RuntimeError):
     """The back end has no device here. The message says why."""
 
 
 class Backend(ABC):
+    """One kind of device. Only `name`, `devices` and `upload` are required."""
+
     name: str
-    precision: PrecisionName = "fp16"
-    kernels: tuple[str, ...] = ("fused_attention",)
-    threads_may_overlap = True  # one may upload while another computes
-    mended = False  # it lacks something that networks use: see `Mending`
-    fallback_warning: str | None = None  # matches what it says when the host computes instead
-    out_of_memory_phrases: tuple[str, ...] = ()
+    precision: PrecisionName = "fp16"  # what `precision = auto` means here
+    kernels: tuple[str, ...] = ("fused_attention",)  # the tuned kernels that it may use
+    threads_may_overlap = True  # one thread may upload while another computes
+    mended = False  # it lacks fp64, complex numbers or some attention: see `OpOverrideMode`
+    fallback_warning: str | None = None  # a pattern for its warning that the CPU ran an operator
+    out_of_memory_phrases: tuple[str, ...] = ()  # in lower case, besides the common ones
 
     @abstractmethod
-    def devices(self) -> list[Device]: ...
+    def devices(self) -> list[Device]:
+        """List the devices, or raise `UnavailableError`."""
 
     @abstractmethod
-    def upload(self, tensor: Tensor, device: Device, dtype: torch.dtype) -> Tensor: ...
+    def upload(self, tensor: Tensor, device: Device, dtype: torch.dtype) -> Tensor:
+        """Copy a host tensor to the device, cast to `dtype`."""
 
     def download(self, tensor: Tensor) -> Tensor:
+        """Copy a tensor to the host."""
         return tensor.cpu()
 
     def current(self, device: Device) -> AbstractContextManager[object]:
@@ -37,11 +48,11 @@ class Backend(ABC):
         return nullcontext()
 
     def aside(self, device: Device) -> AbstractContextManager[object]:
-        """As `current`, and the work may overlap with what other threads queue later."""
+        """Make the device current, on a side stream whose work may overlap other threads'."""
         return self.current(device)
 
     def copying(self, device: Device) -> AbstractContextManager[object]:
-        """Uploads in this scope do not wait for the device's work. They are done when it ends."""
+        """Open a scope whose uploads do not wait for the device. They are done when it ends."""
         return nullcontext()
 
     def finish(self, device: Device) -> None:
@@ -49,20 +60,23 @@ class Backend(ABC):
         return
 
     def has_bf16(self, device: Device) -> bool:
+        """Say whether the device computes in bfloat16 natively."""
         return False
 
     def limit_memory(self, device: Device, share: float) -> None:
+        """Cap this process at a fraction of the device's memory."""
         return
 
     def held_memory(self, device: Device) -> int | None:
-        """What this process has taken of the device, where that is known."""
+        """Return the bytes of the device that this process has reserved, if that is known."""
         return None
 
     def peak_memory(self, device: Device) -> int | None:
-        """The most that tensors have held since the last call, where that is known."""
+        """Return the most bytes that tensors have held since the last call, if that is known."""
         return None
 
     def release_memory(self, device: Device) -> None:
+        """Give the allocator's cached memory back to the driver."""
         return
 
     def prepare(self, device: Device, kernel: str, wanted: bool) -> str | None:
@@ -70,16 +84,16 @@ class Backend(ABC):
         return None
 
     def fuses(self, query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> bool:
-        """Whether torch's attention is right for these, and needs no matrix of all the scores."""
+        """Say whether torch has a correct fused attention kernel for these inputs."""
         return True
 
     def stored_product(self, x: Tensor, weight: WeightData, bias: Tensor | None) -> Tensor | None:
-        """A linear layer on a weight in its stored form, if there is a kernel for that form."""
+        """Apply a linear layer without dequantizing its weight, or return None if it cannot."""
         return None
 
     def is_out_of_memory(self, error: Exception) -> bool:
-        # The CPU and MPS allocators, and cuBLAS and cuDNN, raise a plain RuntimeError.
-        phrases = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed")
-        return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-            phrase in str(error).lower() for phrase in (*phrases, *self.out_of_memory_phrases)
-        )
+        """Say whether an error means that an allocation failed."""
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            return True
+        message = str(error).lower()
+        return any(phrase in message for phrase in (*_OUT_OF_MEMORY, *self.out_of_memory_phrases))

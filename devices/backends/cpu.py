@@ -12,6 +12,8 @@ from devices.quant.tensor import WeightData
 
 
 class Cpu(Backend):
+    """The host's processors, as one device."""
+
     name = "cpu"
     precision = "fp32"
     kernels = ("channels_last", "fused_attention", "winograd", "native")
@@ -33,8 +35,10 @@ class Cpu(Backend):
         return tensor.to(dtype)
 
     def prepare(self, device: Device, kernel: str, wanted: bool) -> str | None:
-        found = library() if kernel == "native" and wanted else None
-        return found if isinstance(found, str) else None
+        if kernel != "native" or not wanted:
+            return None
+        library_or_reason = library()
+        return library_or_reason if isinstance(library_or_reason, str) else None
 
     def stored_product(self, x: Tensor, weight: WeightData, bias: Tensor | None) -> Tensor | None:
         return native.linear(x, weight, bias)

@@ -14,12 +14,12 @@ from devices.backends.base import Backend, UnavailableError
 from devices.device import Device
 
 _AMD_WITHOUT_BF16 = ("gfx803", "gfx900", "gfx906", "gfx101", "gfx103")  # torch says all have it
-_LAUNCHING = ("compile", "cuda_graphs", "side_stream")
+_GPU_KERNELS = ("compile", "cuda_graphs", "side_stream")
 _MPS_FUSED_HEADS = (32, 64, 72, 80, 96, 128, 256)
 
 
 class _CudaLike(Backend):
-    """Vendors whose torch module mirrors `torch.cuda`."""
+    """A back end whose torch module has the same functions as `torch.cuda`."""
 
     torch_name: str
     vendor: str
@@ -28,26 +28,29 @@ class _CudaLike(Backend):
 
     @property
     def api(self) -> Any:
+        """The vendor's counterpart of `torch.cuda`."""
         return getattr(torch, self.torch_name)
 
     def built_in(self) -> bool:
+        """Say whether the installed torch was built for this vendor."""
         return getattr(torch.version, self.name, None) is not None
 
     def devices(self) -> list[Device]:
         if not self.built_in():
             raise UnavailableError(f"torch {torch.__version__} is built without {self.name}")
         if not self.api.is_available():
-            raise UnavailableError("no card is visible, or its driver is missing")
-        cards = [self.api.get_device_properties(i) for i in range(self.api.device_count())]
-        return [
-            Device(f"{self.name}:{i}", c.name, c.total_memory, self._free(i), vendor=self.vendor)
-            for i, c in enumerate(cards)
-        ]
+            raise UnavailableError("no GPU is visible, or its driver is missing")
+        return [self._describe(index) for index in range(self.api.device_count())]
 
-    def _free(self, index: int) -> int | None:
+    def _describe(self, index: int) -> Device:
+        gpu = self.api.get_device_properties(index)
+        free = self._free_memory(index)
+        return Device(f"{self.name}:{index}", gpu.name, gpu.total_memory, free, vendor=self.vendor)
+
+    def _free_memory(self, index: int) -> int | None:
         try:
             return int(self.api.mem_get_info(index)[0])
-        except (RuntimeError, AttributeError):  # not every Intel card can tell
+        except (RuntimeError, AttributeError):  # not every Intel GPU can tell
             return None
 
     def upload(self, tensor: Tensor, device: Device, dtype: torch.dtype) -> Tensor:
@@ -68,7 +71,7 @@ class _CudaLike(Backend):
     @contextmanager
     def copying(self, device: Device) -> Iterator[None]:
         with self.current(device):
-            # One stream for good, because the allocator keeps freed memory for the same stream.
+            # Always the same stream, because the allocator reuses freed memory only within one.
             self._copy_stream = self._copy_stream or self.api.Stream()
             with self.api.stream(self._copy_stream):
                 yield
@@ -97,14 +100,20 @@ class _CudaLike(Backend):
 
 
 class Cuda(_CudaLike):
+    """NVIDIA GPUs."""
+
     name = torch_name = "cuda"
     vendor = "nvidia"
-    kernels = ("channels_last", "fused_attention", *_LAUNCHING)
+    kernels = ("channels_last", "fused_attention", *_GPU_KERNELS)
 
 
 class Rocm(_CudaLike):
-    name, torch_name, vendor = "rocm", "cuda", "amd"
-    kernels = ("fused_attention", *_LAUNCHING)
+    """AMD GPUs, which torch's ROCm build presents as CUDA devices."""
+
+    name = "rocm"
+    torch_name = "cuda"
+    vendor = "amd"
+    kernels = ("fused_attention", *_GPU_KERNELS)
     mended = True
     out_of_memory_phrases = ("miopenstatusallocfailed",)
 
@@ -124,16 +133,19 @@ class Rocm(_CudaLike):
         return not architecture.startswith(_AMD_WITHOUT_BF16)
 
     def fuses(self, query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> bool:
-        # The compiler cannot trace the question, but a plain pass has always asked it before.
+        # The compiler cannot trace the question, but an eager pass has always asked it before.
         case = query.dtype, query.shape[-1], mask is None, causal
         if not torch.compiler.is_compiling():
-            call = cuda.SDPAParams(query, key, key, mask, 0, causal, query.shape[1] != key.shape[1])
+            grouped_query = query.shape[1] != key.shape[1]
+            call = cuda.SDPAParams(query, key, key, mask, 0, causal, grouped_query)
             fused = cuda.can_use_flash_attention(call) or cuda.can_use_efficient_attention(call)
             self._fused[case] = fused
         return self._fused[case]
 
 
 class Musa(_CudaLike):
+    """Moore Threads GPUs, through torch_musa."""
+
     name = torch_name = "musa"
     vendor = "mthreads"
     mended = True
@@ -142,12 +154,15 @@ class Musa(_CudaLike):
         return hasattr(torch, "musa")  # importing torch loads torch_musa where it is installed
 
     def fuses(self, query: Tensor, key: Tensor, mask: Tensor | None, causal: bool) -> bool:
-        card, head = self.api.get_device_properties(query.device.index), query.shape[-1]
-        recent: bool = (card.major, card.minor) >= (2, 2)
-        return recent and query.itemsize == 2 and (head <= 128 or head == 160)
+        gpu = self.api.get_device_properties(query.device.index)
+        is_recent: bool = (gpu.major, gpu.minor) >= (2, 2)
+        head_dim = query.shape[-1]
+        return is_recent and query.itemsize == 2 and (head_dim <= 128 or head_dim == 160)
 
 
 class Xpu(_CudaLike):
+    """Intel GPUs."""
+
     name = torch_name = "xpu"
     vendor = "intel"
     mended = True
@@ -159,6 +174,8 @@ class Xpu(_CudaLike):
 
 
 class Mps(Backend):
+    """Apple silicon, through Metal."""
+
     name = "mps"
     threads_may_overlap = False
     mended = True

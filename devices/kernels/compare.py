@@ -7,10 +7,11 @@ _TOLERANCE = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}  #
 
 
 class MismatchError(ArithmeticError):
-    pass
+    """A tuned kernel gave another result than the plain one."""
 
 
 def require_close(tuned: Tensor, plain: Tensor, dtype: torch.dtype) -> None:
+    """Raise `MismatchError` if the relative error is more than rounding in `dtype` explains."""
     error = float((tuned.float() - plain.float()).norm() / plain.float().norm().clamp(min=1e-12))
     if not error < _TOLERANCE[dtype]:
         raise MismatchError(f"differs from the plain kernel by {error:.1e}")

@@ -19,6 +19,7 @@ def convolve(
     dilation: Sequence[int],
     groups: int,
 ) -> Tensor:
+    """Compute `conv2d`, copying at most about `VALUES_AT_ONCE` values at a time."""
     if any(padding):
         x = functional.pad(x, (padding[1], padding[1], padding[0], padding[0]))
     for axis, (side, step, gap) in enumerate(zip(weight.shape[2:], stride, dilation, strict=True)):

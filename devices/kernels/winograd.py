@@ -4,6 +4,8 @@ Each transform is one matrix product over channels-last tiles. All of it is fp32
 transforms amplify rounding errors too much for half precision.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -35,32 +37,36 @@ _OUTPUT = _on_both_axes([[*(p**power for p in _POINTS), power == 3] for power in
 _REACHES_EVERY_OUTPUT = 7  # the point (1, 1), whose column of _OUTPUT is all ones
 
 
-def pays(shape: tuple[int, ...], x: Tensor) -> bool:
-    """Thin layers lose their gain in the transforms, small pictures in reading larger weights."""
+def is_faster(shape: tuple[int, ...], x: Tensor) -> bool:
+    """Say whether Winograd beats the direct convolution for a weight of this shape.
+
+    Thin layers lose the gain in the transforms, and small images in reading the larger weights.
+    """
     return min(shape[:2]) >= 64 and x.shape[2] * x.shape[3] >= 256
 
 
-def pays_for_one_call(x: Tensor) -> bool:
-    """Whether it is worth transforming the weight, only to throw the result away."""
+def is_faster_for_one_call(x: Tensor) -> bool:
+    """Say whether it is worth transforming the weight only to throw the result away."""
     return x.shape[0] * x.shape[2] * x.shape[3] >= 2048
 
 
 def transformed_bytes(weight: Tensor) -> int:
+    """Return the size of a transformed weight, which has 36 fp32 values for every 9."""
     return weight.numel() * 4 * torch.float32.itemsize
 
 
 def transform_weight(weight: Tensor) -> Tensor:
-    """[out, in, 3, 3] to [36, in, out]."""
+    """Transform a weight of shape [out, in, 3, 3] into [36, in, out]."""
     outputs, inputs = weight.shape[:2]
     taps = weight.reshape(outputs * inputs, 9).float()
     return (_WEIGHT @ taps.T).view(36, outputs, inputs).transpose(1, 2).contiguous()
 
 
 def convolve(x: Tensor, transformed: Tensor, bias: Tensor | None) -> Tensor:
-    """Stride 1 and padding 1. The result is channels-last."""
+    """Convolve with a transformed weight, stride 1 and padding 1. The result is channels-last."""
     batch, inputs, height, width = x.shape
     outputs = transformed.shape[2]
-    down, across = -(-height // 4), -(-width // 4)
+    down, across = math.ceil(height / 4), math.ceil(width / 4)  # in tiles
     pixels = x.permute(0, 2, 3, 1)
     result = x.new_empty(batch, down, 4, across, 4, outputs)
     band = max(1, TILES_AT_ONCE // across)

@@ -170,14 +170,14 @@ class Conv(Layer):
         return self.direct
 
     def _winograd_weight(self, x: Tensor) -> Tensor | None:
-        if self.allowance is None or not winograd.pays(self.stored.shape, x):
+        if self.allowance is None or not winograd.is_faster(self.stored.shape, x):
             return None
         if self.transformed is None and self.kept is None:
             assert isinstance(self.stored, Tensor)
             if self.allowance.take(winograd.transformed_bytes(self.stored)):
                 self.transformed, self.direct = winograd.transform_weight(self.stored), None
                 mmap_files.release(self.stored)
-        if self.transformed is None and winograd.pays_for_one_call(x):
+        if self.transformed is None and winograd.is_faster_for_one_call(x):
             return winograd.transform_weight(self._direct_weight())
         return self.transformed
 

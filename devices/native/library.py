@@ -1,4 +1,4 @@
-"""Finds the build of the kernels that suits this processor."""
+"""Finds the build of the kernels that suits this CPU."""
 
 import ctypes
 from functools import cache
@@ -11,7 +11,7 @@ _BUILDS = {"AVX512": ("avx512", "avx2"), "AVX2": ("avx2",)}
 
 @cache
 def library() -> ctypes.CDLL | str:
-    """Or why there is none."""
+    """Load the compiled kernels, or return the reason why they cannot be used."""
     builds = _BUILDS.get(torch.backends.cpu.get_cpu_capability())
     if not builds:
         return "they need an x86 processor with AVX2"

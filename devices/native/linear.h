@@ -1,4 +1,4 @@
-// A linear layer. Its weight is widened a cache-sized block at a time, and never kept.
+// A linear layer. Its weight is converted to fp32 a cache-sized block at a time, and never kept.
 
 enum { BLOCK_DEPTH = 320, BLOCK_COLUMNS = 320, BLOCK_ROWS = 1536 };
 

@@ -1,4 +1,4 @@
-// Group normalisation of a channels-last tensor, in two passes, with SiLU if asked.
+// Group normalization of a channels-last tensor, in two passes, with SiLU if asked.
 
 enum { RUN = 64 };  // pixels that are summed in fp32, about the first of them
 

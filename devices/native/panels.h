@@ -115,7 +115,7 @@ INLINE void multiply_rows(Product p, const int rows) {
         AT(p.also + r * p.out_step + v * LANES) += p.also_sign * sums[r][v];
 }
 
-// Fewer than four rows leave the processor waiting for its own sums.
+// Fewer than four rows leave the CPU waiting for its own sums.
 INLINE int next_rows(long left) { return left == 7 || left == 8 ? 4 : LEAST(left, ROWS); }
 
 // Of ROWS rows at most. The depth is a multiple of 4.

@@ -1,5 +1,5 @@
 // A large linear layer by one level of Strassen's method: seven products of halves, not eight.
-// The halves of x are its even and odd rows, so that no picture's values mix with another's.
+// The halves of x are its even and odd rows, so that no image's values mix with another's.
 
 // Quarters are numbered by rows: x's are [row][input], the weight's [input][output], and out's
 // [row][output]. A second quarter with a sign of 0 takes no part.

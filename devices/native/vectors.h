@@ -50,7 +50,7 @@ INLINE Vector larger(Vector a, Vector b) {
 #define FOUR UNROLL for (int i = 0; i < 4; i++)
 
 // In place, for x <= 0, to 2e-7 of the result. It stops at 2^-100, as denormals are slow.
-// Four go stage by stage, because one alone would leave the processor waiting.
+// Four go stage by stage, because one alone would leave the CPU waiting.
 INLINE void two_to_the(Vector x[4]) {
     const float rounder = 0x1.8p23f + 127;  // leaves the biased exponent in the lowest bits
     Vector whole[4], series[4];

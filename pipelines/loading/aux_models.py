@@ -103,7 +103,7 @@ class AuxModels:
         site = sites[0] if name == component else replace(sites[0], residency="device")
         module = wrap(load_weights(build_empty(build), part, TensorReader().read))
         compact = part.header.compact or self._model.compact
-        with self._room_on(site), site.runtime.turn:
+        with self._room_on(site), site.runtime.lock:
             return place_stage(
                 name, module, [site], overflows_fp16=overflows_fp16, compact=compact, evictable=True
             )

@@ -47,17 +47,18 @@ def place_stage(
         devices,
         stack=getattr(module, "block_stack", lambda: None)(),
         regions=getattr(module, "regions", list)(),
-        repeated=getattr(module, "CAPTURABLE", False),
+        capturable=getattr(module, "CAPTURABLE", False),
         exact_inputs=getattr(module, "EXACT_INPUTS", ()),
         overflows_fp16=overflows_fp16,
         compact=compact,
-        passing=evictable,
+        evictable=evictable,
         side_stream=side_stream,
         progress=progress,
     )
     max_batch_values = None
-    if devices[0].room is not None and activations_per_value:
-        max_batch_values = int(devices[0].room / activations_per_value / runner.dtype.itemsize)
+    memory = devices[0].activation_memory
+    if memory is not None and activations_per_value:
+        max_batch_values = int(memory / activations_per_value / runner.dtype.itemsize)
     return Stage(
         name,
         runner.runtime.device.name,

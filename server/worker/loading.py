@@ -95,11 +95,11 @@ def _assignments(
             DeviceAssignment(
                 runtime,
                 residency=placement.residency,
-                kept=kept,
+                resident_bytes=kept,
                 share=share,
-                switches=placement.kernel_options,
-                room=activation_limit,
-                roomy=2 * spare > activation_memory,
+                options=placement.kernel_options,
+                activation_memory=activation_limit,
+                allows_overlap=2 * spare > activation_memory,
             )
         )
     return assignments

@@ -91,7 +91,7 @@ def test_attentions_memory_is_linear_in_the_tokens(device, monkeypatch):
 
     def need(tokens, choice):
         runner = place(
-            Attend(), [DeviceAssignment(runtime, switches=KernelOptions(flash_attention=choice))]
+            Attend(), [DeviceAssignment(runtime, options=KernelOptions(flash_attention=choice))]
         )
         return held(runtime, lambda: runner(x=torch.randn(1, 1, tokens, 16)))
 

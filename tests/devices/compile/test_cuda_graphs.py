@@ -1,42 +1,16 @@
 import pytest
 import torch
 
-from devices import placement, runtime
+from devices import placement
 from devices.compile import cuda_graphs
 from devices.compile.cuda_graphs import CudaGraphRunner
+from devices.runtime import Runtime
 from tests.support.drawing import CPU
-
-
-class Imitation:
-    """Like a CUDA graph, a replay reads the recorded inputs and overwrites the recorded outputs."""
-
-    def __init__(self, error=0):
-        self.recordings, self.replays, self.error = 0, 0, error
-
-    def __call__(self, run):
-        self.recordings += 1
-        outputs = tuple(map(torch.zeros_like, run()))
-
-        def replay():
-            self.replays += 1
-            outputs[0].copy_(run()[0] + self.error)
-
-        return replay, outputs
+from tests.support.fake_cuda_graph import FakeCapturer
 
 
 def scale(x, factor):
     return (x * factor,)
-
-
-def test_a_repeated_shape_is_replayed_and_each_caller_keeps_its_result():
-    recorder = Imitation()
-    graph_runner = CudaGraphRunner(scale, lambda: recorder, pytest.fail)
-    inputs = [torch.full((2,), float(i)) for i in range(1, 6)]
-    results = [graph_runner(x=x, factor=2) for x in inputs]
-    assert [result[0].tolist() for result in results] == [[2 * i] * 2 for i in range(1, 6)]
-    assert inputs[1].tolist() == [2, 2]
-    assert (recorder.recordings, recorder.replays) == (1, 4)
-    assert graph_runner(x=inputs[0], factor=3)[0].tolist() == [3, 3]
 
 
 class Scale(torch.nn.Module):
@@ -44,44 +18,86 @@ class Scale(torch.nn.Module):
         return scale(x, factor)
 
 
-def graphing_runtime(recorder, monkeypatch):
-    monkeypatch.setattr(placement, "CudaGraphCapturer", lambda: recorder)
-    opened = runtime.Runtime(CPU)
-    opened.kernels["cuda_graphs"] = "on"
-    return opened, placement.place(Scale(), [placement.DeviceAssignment(opened)], repeated=True)
+def place_with_graphs(module, capturer, monkeypatch):
+    monkeypatch.setattr(placement, "CudaGraphCapturer", lambda: capturer)
+    runtime = Runtime(CPU)
+    runtime.kernels["cuda_graphs"] = "on"
+    return placement.place(module, [placement.DeviceAssignment(runtime)], capturable=True)
+
+
+def test_a_repeated_shape_is_replayed_and_each_caller_keeps_its_result():
+    capturer = FakeCapturer()
+    graph_runner = CudaGraphRunner(scale, lambda: capturer, pytest.fail)
+    inputs = [torch.full((2,), float(i)) for i in range(1, 6)]
+    results = [graph_runner(x=x, factor=2) for x in inputs]
+    assert [result[0].tolist() for result in results] == [[2 * i] * 2 for i in range(1, 6)]
+    assert inputs[1].tolist() == [2, 2]
+    assert (capturer.captures, capturer.replays) == (1, 4)
+
+
+def test_an_input_that_is_not_a_tensor_gets_a_graph_for_each_value():
+    graph_runner = CudaGraphRunner(scale, FakeCapturer, pytest.fail)
+    factors = [2, 2, 2, 3, 3, 3, 2]
+    assert [graph_runner(x=torch.ones(1), factor=f)[0].item() for f in factors] == factors
+
+
+def test_the_fake_graph_freezes_python_state_as_a_real_one_does():
+    state = {"factor": 2}
+    graph_runner = CudaGraphRunner(lambda x: scale(x, state["factor"]), FakeCapturer, pytest.fail)
+    for _ in range(2):
+        graph_runner(x=torch.ones(1))
+    state["factor"] = 3
+    assert graph_runner(x=torch.full((1,), 5.0))[0].item() == 10
 
 
 def test_a_graph_that_disagrees_turns_graphs_off(monkeypatch):
-    opened, run = graphing_runtime(recorder := Imitation(error=1), monkeypatch)
-    assert [run(x=torch.ones(1), factor=f)[0].item() for f in (2, 2, 2, 3, 3)] == [2, 2, 2, 3, 3]
-    assert recorder.recordings == 1 and opened.kernels["cuda_graphs"].startswith("off: differs")
+    capturer = FakeCapturer(error=1)
+    runner = place_with_graphs(Scale(), capturer, monkeypatch)
+    factors = [2, 2, 2, 3, 3]
+    assert [runner(x=torch.ones(1), factor=f)[0].item() for f in factors] == factors
+    assert capturer.captures == 1
+    assert runner.runtime.kernels["cuda_graphs"].startswith("off: differs")
 
 
-def test_past_the_limit_all_graphs_and_their_recorder_go_together(monkeypatch):
+def test_a_pass_that_reads_a_value_on_the_host_turns_graphs_off(monkeypatch):
+    class ReadsItsInput(torch.nn.Module):
+        def forward(self, x):
+            return (x * x.item(),)
+
+    runner = place_with_graphs(ReadsItsInput(), FakeCapturer(), monkeypatch)
+    assert [runner(x=torch.tensor([x]))[0].item() for x in (2.0, 2.0, 3.0)] == [4, 4, 9]
+    assert "not permitted" in runner.runtime.kernels["cuda_graphs"]
+
+
+def test_past_the_limit_all_graphs_and_their_pool_go_together(monkeypatch):
     monkeypatch.setattr(cuda_graphs, "MAX_GRAPHS", 2)
-    recorders = []
-    graph_runner = CudaGraphRunner(
-        scale, lambda: recorders.append(Imitation()) or recorders[-1], pytest.fail
-    )
+    capturers = []
+
+    def new_capturer():
+        capturers.append(FakeCapturer())
+        return capturers[-1]
+
+    graph_runner = CudaGraphRunner(scale, new_capturer, pytest.fail)
     for size in (1, 1, 2, 2, 3, 3, 2):
         graph_runner(x=torch.ones(size), factor=2)
-    assert [recorder.recordings for recorder in recorders] == [2, 2]
+    assert [capturer.batch_sizes for capturer in capturers] == [[1, 2], [3, 2]]
 
 
-def test_a_shape_too_large_to_record_keeps_running_plainly():
+def test_a_shape_too_large_to_capture_keeps_running_eagerly():
     attempts = []
 
-    def greedy(run):
+    def out_of_memory(run):
         attempts.append(run)
         raise torch.OutOfMemoryError
 
-    graph_runner = CudaGraphRunner(scale, lambda: greedy, pytest.fail)
+    graph_runner = CudaGraphRunner(scale, lambda: out_of_memory, pytest.fail)
     assert [graph_runner(x=torch.ones(1), factor=2)[0].item() for _ in range(4)] == [2] * 4
     assert len(attempts) == 1
 
 
 def test_another_network_that_runs_out_of_memory_gets_the_graphs_memory(monkeypatch):
-    opened, run = graphing_runtime(recorder := Imitation(), monkeypatch)
+    capturer = FakeCapturer()
+    runner = place_with_graphs(Scale(), capturer, monkeypatch)
     failures = [torch.OutOfMemoryError()]
 
     class Decoder(torch.nn.Module):
@@ -91,7 +107,8 @@ def test_another_network_that_runs_out_of_memory_gets_the_graphs_memory(monkeypa
             return (torch.ones(1),)
 
     for _ in range(2):
-        run(x=torch.ones(1), factor=2)
-    assert placement.place(Decoder(), [placement.DeviceAssignment(opened)])()[0] == 1
-    run(x=torch.ones(1), factor=2)
-    assert recorder.recordings == 2
+        runner(x=torch.ones(1), factor=2)
+    decoder = placement.place(Decoder(), [placement.DeviceAssignment(runner.runtime)])
+    assert decoder()[0] == 1
+    runner(x=torch.ones(1), factor=2)
+    assert capturer.captures == 2

@@ -87,7 +87,7 @@ def test_a_card_compiles_and_draws_the_cpus_picture():
 def test_with_room_for_both_other_jobs_step_while_one_is_decoded(roomy):
     runtime = Runtime(CPU)
     runtime.kernels["side_stream"] = "on"
-    sites = defaultdict(lambda: [DeviceAssignment(runtime, roomy=roomy)])
+    sites = defaultdict(lambda: [DeviceAssignment(runtime, allows_overlap=roomy)])
     pipeline, heard = load_pipeline(identify(demo.FOLDER), sites), Recorder()
     stepped, overlapped = threading.Event(), []
 

@@ -74,11 +74,15 @@ def test_streaming_keeps_to_its_budget_and_sends_the_next_block_ahead(
     UPLOADS.clear()
     assert psnr(draw(pipeline, work), draw(load(model), work)) >= SAME
     small = 2 * needs.fixed + 2**16  # vectors in fp32, and the inputs
-    assert PEAK["fake:0"] <= site.kept + needs.staging + small < needs.stored + site.kept / 2
+    assert (
+        PEAK["fake:0"]
+        <= site.resident_bytes + needs.staging + small
+        < needs.stored + site.resident_bytes / 2
+    )
     sent, ahead = (
         sum(size for _, size, early in UPLOADS if early or every) for every in (True, False)
     )
-    assert sent == pytest.approx(needs.stored - site.kept, rel=0.1)
+    assert sent == pytest.approx(needs.stored - site.resident_bytes, rel=0.1)
     assert ahead > 0.7 * sent
 
 
@@ -108,7 +112,7 @@ def test_running_out_of_memory_in_mid_stream_leaves_no_block_behind(
 def test_kept_blocks_make_way_for_a_picture_that_needs_the_room(dits, fake_devices, monkeypatch):
     model, work, upload = dits.model("z_image"), task(steps=1), fake_backend.Fake.upload
     pipeline = placed(
-        model, diffusion=[DeviceAssignment(Runtime(fake_devices[0]), "ram", kept=2**40)]
+        model, diffusion=[DeviceAssignment(Runtime(fake_devices[0]), "ram", resident_bytes=2**40)]
     )
     expected, limit = draw(pipeline, work), HELD["fake:0"] * 0.7
 
