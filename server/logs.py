@@ -1,4 +1,4 @@
-"""Logging, set up alike in the front and in each worker."""
+"""Sets up logging, in the same way for the front and for each worker."""
 
 import json
 import logging
@@ -12,12 +12,14 @@ REQUEST_ID = ContextVar[str | None]("request_id", default=None)
 
 @dataclass(frozen=True)
 class Logs:
+    """The logging settings, in a form that can be sent to a worker."""
+
     level: str = "info"
     as_json: bool = False
 
 
-class _Json(logging.Formatter):
-    """A record's `extra={"fields": ...}` become keys."""
+class _JsonFormatter(logging.Formatter):
+    """Writes each record as one JSON object, adding the keys of its `extra={"fields": ...}`."""
 
     def __init__(self, source: str) -> None:
         super().__init__()
@@ -31,15 +33,19 @@ class _Json(logging.Formatter):
             "request_id": REQUEST_ID.get(),
             "message": record.getMessage(),
             "traceback": self.formatException(record.exc_info) if record.exc_info else None,
-        } | getattr(record, "fields", {})
+            **getattr(record, "fields", {}),
+        }
         return json.dumps({key: value for key, value in entry.items() if value is not None})
 
 
 def configure_logging(logs: Logs, source: str = "") -> None:
+    """Log to stderr. `source` is a prefix that names the process, such as "worker 0: "."""
     logging.basicConfig(format=f"%(asctime)s %(levelname)s {source}%(message)s", datefmt="%X")
     if logs.as_json:
-        logging.root.handlers[0].setFormatter(_Json(source))
+        logging.root.handlers[0].setFormatter(_JsonFormatter(source))
+        # Warnings and progress bars would otherwise write lines that are not JSON.
         logging.captureWarnings(True)
-        os.environ["TQDM_DISABLE"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+        os.environ["TQDM_DISABLE"] = "1"
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     for package in ("server", "pipelines", "devices"):
         logging.getLogger(package).setLevel(logs.level.upper())

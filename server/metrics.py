@@ -1,58 +1,65 @@
 """Prometheus metrics. No label takes a value that a client chose."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-_SECONDS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+_SECONDS_BUCKETS = (0.005, 0.02, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180, 600)
+_ROWS_BUCKETS = (1, 2, 4, 8, 16, 32, 64)
 
 
 class Metrics(Collector):
+    """The server's metrics, in a registry of their own.
+
+    The `latentd_jobs` metrics count tasks, that is single images, whichever route asked for them.
+    """
+
     def __init__(self) -> None:
-        self.held: Callable[[], dict[tuple[str, str], int]] = dict  # by worker and device
-        self.registry = registry = CollectorRegistry()
-        registry.register(self)
-        self.device_memory = Gauge(
-            "latentd_device_memory_bytes", "A device's memory", ["device"], registry=registry
+        # Returns bytes by worker and device. The pool replaces it.
+        self.worker_memory: Callable[[], dict[tuple[str, str], int]] = dict
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        counter = partial(Counter, registry=self.registry)
+        gauge = partial(Gauge, registry=self.registry)
+        histogram = partial(Histogram, registry=self.registry)
+
+        self.requests = counter("latentd_requests", "POST requests", ["route", "status"])
+        self.takeovers = counter(
+            "latentd_jobs_taken_over", "Jobs taken over from a server that stopped or died"
         )
-        self.takeovers = Counter(
-            "latentd_jobs_taken_over", "Jobs that another run of a server left", registry=registry
+        self.tasks = counter("latentd_jobs", "Images, by outcome", ["outcome"])
+        self.queued = gauge("latentd_jobs_queued", "Images in the queue")
+        self.running = gauge("latentd_jobs_running", "Images being generated")
+        self.wait_seconds = histogram(
+            "latentd_queue_wait_seconds", "Time spent in the queue", buckets=_SECONDS_BUCKETS
         )
-        self.requests = Counter(
-            "latentd_requests", "Requests for pictures", ["route", "status"], registry=registry
+
+        self.ready_workers = gauge("latentd_workers_ready", "Workers that are ready")
+        self.restarts = counter("latentd_worker_restarts", "Restarts of workers")
+        self.swaps = counter("latentd_model_loads", "Models loaded on demand")
+        self.device_memory = gauge(
+            "latentd_device_memory_bytes", "Total memory of a device", ["device"]
         )
-        self.jobs = Counter("latentd_jobs", "Pictures, by outcome", ["outcome"], registry=registry)
-        self.queued = Gauge("latentd_jobs_queued", "Pictures in the queue", registry=registry)
-        self.running = Gauge("latentd_jobs_running", "Pictures on a worker", registry=registry)
-        self.ready_workers = Gauge("latentd_workers_ready", "Workers ready", registry=registry)
-        self.restarts = Counter("latentd_worker_restarts", "Workers restarted", registry=registry)
-        self.swaps = Counter("latentd_model_loads", "Models loaded on demand", registry=registry)
-        self.wait_seconds = Histogram(
-            "latentd_queue_wait_seconds", "Time in the queue", buckets=_SECONDS, registry=registry
+        self.pass_seconds = histogram(
+            "latentd_pass_seconds", "Time of one forward pass", ["stage"], buckets=_SECONDS_BUCKETS
         )
-        self.pass_seconds = Histogram(
-            "latentd_pass_seconds",
-            "Time of one forward pass",
-            ["stage"],
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        self.pass_rows = Histogram(
+        self.pass_rows = histogram(
             "latentd_pass_rows",
-            "Rows in one forward pass; a guided picture is two",
+            "Batch size of one forward pass; an image with CFG takes two rows",
             ["stage"],
-            buckets=(1, 2, 4, 8, 16, 32, 64),
-            registry=registry,
+            buckets=_ROWS_BUCKETS,
         )
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        held = GaugeMetricFamily(
+        """Report each worker's memory at scrape time, so that a dead worker's series vanish."""
+        family = GaugeMetricFamily(
             "latentd_worker_memory_bytes",
-            "What a worker holds of a device",
+            "Memory that a worker holds on a device",
             labels=["worker", "device"],
         )
-        for labels, size in self.held().items():
-            held.add_metric(labels, size)
-        yield held
+        for labels, size in self.worker_memory().items():
+            family.add_metric(labels, size)
+        yield family

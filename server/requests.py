@@ -1,9 +1,9 @@
-"""A request's pictures as one thing that can be watched and cancelled, whichever dialect asked."""
+"""A request after admission: its resolved form, and the handle that tracks its tasks."""
 
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -17,27 +17,43 @@ State = Literal["queued", "running", "done", "failed", "cancelled"]
 
 @dataclass(frozen=True)
 class ResolvedRequest:
-    tasks: list[Task]
-    settings: dict[str, Any]
-    model_plan: ModelPlan
-    request: MediaRequest
-    labelled: bool = True  # its pictures carry their parameters
+    """A request that has been checked against its model, with one task for each image."""
 
-    def unlabelled(self) -> "ResolvedRequest":
+    tasks: list[Task]
+    settings: dict[str, Any]  # the request's fields with every default filled in, for the reply
+    model_plan: ModelPlan
+    params: MediaRequest
+    embeds_parameters: bool = True  # the generation parameters are written into each file
+
+    def without_parameters(self) -> "ResolvedRequest":
+        """Return a copy whose files carry no generation parameters."""
         tasks = [replace(task, output=replace(task.output, parameters="")) for task in self.tasks]
-        return replace(self, tasks=tasks, labelled=False)
+        return replace(self, tasks=tasks, embeds_parameters=False)
 
 
 @dataclass(frozen=True)
 class Caller:
-    name: str  # a digest of its key, else its address
+    """Who sent a request. Callers take turns in the queue, and each lists only its own jobs."""
+
+    name: str  # a digest of the API key, or else the client's address
     has_key: bool
 
 
 LOCAL_CALLER = Caller("local", has_key=False)
 
 
+def new_request_id() -> str:
+    """Return an id that cannot be guessed."""
+    return secrets.token_hex(12)
+
+
 class GenerationRequest:
+    """Queues a request's tasks, and lets them be watched and cancelled together.
+
+    Only a `watched` request reports its progress. One that another replica has already `accepted`
+    is not refused for a full queue.
+    """
+
     def __init__(
         self,
         resolved: ResolvedRequest,
@@ -46,104 +62,123 @@ class GenerationRequest:
         watched: bool,
         accepted: bool = False,
     ) -> None:
-        """One that another replica has `accepted` is not refused for a full queue."""
-        self.id, self.caller, self.settings = secrets.token_hex(12), caller, resolved.settings
+        self.id = new_request_id()
+        self.caller = caller
+        self.settings = resolved.settings
         self.created = time.time()
         self.finished: float | None = None
         self.error: BaseException | None = None
-        self.progress: dict[int, Progress] = {}  # by picture: its last step,
-        self.previews: dict[int, Progress] = {}  # and its last with a preview
+        self.progress: dict[int, Progress] = {}  # by image index: the latest step
+        self.previews: dict[int, Progress] = {}  # by image index: the latest step with a preview
         self.ended = asyncio.Event()
-        self._pool, self._changed = pool, asyncio.Event()
-        self.jobs = pool.submit(
+        self._pool = pool
+        self._changed = asyncio.Event()
+        self.tasks = pool.submit(
             resolved.model_plan,
             resolved.tasks,
-            self._hear if watched else None,
+            self._on_progress if watched else None,
             caller=caller.name,
             accepted=accepted,
         )
-        for job in self.jobs:
-            job.outcome.add_done_callback(self._job_ended)
+        for task in self.tasks:
+            task.outcome.add_done_callback(self._on_task_end)
 
     @property
     def results(self) -> list[tuple[Task, TaskResult]]:
-        """Of the pictures that were finished."""
-        return [(job.task, job.outcome.result()) for job in self.jobs if job.succeeded]
+        """The tasks that have succeeded so far, each with its result."""
+        return [(each.task, each.outcome.result()) for each in self.tasks if each.succeeded]
 
     @property
     def started(self) -> float | None:
-        waits = [job.waited for job in self.jobs if job.worker is not None]
+        """When its first task reached a worker, in Unix time."""
+        waits = [task.waited for task in self.tasks if task.worker is not None]
         return self.created + min(waits) if waits else None
 
     @property
     def state(self) -> State:
+        """The state of the request as a whole."""
         if self.finished is None:
             return "running" if self.started else "queued"
-        return (
-            "failed"
-            if self.error
-            else "done"
-            if len(self.results) == len(self.jobs)
-            else "cancelled"
-        )
+        if self.error:
+            return "failed"
+        return "done" if all(task.succeeded for task in self.tasks) else "cancelled"
 
     @property
     def position(self) -> int | None:
-        """From 1, in pictures, while none of its own has started."""
-        places = (i for i, job in enumerate(self._pool.queue, 1) if job in self.jobs)
-        return next(places, None) if self.state == "queued" else None
+        """Its first task's place in the queue, counted from 1, until any of its tasks starts."""
+        if self.state == "queued":
+            for position, task in enumerate(self._pool.queue, 1):
+                if task in self.tasks:
+                    return position
+        return None
 
     @property
     def fraction(self) -> float:
-        going = (
-            p.step / p.steps for i, p in self.progress.items() if not self.jobs[i].outcome.done()
-        )
-        return (len(self.results) + sum(going)) / len(self.jobs)
+        """How much of the work is done, from 0 to 1."""
+        images_done = float(len(self.results))
+        for index, progress in self.progress.items():
+            if not self.tasks[index].outcome.done():
+                images_done += progress.step / progress.steps
+        return images_done / len(self.tasks)
 
     @property
     def timings(self) -> dict[str, float]:
-        """In all, and the slowest picture's for each stage."""
+        """The total seconds, and for each stage the seconds of the slowest image."""
         timings = {"total": (self.finished or self.created) - self.created}
         for _, result in self.results:
-            timings |= {k: max(seconds, timings.get(k, 0)) for k, seconds in result.timings.items()}
+            for stage, seconds in result.timings.items():
+                timings[stage] = max(seconds, timings.get(stage, 0))
         return {stage: round(seconds, 4) for stage, seconds in timings.items()}
 
     def cancel(self, only: list[PoolTask] | None = None) -> None:
-        for job in self.jobs if only is None else only:
-            job.outcome.cancel()
-
-    def _tell(self) -> None:
-        self._changed.set()
-        self._changed = asyncio.Event()
-
-    def _hear(self, index: int, progress: Progress) -> None:
-        self.progress[index] = replace(progress, preview=None)
-        if progress.preview:
-            self.previews[index] = progress
-        self._tell()
-
-    def _job_ended(self, outcome: asyncio.Future[TaskResult]) -> None:
-        if not outcome.cancelled() and outcome.exception():
-            self.error = self.error or outcome.exception()
-            self.cancel()  # one failure makes the rest pointless
-        if self.finished is None and all(job.outcome.done() for job in self.jobs):
-            self.finished = time.time()
-            self.ended.set()
-            self._tell()
+        """Cancel all of its unfinished tasks, or `only` some."""
+        for task in self.tasks if only is None else only:
+            task.outcome.cancel()
 
     async def changes(self, heartbeat: float) -> AsyncIterator[tuple[int, Progress] | None]:
-        """Until it ends. A slow reader gets only the latest; None means that nothing happened."""
-        seen: dict[tuple[int, bool], Progress] = {}
+        """Yield each image's index and progress until the request ends.
+
+        A slow reader skips to the latest step. None is yielded after `heartbeat` quiet seconds.
+        """
+        sent: dict[tuple[int, bool], Progress] = {}
         while True:
-            changed, last = self._changed, self.finished is not None
-            for index in list(self.progress):
-                for each in filter(None, (self.previews.get(index), self.progress[index])):
-                    if seen.get(key := (index, each.preview is not None)) is not each:
-                        seen[key] = each
-                        yield index, each
-            if last:
+            # Both are read before yielding, so that a change made meanwhile is not missed.
+            changed = self._changed
+            has_finished = self.finished is not None
+            for index, progress in self._latest_progress():
+                key = (index, progress.preview is not None)
+                if sent.get(key) is not progress:
+                    sent[key] = progress
+                    yield index, progress
+            if has_finished:
                 return
             try:
                 await asyncio.wait_for(changed.wait(), heartbeat)
             except TimeoutError:
                 yield None
+
+    def _latest_progress(self) -> Iterator[tuple[int, Progress]]:
+        for index in list(self.progress):
+            step = self.progress[index]
+            if index in self.previews:
+                yield index, self.previews[index]
+            yield index, step
+
+    def _notify_watchers(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _on_progress(self, index: int, progress: Progress) -> None:
+        self.progress[index] = replace(progress, preview=None)
+        if progress.preview:
+            self.previews[index] = progress
+        self._notify_watchers()
+
+    def _on_task_end(self, outcome: asyncio.Future[TaskResult]) -> None:
+        if not outcome.cancelled() and outcome.exception():
+            self.error = self.error or outcome.exception()
+            self.cancel()  # one failure makes the rest pointless
+        if self.finished is None and all(task.outcome.done() for task in self.tasks):
+            self.finished = time.time()
+            self.ended.set()
+            self._notify_watchers()

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,12 +18,12 @@ from server.admission import admit
 from server.config.settings import Settings
 from server.errors import QueueFullError, StartupError, TaskError
 from server.metrics import Metrics
+from server.planning.planner import WorkerPlan
 from server.pool.discovery import find_devices
 from server.pool.pool import Pool, PoolConfig
-from server.registry.model_plans import plan_for as plan_for
-from server.registry.model_plans import with_model_plan
+from server.registry.model_plans import plan_for, with_model_plan
 from server.registry.model_registry import ModelRegistry, RegistryEntry
-from server.registry.served_model import ServedModel
+from server.registry.served_model import ServedModel, with_tokenizer
 from server.requests import LOCAL_CALLER, Caller, GenerationRequest, ResolvedRequest
 
 T = TypeVar("T")
@@ -39,10 +39,13 @@ _NO_OP_TASK = UpscaleTask(
 class GenerationService:
     """Resolves requests against the served models and runs them on a pool of workers.
 
-    Call `start`, then `resolve` and `submit` for each request, and finally `stop`.
+    Call `start`, then `resolve` and `submit` for each request, and finally `stop`. A short run
+    can skip the workers' `warm_up`, and use no more than `max_workers` of them.
     """
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(
+        self, settings: Settings, *, warm_up: bool = True, max_workers: int | None = None
+    ) -> None:
         self.settings = settings
         self.metrics = Metrics()
         pool_config = PoolConfig(
@@ -53,6 +56,8 @@ class GenerationService:
         )
         self.pool = Pool(pool_config, self.metrics)
         self.inventory = DeviceInventory([])
+        self._warm_up = warm_up
+        self._max_workers = max_workers
         self._registry: ModelRegistry | None = None
         # By model name: the planned model, and the entry that it was planned from.
         self._planned: dict[str, tuple[RegistryEntry, ServedModel]] = {}
@@ -60,14 +65,18 @@ class GenerationService:
         self._started = asyncio.Event()
         self._early_requests = 0
 
-    async def start(self) -> ServedModel:
-        """Find the models and devices, and return the default model once a worker has loaded it."""
+    async def start(self, *, wait: bool = True) -> ServedModel:
+        """Find the models and devices, start the workers, and return the default model.
+
+        With `wait`, this returns once a worker has loaded the model. Without, requests can be
+        submitted at once, and fail if it does not load.
+        """
         self._registry = await _run_in_daemon_thread(lambda: ModelRegistry(self.settings))
         self.inventory = await find_devices(self.settings, _NODE_JOIN_SECONDS)
         for device in self.inventory.devices:
             self.metrics.device_memory.labels(device.name).set(device.memory)
         served = self._plan(self._registry.default)
-        await self.pool.start(served.model_plan)
+        await self.pool.start(served.model_plan, wait=wait)
         self._started.set()
         return served
 
@@ -156,9 +165,23 @@ class GenerationService:
             served = self._cached_plan(entry)
             if served is None:
                 assert entry.served is not None
-                served = with_model_plan(entry.served, self.inventory)
+                served = with_tokenizer(entry.served)
+                plans = self._limit_workers(plan_for(served, self.inventory))
+                served = with_model_plan(served, plans, warm_up=self._warm_up)
                 self._planned[entry.name] = (entry, served)
             return served
+
+    def _limit_workers(self, plans: list[WorkerPlan]) -> list[WorkerPlan]:
+        """Apply `max_workers`, unless the default model does not fit one of those workers."""
+        if self._max_workers is None:
+            return plans
+        if not self.pool.workers:
+            kept = plans[: self._max_workers]
+            return plans if any(plan.problem for plan in kept) else kept
+        kept = plans[: len(self.pool.workers)]  # a later model has only the workers that exist
+        if all(plan.problem for plan in kept):
+            raise StartupError(kept[0].problem)
+        return kept
 
     async def _with_probed_prediction(self, served: ServedModel) -> ServedModel:
         """Fill in the prediction type, which only a worker can find. The default size needs it."""
@@ -169,10 +192,10 @@ class GenerationService:
         return replace(served, model=model)
 
     def _is_busy(self) -> bool:
-        return bool(self.pool.jobs)
+        return bool(self.pool.tasks)
 
     async def _abandon_unfinished(self) -> None:
-        for task in self.pool.jobs:
+        for task in self.pool.tasks:
             task.fail("unavailable", "the server is stopping")
 
 
@@ -196,9 +219,3 @@ async def _run_in_daemon_thread(function: Callable[[], T]) -> T:
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(result)
-
-
-def __getattr__(name: str) -> Any:  # TRANSITIONAL
-    if name == "Service":
-        return __import__("server.jobs.service", fromlist=["JobService"]).JobService
-    raise AttributeError(name)

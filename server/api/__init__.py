@@ -1,1 +1,1 @@
-"""The native HTTP API: it translates requests to tasks, and pictures to replies."""
+"""The HTTP API: the native routes, and those that imitate other servers (`compat`)."""

@@ -1,4 +1,4 @@
-"""Errors, as RFC 9457 problem details, or as a dialect has them."""
+"""Turns errors into responses: RFC 9457 problem details, or the format of an imitated API."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from pipelines.errors import BadInputError
 from server.problems import ProblemDetails, describe_error, make_problem
 
-MEDIA_TYPE = "application/problem+json"
+PROBLEM_MEDIA_TYPE = "application/problem+json"
 _RETRY_SOON = {"Retry-After": "5"}
 
 
@@ -23,38 +23,46 @@ def problem_of(error: BaseException) -> tuple[ProblemDetails, Mapping[str, str]]
         first = error.errors()[0]
         error = BadInputError(str(first["loc"][-1]), first["msg"].replace("Input should", "must"))
     problem = describe_error(error)
-    return problem, _RETRY_SOON if problem.status in (429, 503) else {}
+    headers = _RETRY_SOON if problem.status in (429, 503) else {}
+    return problem, headers
 
 
 def openai_error(problem: ProblemDetails) -> dict[str, Any]:
+    """Return a problem as the body of one of OpenAI's errors."""
+    if problem.status == 429:
+        kind = "rate_limit_error"
+    elif problem.status >= 500:
+        kind = "server_error"
+    else:
+        kind = "invalid_request_error"
     field = problem.errors[0].field if problem.errors else None
-    kind = "server_error" if problem.status >= 500 else "invalid_request_error"
-    kind = "rate_limit_error" if problem.status == 429 else kind
     code = "model_not_found" if field == "model" else problem.cause
     return {"error": {"message": problem.detail, "type": kind, "param": field, "code": code}}
 
 
 def error_response(path: str, error: BaseException) -> Response:
-    """In the shape of the dialect that the path belongs to."""
+    """Return the response to an error, in the format of the API that `path` belongs to."""
     problem, headers = problem_of(error)
-    body, status, media_type = (
-        problem.model_dump(exclude_none=True),
-        problem.status,
-        "application/json",
-    )
     if path.startswith(("/sdapi/", "/controlnet/")):
-        body = {
-            "error": problem.title,
-            "detail": problem.detail,
-            "body": "",
-            "errors": problem.detail,
-        }
-    elif path.startswith("/v1/"):
-        body, status = openai_error(problem), 400 if status == 422 else status
-        # Its client would run a failing picture three times.
-        headers = {**headers, "X-Should-Retry": str("Retry-After" in headers).lower()}
-    elif path.startswith("/sdcpp/"):
-        body, status = {"error": problem.detail}, 400 if status == 422 else status
-    else:
-        media_type = MEDIA_TYPE
-    return Response(json.dumps(body), status, headers, media_type)
+        return _json_response(_a1111_error(problem), problem.status, headers)
+    if path.startswith("/v1/"):
+        # Without this header, OpenAI's client would run a failing request three times.
+        should_retry = "true" if "Retry-After" in headers else "false"
+        headers = {**headers, "X-Should-Retry": should_retry}
+        return _json_response(openai_error(problem), _without_422(problem.status), headers)
+    if path.startswith("/sdcpp/"):
+        return _json_response({"error": problem.detail}, _without_422(problem.status), headers)
+    return Response(json.dumps(problem.as_dict()), problem.status, headers, PROBLEM_MEDIA_TYPE)
+
+
+def _a1111_error(problem: ProblemDetails) -> dict[str, Any]:
+    return {"error": problem.title, "detail": problem.detail, "body": "", "errors": problem.detail}
+
+
+def _without_422(status: int) -> int:
+    """OpenAI and stable-diffusion.cpp answer 400 for an invalid field."""
+    return 400 if status == 422 else status
+
+
+def _json_response(body: dict[str, Any], status: int, headers: Mapping[str, str]) -> Response:
+    return Response(json.dumps(body), status, headers, "application/json")

@@ -1,4 +1,4 @@
-"""A run's progress, previews and result, as server-sent events."""
+"""Streams a request's progress, previews and result as server-sent events."""
 
 import asyncio
 import base64
@@ -6,26 +6,29 @@ import json
 from collections.abc import AsyncIterator
 from typing import Any
 
-from starlette.responses import StreamingResponse
+from fastapi.sse import EventSourceResponse, format_sse_event
 from starlette.types import Receive, Scope, Send
 
 from pipelines.tasks import Progress
 from server.api.errors import problem_of
-from server.api.responses import EVENT_STREAM, result_of
+from server.api.responses import result_of
 from server.requests import GenerationRequest
 
 HEARTBEAT = 2  # seconds; proxies close a silent connection
 KEEP_ALIVE = b":\n\n"
+_UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-class EventStream(StreamingResponse):
-    """`owned` is a run that nobody else waits for, and so ends with the connection."""
+class EventStream(EventSourceResponse):
+    """Sends events that are already encoded.
+
+    `owned` is a request that nobody else waits for. It is cancelled when the connection closes.
+    """
 
     def __init__(
         self, events: AsyncIterator[bytes], owned: GenerationRequest | None = None
     ) -> None:
-        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(events, headers=unbuffered, media_type=EVENT_STREAM)
+        super().__init__(events, headers=_UNBUFFERED)
         self._owned = owned
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,26 +40,33 @@ class EventStream(StreamingResponse):
 
 
 def event(name: str, data: Any) -> bytes:
-    return f"event: {name}\ndata: {json.dumps(data)}\n\n".encode()
+    """Encode one event, with its data as JSON."""
+    return format_sse_event(event=name, data_str=json.dumps(data))
 
 
 def waiting_event(position: int | None) -> bytes:
+    """Encode the place in the queue, or a comment that only keeps the connection open."""
     return event("queued", {"position": position}) if position else KEEP_ALIVE
 
 
 def progress_event(index: int, progress: Progress) -> bytes:
-    fields: dict[str, object] = {"image": index, "step": progress.step, "steps": progress.steps}
-    if picture := progress.preview:
-        data = base64.b64encode(picture.data).decode()
-        fields |= {"data": data, "width": picture.width, "height": picture.height}
-    return event("preview" if picture else "progress", fields)
+    """Encode one step of an image: a `preview` event if it has one, and otherwise `progress`."""
+    fields = {"image": index, "step": progress.step, "steps": progress.steps}
+    image = progress.preview
+    if image is None:
+        return event("progress", fields)
+    data = base64.b64encode(image.data).decode()
+    return event("preview", {**fields, "data": data, "width": image.width, "height": image.height})
 
 
 def error_event(error: BaseException) -> bytes:
-    return event("error", problem_of(error)[0].model_dump(exclude_none=True))
+    """Encode an error's problem details."""
+    problem, _ = problem_of(error)
+    return event("error", problem.as_dict())
 
 
-async def events(run: GenerationRequest) -> AsyncIterator[bytes]:
+async def request_events(run: GenerationRequest) -> AsyncIterator[bytes]:
+    """Yield the events of a request, ending with its result or its error."""
     yield waiting_event(run.position)
     async for change in run.changes(HEARTBEAT):
         yield progress_event(*change) if change else waiting_event(run.position)

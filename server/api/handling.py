@@ -1,4 +1,4 @@
-"""What every dialect's routes share: who asks, waiting for a run, and errors as replies."""
+"""What the routes of every API share: starting a request, waiting for it, and answering errors."""
 
 import asyncio
 import logging
@@ -21,52 +21,64 @@ from server.requests import Caller, GenerationRequest, ResolvedRequest
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-_CLIENT_HUNG_UP = 499
-_EXPECTED = (BadInputError, QueueFullError, TaskError, HTTPException, RequestValidationError)
+_CLIENT_CLOSED_REQUEST = 499  # nginx's status; it reaches only the log and the metrics
+_EXPECTED_ERRORS = (BadInputError, QueueFullError, TaskError, HTTPException, RequestValidationError)
 
 
 def service_of(request: Request) -> JobService:
+    """Return the service that the app was created with."""
     service: JobService = request.app.state.service
     return service
 
 
 def caller_of(request: Request) -> Caller:
+    """Return the caller, as `AuthMiddleware` identified it."""
     caller: Caller = request.scope["caller"]
     return caller
 
 
 def require_room(request: Request) -> None:
-    """Before any time or memory goes into the body."""
+    """Refuse the request if the queue is full. Call this before spending memory on its body."""
     service_of(request).pool.require_room(caller_of(request).name)
 
 
 def start_request(
     request: Request, resolved: ResolvedRequest, *, watched: bool
 ) -> GenerationRequest:
-    note_prompt(request, resolved)
-    return GenerationRequest(resolved, caller_of(request), service_of(request).pool, watched)
+    """Queue a resolved request for its caller. Only a `watched` one reports its progress."""
+    log_prompt(request, resolved)
+    return service_of(request).submit(resolved, caller_of(request), watched=watched)
 
 
-def note_prompt(request: Request, resolved: ResolvedRequest) -> None:
-    if service_of(request).settings.log_prompts and (prompt := resolved.settings.get("prompt")):
+def log_prompt(request: Request, resolved: ResolvedRequest) -> None:
+    """Log the prompt, if the setting `log_prompts` allows it."""
+    prompt = resolved.settings.get("prompt")
+    if prompt and service_of(request).settings.log_prompts:
         log.info("Prompt: %a", prompt)
 
 
-async def while_connected(request: Request, answering: Awaitable[T]) -> T:
-    """With the body read, the next thing that a connection can say is that it has closed."""
-    answer, hang_up = asyncio.ensure_future(answering), asyncio.ensure_future(request.receive())
+async def while_connected(request: Request, work: Awaitable[T]) -> T:
+    """Await `work`, but cancel it and raise `ClientDisconnect` if the client goes away.
+
+    The body must have been read, so that the only message left to receive is the disconnect.
+    """
+    result = asyncio.ensure_future(work)
+    disconnect = asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait([answer, hang_up], return_when=asyncio.FIRST_COMPLETED)
-        if not answer.done():
+        await asyncio.wait([result, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        if not result.done():
             raise ClientDisconnect
-        return answer.result()
+        return result.result()
     finally:
-        answer.cancel()
-        hang_up.cancel()
+        result.cancel()
+        disconnect.cancel()
 
 
 async def wait_until_done(run: GenerationRequest) -> GenerationRequest:
-    """Nobody is left to want the pictures if this is cancelled."""
+    """Wait for a request to end, and raise its error if it failed.
+
+    Cancelling the wait cancels the request, because nobody is left to receive its images.
+    """
     try:
         await run.ended.wait()
     finally:
@@ -77,30 +89,28 @@ async def wait_until_done(run: GenerationRequest) -> GenerationRequest:
 
 
 class Route(APIRoute):
-    """Answers errors in its dialect's shape, and counts and logs each POST."""
+    """A route that answers errors in its API's format, and counts and logs each POST."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def answer(request: Request) -> Response:
+        async def handle_and_record(request: Request) -> Response:
             started = time.monotonic()
             try:
                 response = await handle(request)
             except ClientDisconnect:
-                response = Response(status_code=_CLIENT_HUNG_UP)
+                response = Response(status_code=_CLIENT_CLOSED_REQUEST)
             except Exception as error:
-                if not isinstance(error, _EXPECTED):
+                if not isinstance(error, _EXPECTED_ERRORS):
                     log.exception("%s failed", self.path)
                 response = error_response(self.path, error)
             if request.method == "POST":
-                service_of(request).metrics.requests.labels(self.path, response.status_code).inc()
-                seconds = time.monotonic() - started
-                fields = {
-                    "route": self.path,
-                    "status": response.status_code,
-                    "seconds": round(seconds, 3),
-                }
-                log.info("%s %d in %.2f s", *fields.values(), extra={"fields": fields})
+                self._record(request, response.status_code, time.monotonic() - started)
             return response
 
-        return answer
+        return handle_and_record
+
+    def _record(self, request: Request, status: int, seconds: float) -> None:
+        service_of(request).metrics.requests.labels(self.path, status).inc()
+        fields = {"route": self.path, "status": status, "seconds": round(seconds, 3)}
+        log.info("%s %d in %.2f s", self.path, status, seconds, extra={"fields": fields})

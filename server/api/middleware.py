@@ -1,10 +1,9 @@
-"""What every request passes first: its id, its origin and its key."""
+"""Gives every request an id, and checks its origin and its API key."""
 
 import base64
 import hashlib
 import re
 import secrets
-from contextlib import suppress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -16,68 +15,94 @@ from server.config.settings import Settings
 from server.logs import REQUEST_ID
 from server.requests import Caller
 
-_OPEN = re.compile(r"/(healthz|readyz|metrics|page/.*)?")
-_USABLE_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
-# With this a browser asks for the key itself, and then sends it for the page.
+_PUBLIC_PATH = re.compile(r"/(healthz|readyz|metrics|page/.*)?")
+_VALID_REQUEST_ID = re.compile(r"[\w.-]{1,64}", re.ASCII)
+# This makes a browser ask the user for the key, and then send it with the web page's requests.
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="latentd", charset="UTF-8"'}
 
 
-def _digest(key: bytes) -> str:
-    return hashlib.sha256(key).hexdigest()
-
-
-def _offered(authorization: str) -> list[bytes]:
-    """A basic credential is a key as `user:password`, or else by its password."""
-    scheme, _, given = authorization.partition(" ")
-    key = given.strip().encode("latin-1")
-    if scheme.lower() == "basic":
-        with suppress(ValueError):
-            key = base64.b64decode(key, validate=True)
-            return [each for each in (key, key.partition(b":")[2]) if each.strip(b":")]
-    return [key] if key else []
-
-
 class AuthMiddleware:
+    """Puts the `Caller` in the scope, and refuses requests with a wrong key or origin."""
+
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
-        self._app, self._origins = app, settings.cors_origins
-        # Digests are compared, so the time that it takes tells nothing of a key.
-        self._keys = {_digest(key.encode()) for key in settings.api_keys}
-
-    def _caller(self, scope: Scope, headers: Headers) -> Caller | None:
-        offered = map(_digest, _offered(headers.get("authorization", "")))
-        if key := next((each for each in offered if each in self._keys or not self._keys), None):
-            return Caller(key, has_key=True)
-        return None if self._keys else Caller((scope.get("client") or [""])[0], has_key=False)
-
-    def _is_foreign(self, headers: Headers) -> bool:
-        """A browser lets any site send a plain POST, with the key that it remembers."""
-        origin = headers.get("origin")
-        if origin is None or {origin, "*"} & set(self._origins):
-            return False
-        with suppress(ValueError):
-            same_host = urlsplit(origin).netloc == headers.get("host")
-            return not same_host and headers.get("sec-fetch-site") != "same-origin"
-        return True
+        self._app = app
+        self._origins = settings.cors_origins
+        # Digests are compared, so the time that a comparison takes reveals nothing about a key.
+        self._key_digests = {_digest(key.encode()) for key in settings.api_keys}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        headers, path, app = Headers(scope=scope), scope["path"], self._app
-        given = headers.get("x-request-id", "")
-        REQUEST_ID.set(request_id := given if _USABLE_ID.fullmatch(given) else secrets.token_hex(8))
+        headers = Headers(scope=scope)
+        request_id = _request_id(headers)
+        REQUEST_ID.set(request_id)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message)["X-Request-Id"] = request_id
             await send(message)
 
-        scope["caller"] = self._caller(scope, headers)
-        if scope["method"] != "OPTIONS" and not _OPEN.fullmatch(path):
-            if self._is_foreign(headers):
-                app = error_response(path, HTTPException(403, "that origin is not in cors_origins"))
-            elif scope["caller"] is None:
-                app = error_response(
-                    path, HTTPException(401, "a valid API key is needed", _CHALLENGE)
-                )
+        scope["caller"] = self._identify(scope, headers)
+        refusal = self._refusal(scope, headers)
+        app = error_response(scope["path"], refusal) if refusal else self._app
         await app(scope, receive, send_with_id)
+
+    def _identify(self, scope: Scope, headers: Headers) -> Caller | None:
+        """Return the caller, or None if it lacks a valid key. With no keys set, any is valid."""
+        for key in _candidate_keys(headers.get("authorization", "")):
+            digest = _digest(key)
+            if digest in self._key_digests or not self._key_digests:
+                return Caller(digest, has_key=True)
+        if self._key_digests:
+            return None
+        client = scope.get("client")
+        return Caller(client[0] if client else "", has_key=False)
+
+    def _refusal(self, scope: Scope, headers: Headers) -> HTTPException | None:
+        if scope["method"] == "OPTIONS" or _PUBLIC_PATH.fullmatch(scope["path"]):
+            return None
+        if not self._allows_origin(headers):
+            return HTTPException(403, "that origin is not in cors_origins")
+        if scope["caller"] is None:
+            return HTTPException(401, "a valid API key is needed", _CHALLENGE)
+        return None
+
+    def _allows_origin(self, headers: Headers) -> bool:
+        """Check the origin, which CORS alone does not.
+
+        A browser lets any site send a plain POST, and attaches the key that it remembers.
+        """
+        origin = headers.get("origin")
+        if origin is None or origin in self._origins or "*" in self._origins:
+            return True
+        try:
+            is_same_host = urlsplit(origin).netloc == headers.get("host")
+        except ValueError:
+            return False
+        return is_same_host or headers.get("sec-fetch-site") == "same-origin"
+
+
+def _request_id(headers: Headers) -> str:
+    given = headers.get("x-request-id", "")
+    return given if _VALID_REQUEST_ID.fullmatch(given) else secrets.token_hex(8)
+
+
+def _digest(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()
+
+
+def _candidate_keys(authorization: str) -> list[bytes]:
+    """Return what may be a key in the header: a token, or Basic's `user:password` or password."""
+    scheme, _, value = authorization.partition(" ")
+    token = value.strip().encode("latin-1")
+    if not token:
+        return []
+    if scheme.lower() != "basic":
+        return [token]
+    try:
+        credential = base64.b64decode(token, validate=True)
+    except ValueError:
+        return [token]
+    _, _, password = credential.partition(b":")
+    return [key for key in (credential, password) if key.strip(b":")]

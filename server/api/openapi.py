@@ -9,7 +9,7 @@ from PIL import Image
 from pipelines.media.image_files import encode_image
 from pipelines.request.params import Body, Img2Img, Img2Vid, Txt2Img, Upscale
 from pipelines.tasks import OutputOptions
-from server.api import errors
+from server.api.errors import PROBLEM_MEDIA_TYPE
 from server.api.responses import EVENT_STREAM, media_types
 from server.api.schemas import Parameters, Reply
 from server.problems import ProblemDetails
@@ -87,7 +87,7 @@ def _content(body: type[Body]) -> dict[str, Any]:
 def _described(content: dict[str, Any]) -> dict[str, Any]:
     problem = _self_contained(ProblemDetails.model_json_schema())
     responses = {
-        status: {"description": description, "content": {errors.MEDIA_TYPE: {"schema": problem}}}
+        status: {"description": description, "content": {PROBLEM_MEDIA_TYPE: {"schema": problem}}}
         for status, description in _ERRORS.items()
     }
     return {

@@ -1,4 +1,4 @@
-"""A request's pictures, as JSON or as the bare file that its Accept header asks for."""
+"""Builds the response to a generation request: JSON, or the bare file that Accept asks for."""
 
 import base64
 import json
@@ -17,58 +17,52 @@ from server.jobs.records import ImageInfo
 from server.requests import GenerationRequest
 
 EVENT_STREAM = "text/event-stream"
-_PICTURES: dict[str, Format] = {"image/png": "png", "image/jpeg": "jpeg", "image/webp": "webp"}
-_VIDEOS: dict[str, Format] = {"video/mp4": "mp4", "image/webp": "webp"}
-_JSON = ("application/json", "*/*")
+_ANY_TYPE = "*/*"
+_JSON_TYPES = ("application/json", _ANY_TYPE)
+# In each of these the first is the default.
+_IMAGE_TYPES: dict[str, Format] = {"image/png": "png", "image/jpeg": "jpeg", "image/webp": "webp"}
+_VIDEO_TYPES: dict[str, Format] = {"video/mp4": "mp4", "image/webp": "webp"}
 
 ResponseMode = Literal["json", "bare", "events"]
 
 
 def media_types(schema: type[Body]) -> dict[str, Format]:
-    return _VIDEOS if schema is Img2Vid else _PICTURES
+    """Return the file formats that a kind of request can produce, by media type."""
+    return _VIDEO_TYPES if schema is Img2Vid else _IMAGE_TYPES
 
 
-def _accepted(header: str, known: Collection[str]) -> list[str]:
-    """The types that we can send, most wanted first."""
-    weights = {}
-    for item in header.lower().split(","):
-        media_type, *options = (part.strip() for part in item.split(";"))
-        weights[media_type] = 0.999 if media_type == "*/*" else 1.0  # named types go first
-        for option in options:
-            with suppress(ValueError):
-                weights[media_type] = float(option.removeprefix("q="))
-    return sorted((t for t in weights if t in known and weights[t] > 0), key=lambda t: -weights[t])
+def negotiate(accept: str, params: MediaRequest) -> tuple[Format, ResponseMode]:
+    """Choose the file format, and how to send it, from the Accept header and the request."""
+    formats = dict(media_types(type(params)))
+    default_format = next(iter(formats.values()))
+    for media_type, file_format in list(formats.items()):
+        formats.setdefault(_wildcard(media_type), file_format)
+    accepted = _parse_accept(accept, (*formats, *_JSON_TYPES, EVENT_STREAM)) or [_ANY_TYPE]
+    preferred = accepted[0]
 
-
-def negotiate(accept: str, request: MediaRequest) -> tuple[Format, ResponseMode]:
-    """The file format, and how to send it."""
-    files = media_types(type(request))
-    ranges = {f"{name.partition('/')[0]}/*": files[name] for name in reversed(files)}
-    accepted = _accepted(accept, (*files, *ranges, *_JSON, EVENT_STREAM)) or ["*/*"]
-    streams = accepted[0] == EVENT_STREAM
-    if isinstance(request, Txt2Img) and request.previews and not streams:
+    if preferred == EVENT_STREAM:
+        return params.format or default_format, "events"
+    if isinstance(params, Txt2Img) and params.previews:
         raise BadInputError("previews", f"needs the header Accept: {EVENT_STREAM}")
-    if streams or accepted[0] in _JSON:
-        return request.format or next(iter(files.values())), "events" if streams else "json"
-    if isinstance(request, Txt2Img) and request.count > 1:
-        raise BadInputError("count", "must be 1 when Accept asks for a bare picture")
-    chosen = request.format or (files | ranges)[accepted[0]]
-    media_type = _media_type(chosen)
-    if not {media_type, f"{media_type.partition('/')[0]}/*", "*/*"} & set(accepted):
-        raise BadInputError("format", f"must agree with Accept, which asks for {accepted[0]}")
-    return chosen, "bare"
+    if preferred in _JSON_TYPES:
+        return params.format or default_format, "json"
 
-
-def _media_type(file_format: Format) -> str:
-    return f"{'video' if file_format == 'mp4' else 'image'}/{file_format}"
+    if isinstance(params, Txt2Img) and params.count > 1:
+        raise BadInputError("count", "must be 1 when Accept asks for a bare image")
+    file_format = params.format or formats[preferred]
+    media_type = _media_type(file_format)
+    if {media_type, _wildcard(media_type), _ANY_TYPE}.isdisjoint(accepted):
+        raise BadInputError("format", f"must agree with Accept, which asks for {preferred}")
+    return file_format, "bare"
 
 
 def as_json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """In ASCII, because a file's name need not be UTF-8."""
+    """Return a JSON response. It is written in ASCII, because a file name may not be UTF-8."""
     return Response(json.dumps(body), status, headers, "application/json")
 
 
 def as_file(data: bytes, file_format: Format, seed: int | None) -> Response:
+    """Return a response that is one bare file, with its seed in the header X-Seed."""
     headers = {} if seed is None else {"X-Seed": str(seed)}
     return Response(data, headers=headers, media_type=_media_type(file_format))
 
@@ -79,13 +73,42 @@ def reply_of(
     settings: dict[str, Any],
     timings: dict[str, float],
 ) -> dict[str, Any]:
-    listed = [
-        ImageReply(data=base64.b64encode(data).decode(), **facts.model_dump(exclude={"format"}))
-        for facts, data in zip(images, files, strict=True)
+    """Return the body of a JSON reply, with each file in base64."""
+    replies = [
+        ImageReply(
+            data=base64.b64encode(data).decode(),
+            seed=info.seed,
+            width=info.width,
+            height=info.height,
+        )
+        for info, data in zip(images, files, strict=True)
     ]
-    return Reply(images=listed, settings=settings, timings=timings).model_dump()
+    return Reply(images=replies, settings=settings, timings=timings).model_dump()
 
 
 def result_of(run: GenerationRequest) -> dict[str, Any]:
-    fields, files = snapshots.ended(run)
+    """Return the body of the JSON reply to a request that has ended."""
+    fields, files = snapshots.final_state(run)
     return reply_of(fields["images"], files.values(), run.settings, run.timings)
+
+
+def _parse_accept(header: str, supported: Collection[str]) -> list[str]:
+    """Return the `supported` media types that an Accept header allows, most wanted first."""
+    weights = {}
+    for item in header.lower().split(","):
+        media_type, *options = (part.strip() for part in item.split(";"))
+        weights[media_type] = 0.999 if media_type == _ANY_TYPE else 1.0  # named types win a tie
+        for option in options:
+            with suppress(ValueError):
+                weights[media_type] = float(option.removeprefix("q="))
+    allowed = [name for name, weight in weights.items() if name in supported and weight > 0]
+    return sorted(allowed, key=lambda name: -weights[name])
+
+
+def _media_type(file_format: Format) -> str:
+    return "video/mp4" if file_format == "mp4" else f"image/{file_format}"
+
+
+def _wildcard(media_type: str) -> str:
+    """Return `image/*` for `image/png`."""
+    return f"{media_type.partition('/')[0]}/*"

@@ -5,8 +5,8 @@ from server.cli.tables import print_table
 from server.config.settings import Settings
 from server.planning.export import as_toml
 from server.pool.discovery import find_devices
+from server.registry.model_plans import plan_for
 from server.registry.model_registry import ModelRegistry
-from server.service import plan_for
 
 
 async def list_devices(settings: Settings) -> None:

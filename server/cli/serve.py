@@ -5,7 +5,6 @@ import logging
 import signal
 import socket
 from contextlib import nullcontext
-from functools import partial
 from ipaddress import ip_address
 from typing import Any
 
@@ -13,10 +12,9 @@ import uvicorn
 
 from pipelines.checkpoints import demo
 from server.api.app import create_app
-from server.api.routes.jobs import readmit
 from server.config.settings import Settings
 from server.errors import StartupError
-from server.service import Service
+from server.jobs.service import JobService
 
 log = logging.getLogger(__name__)
 
@@ -57,18 +55,18 @@ class _Http(uvicorn.Server):
         return nullcontext()  # it would close the port at once
 
 
-async def _come_up(service: Service, port: int) -> None:
+async def _come_up(service: JobService, port: int) -> None:
     greeting = _greeting((await service.start()).settings, port)
     if service.settings.logs.as_json:
         log.info(greeting.partition(" (")[0])
     else:
         print(greeting, flush=True)
-    await service.job_manager.sweep_for_ever(partial(readmit, service))
+    await service.sweep_jobs_forever()
 
 
 async def serve(settings: Settings) -> None:
     listener = _listen(settings.host, settings.port)
-    service = Service(settings)
+    service = JobService(settings)
     if not settings.api_keys and not ip_address(listener.getsockname()[0]).is_loopback:
         log.warning("Anyone who can reach %s may use this server; see --api-keys", settings.host)
     config = uvicorn.Config(

@@ -1,1 +1,1 @@
-"""Submitted jobs, which outlive the process that accepted them."""
+"""Jobs: requests that are stored, and so outlive the process that accepted them."""

@@ -1,245 +1,264 @@
-"""Runs the jobs that this replica holds a lease on, and takes over those that nobody does.
+"""Runs the jobs that this replica holds a lease on, and takes over those that nobody holds.
 
-A job may run twice, but the store lets it end once. A lease belongs to a run, not to a replica:
-an idempotency key brings a deleted job's id back, perhaps while its old run is still here.
+A run is one attempt at a job. A job may run twice, but the store lets it end only once. A lease
+belongs to a run, not to a replica: an idempotency key can bring back the id of a deleted job while
+its old run is still here.
 """
 
 import asyncio
 import json
 import logging
-import secrets
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from server.config.settings import Settings
 from server.errors import QueueFullError, TaskError
-from server.jobs import snapshots
-from server.jobs.records import JobRecord
+from server.jobs import snapshots, transitions
+from server.jobs.records import REQUEST_FILE, JobRecord
 from server.jobs.snapshots import RECORD_BYTES, Fields, Files
-from server.jobs.store.base import JobStore
+from server.jobs.store.base import JobStore, StoreError
 from server.logs import REQUEST_ID
 from server.metrics import Metrics
 from server.pool.pool import Pool
 from server.problems import describe_error
-from server.requests import Caller, GenerationRequest, ResolvedRequest
+from server.requests import Caller, GenerationRequest, ResolvedRequest, new_request_id
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-Readmit = Callable[[dict[str, Any]], Awaitable[ResolvedRequest]]
+ResolveStored = Callable[[dict[str, Any]], Awaitable[ResolvedRequest]]
 
-TICK = 0.25  # seconds between looks at a job
-_MOST_LAPSES = 5  # by then, the job may be what kills replicas
-_SWEPT_AT_ONCE = 1000
+POLL_SECONDS = 0.25  # between looks at a job's progress
+_STORE_RETRY_SECONDS = 1
+_MAX_LAPSES = 5  # by then, the job itself may be what kills the replicas
+_SWEEP_BATCH = 1000
 
 
-class StoreError(TaskError):
-    def __init__(self) -> None:
-        super().__init__(
-            "unavailable", "the job store cannot be reached; the server's log says why"
-        )
+class LeasedJob(NamedTuple):
+    """A job that this replica is running."""
+
+    run: GenerationRequest
+    tracker: asyncio.Task[None]  # keeps the record up to date, and ends once that is final
 
 
 class JobManager:
+    """Submits jobs to the pool, and keeps their records in the store up to date."""
+
     def __init__(self, store: JobStore, pool: Pool, settings: Settings, metrics: Metrics) -> None:
-        self.store, self._pool, self._settings, self._metrics = store, pool, settings, metrics
-        self.held: dict[
-            str, tuple[GenerationRequest, asyncio.Task[None]]
-        ] = {}  # the task ends with the record
-        self._leaving = False
-        self._threads = ThreadPoolExecutor(4, "store")
+        self.store = store
+        self.leased: dict[str, LeasedJob] = {}  # by job id
+        self._pool = pool
+        self._settings = settings
+        self._metrics = metrics
+        self._stopping = False
+        self._store_threads = ThreadPoolExecutor(4, "store")
 
     async def call(self, method: Callable[..., T], *arguments: Any) -> T:
+        """Call a method of the store in a thread. Raise `StoreError` if it cannot be reached."""
+        loop = asyncio.get_running_loop()
         try:
-            return await asyncio.get_running_loop().run_in_executor(
-                self._threads, method, *arguments
-            )
+            return await loop.run_in_executor(self._store_threads, method, *arguments)
         except self.store.ERRORS as error:
             log.warning("The job store failed: %s", error)
             raise StoreError from error
 
-    def _lease(self, owner: str) -> Fields:
-        return {"owner": owner, "due": time.time() + self._settings.lease_seconds}
-
-    def _ending(self, record: JobRecord, fields: Fields, files: Files) -> JobRecord:
-        now, texts = time.time(), len(json.dumps(record.settings))
-        size = RECORD_BYTES + texts + sum(map(len, files.values()))
-        last = {"finished": now, "due": now + self._settings.job_ttl, "size": size}
-        return record.model_copy(update=fields | last | {"position": None, "previews": {}})
-
-    async def _change_own(
-        self, job: str, owner: str, change: Callable[[JobRecord], JobRecord], files: Files
-    ) -> bool:
-        def if_own(record: JobRecord | None) -> JobRecord | None:
-            return (
-                change(record) if record and record.owner == owner and not record.finished else None
-            )
-
-        return await self.call(self.store.update, job, if_own, files) is not None
-
     async def submit(
-        self, resolved: ResolvedRequest, caller: Caller, job: str = "", digest: str | None = None
+        self, resolved: ResolvedRequest, caller: Caller, job_id: str = "", digest: str | None = None
     ) -> JobRecord:
-        """If that id is taken, this returns the job that has it."""
-        request = await asyncio.to_thread(snapshots.request_file, resolved)
-        size = RECORD_BYTES + len(request) + sum(map(snapshots.most_bytes, resolved.tasks))
+        """Store a job and start it. If `job_id` is taken, return the job that has it instead."""
+        request_file = await asyncio.to_thread(snapshots.request_file, resolved)
+        result_bytes = sum(map(snapshots.max_result_bytes, resolved.tasks))
+        size = RECORD_BYTES + len(request_file) + result_bytes
         used = await self.call(self.store.total_size)
         if used and used + size > self._settings.job_store_mb * 2**20:
             raise QueueFullError("the job store is full; fetch and delete finished jobs, or wait")
+
         run = GenerationRequest(resolved, caller, self._pool, watched=True)
-        new = JobRecord(
-            id=job or run.id,
+        record = JobRecord(
+            id=job_id or run.id,
             caller=caller.name,
             has_key=caller.has_key,
             digest=digest,
-            count=len(run.jobs),
+            count=len(run.tasks),
             settings=resolved.settings,
             size=size,
             created=run.created,
-            **self._lease(run.id) | snapshots.under_way(run),
+            **self._running_fields(run),
         )
-        written = None
+
+        def create(old: JobRecord | None) -> JobRecord | None:
+            return None if old else record
+
+        created = None
         try:
-            written = await self.call(
-                self.store.update, new.id, lambda old: None if old else new, {"request": request}
-            )
+            files = {REQUEST_FILE: request_file}
+            created = await self.call(self.store.update, record.id, create, files)
         finally:
-            if written and not self._leaving:
-                self._hold(new.id, run)
+            if created and not self._stopping:
+                self._start_tracking(record.id, run)
             else:
                 run.cancel()
-        if written and self._leaving:  # the others were handed over while this was written
-            await self._release({new.id: run.id})
-        return written or await self.call(self.store.read, new.id) or new
+        if created and self._stopping:  # `release_all` ran while this one was being written
+            await self._release({record.id: run.id})
+        return created or await self.call(self.store.read, record.id) or record
 
-    def _hold(self, job: str, run: GenerationRequest) -> None:
-        def let_go(_: object) -> None:
-            if self.held.get(job) == (run, attending):
-                del self.held[job]
-            run.cancel()
+    async def cancel(self, job_id: str) -> None:
+        """Cancel a job. If another replica runs it, that one finds out when it next writes."""
 
-        if earlier := self.held.get(job):
-            earlier[1].cancel()
-        self.held[job] = run, (attending := asyncio.create_task(self._attend(job, run)))
-        attending.add_done_callback(let_go)
+        def cancel_unfinished(old: JobRecord | None) -> JobRecord | None:
+            if old is None or old.finished:
+                return None
+            return transitions.finished(old, {"state": "cancelled"}, {}, self._settings.job_ttl)
 
-    async def _attend(self, job: str, run: GenerationRequest) -> None:
-        told, told_at = (run.started, 0.0), time.monotonic()
-        while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(run.ended.wait(), TICK)
-            now, stale = (run.started, run.fraction), self._settings.lease_seconds / 3
-            try:
-                if run.finished or now != told or time.monotonic() > told_at + stale:
-                    told, told_at = now, time.monotonic()
-                    if not await self._record(job, run):
-                        return
-            except StoreError:
-                await asyncio.sleep(1)
+        await self.call(self.store.update, job_id, cancel_unfinished)
+        if leased := self.leased.get(job_id):
+            leased.run.cancel()
+            await asyncio.wait([leased.tracker])
 
-    async def _record(self, job: str, run: GenerationRequest) -> bool:
-        """Say whether the job goes on, and is still ours."""
-        if run.finished:
-            fields, files = snapshots.ended(run)
-            if await self._change_own(
-                job, run.id, lambda old: self._ending(old, fields, files), files
-            ):
-                log.info(
-                    "Job %s %s", job, run.state, extra={"fields": {"job": job, "state": run.state}}
-                )
-            return False
-        fields = snapshots.under_way(run) | self._lease(run.id)
-        files = snapshots.preview_files(run) if self.store.SHARED else {}
-        return await self._change_own(job, run.id, lambda old: old.model_copy(update=fields), files)
+    async def release_all(self) -> None:
+        """Give up every lease, so that another replica, or the next start, need not wait for it."""
+        self._stopping = True
+        for leased in self.leased.values():
+            leased.tracker.cancel()
+        await self._release({job_id: leased.run.id for job_id, leased in self.leased.items()})
 
-    async def cancel(self, job: str) -> None:
-        """Its owner finds out when it next writes."""
-
-        def cancelled(old: JobRecord | None) -> JobRecord | None:
-            return (
-                self._ending(old, {"state": "cancelled"}, {}) if old and not old.finished else None
-            )
-
-        await self.call(self.store.update, job, cancelled)
-        if held := self.held.get(job):
-            held[0].cancel()
-            await asyncio.wait([held[1]])
-
-    async def hand_over(self) -> None:
-        """Let another replica, or the next start, have the unfinished ones at once."""
-        self._leaving = True
-        for _, attending in self.held.values():
-            attending.cancel()
-        await self._release({job: run.id for job, (run, _) in self.held.items()})
-
-    async def _release(self, owners: dict[str, str]) -> None:
-        free: Fields = {"owner": None, "due": 0.0, "state": "queued", "position": None}
-        with suppress(StoreError):
-            for job, owner in owners.items():
-                await self._change_own(job, owner, lambda old: old.model_copy(update=free), {})
-
-    async def sweep_for_ever(self, readmit: Readmit) -> None:
+    async def sweep_forever(self, resolve_stored: ResolveStored) -> None:
+        """Expire old jobs, and take over those whose lease has run out, until cancelled."""
         while True:
             with suppress(StoreError):
-                for job in await self.call(self.store.due, time.time(), _SWEPT_AT_ONCE):
+                for job_id in await self.call(self.store.due, time.time(), _SWEEP_BATCH):
                     try:
-                        await self._settle(job, readmit)
-                    except ValueError:  # a later release wrote it, and will see to it
-                        log.debug("Job %s cannot be read", job, exc_info=True)
+                        await self._settle(job_id, resolve_stored)
+                    except ValueError:  # a later release wrote it, and will sweep it
+                        log.debug("Job %s cannot be read", job_id, exc_info=True)
             await asyncio.sleep(min(1, self._settings.lease_seconds / 3))
+
+    def _running_fields(self, run: GenerationRequest) -> Fields:
+        lease = transitions.lease_fields(run.id, self._settings.lease_seconds)
+        return snapshots.progress_fields(run) | lease
+
+    async def _update_if_owner(
+        self, job_id: str, owner: str, change: Callable[[JobRecord], JobRecord], files: Files
+    ) -> bool:
+        """Change an unfinished job if `owner` still holds its lease, and return whether it did."""
+
+        def guarded(record: JobRecord | None) -> JobRecord | None:
+            if record is None or record.owner != owner or record.finished:
+                return None
+            return change(record)
+
+        return await self.call(self.store.update, job_id, guarded, files) is not None
+
+    async def _finish(self, job_id: str, owner: str, fields: Fields, files: Files) -> bool:
+        def finish(record: JobRecord) -> JobRecord:
+            return transitions.finished(record, fields, files, self._settings.job_ttl)
+
+        return await self._update_if_owner(job_id, owner, finish, files)
+
+    async def _release(self, owners: dict[str, str]) -> None:
+        with suppress(StoreError):
+            for job_id, owner in owners.items():
+                await self._update_if_owner(job_id, owner, transitions.released, {})
+
+    def _start_tracking(self, job_id: str, run: GenerationRequest) -> None:
+        if earlier := self.leased.get(job_id):
+            earlier.tracker.cancel()
+        leased = LeasedJob(run, asyncio.create_task(self._track(job_id, run)))
+        self.leased[job_id] = leased
+
+        def forget(_: object) -> None:
+            if self.leased.get(job_id) is leased:
+                del self.leased[job_id]
+            run.cancel()
+
+        leased.tracker.add_done_callback(forget)
+
+    async def _track(self, job_id: str, run: GenerationRequest) -> None:
+        """Save a run's progress and renew its lease, until it ends or loses the lease."""
+        saved_progress = (run.started, 0.0)
+        saved_at = time.monotonic()
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(run.ended.wait(), POLL_SECONDS)
+            progress = (run.started, run.fraction)
+            must_renew = time.monotonic() > saved_at + self._settings.lease_seconds / 3
+            try:
+                if run.finished:
+                    await self._save_result(job_id, run)
+                    return
+                if progress != saved_progress or must_renew:
+                    saved_progress = progress
+                    saved_at = time.monotonic()
+                    if not await self._save_progress(job_id, run):
+                        return
+            except StoreError:
+                await asyncio.sleep(_STORE_RETRY_SECONDS)
+
+    async def _save_progress(self, job_id: str, run: GenerationRequest) -> bool:
+        fields = self._running_fields(run)
+        files = snapshots.preview_files(run) if self.store.SHARED else {}
+        return await self._update_if_owner(
+            job_id, run.id, lambda record: record.model_copy(update=fields), files
+        )
+
+    async def _save_result(self, job_id: str, run: GenerationRequest) -> None:
+        fields, files = snapshots.final_state(run)
+        if await self._finish(job_id, run.id, fields, files):
+            log_fields = {"job": job_id, "state": run.state}
+            log.info("Job %s %s", job_id, run.state, extra={"fields": log_fields})
 
     def _has_room(self) -> bool:
         pool = self._pool
-        return (
-            pool.takes_jobs and not pool.closed and len(pool.queue) < 2 * self._settings.max_queue
-        )
+        is_backed_up = len(pool.queue) >= 2 * self._settings.max_queue
+        return pool.accepts_tasks and not pool.closed and not is_backed_up
 
-    async def _settle(self, job: str, readmit: Readmit) -> None:
-        takes, owner = self._has_room() and job not in self.held, secrets.token_hex(12)
-        record = await self.call(self.store.read, job)
-        if record and record.due > time.time():  # another replica has seen to it
+    async def _settle(self, job_id: str, resolve_stored: ResolveStored) -> None:
+        """Delete, expire or take over a job that is due."""
+        can_take_over = self._has_room() and job_id not in self.leased
+        record = await self.call(self.store.read, job_id)
+        if record and record.due > time.time():  # another replica was faster
             return
         if record is None or record.expired:
-            await self.call(self.store.delete, job)
+            await self.call(self.store.delete, job_id)
             return
+        owner = new_request_id()
 
-        def change(old: JobRecord | None) -> JobRecord | None:
-            if old is None or old.due > time.time() or not (old.finished or takes):
+        def claim(old: JobRecord | None) -> JobRecord | None:
+            if old is None or old.due > time.time():
                 return None
-            if old.finished:  # for a while, it can still say that it was here
-                return self._ending(old, {"expired": True, "settings": {}}, {}).model_copy(
-                    update={"size": 0}
-                )
-            return old.model_copy(
-                update=self._lease(owner) | {"lapses": old.lapses + bool(old.owner)}
-            )
+            if old.finished:
+                return transitions.expired(old, self._settings.job_ttl)
+            if can_take_over:
+                return transitions.taken_over(old, owner, self._settings.lease_seconds)
+            return None
 
-        if (record := await self.call(self.store.update, job, change)) and not record.finished:
-            await self._take_over(record, owner, readmit)
+        claimed = await self.call(self.store.update, job_id, claim)
+        if claimed and not claimed.finished:
+            await self._run_again(claimed, owner, resolve_stored)
 
-    async def _take_over(self, record: JobRecord, owner: str, readmit: Readmit) -> None:
-        request = await self.call(self.store.file, record.id, "request")
-        context = REQUEST_ID.set(record.id)
+    async def _run_again(
+        self, record: JobRecord, owner: str, resolve_stored: ResolveStored
+    ) -> None:
+        """Start a new run of a job that `owner` has just leased, or record why it cannot run."""
+        request_file = await self.call(self.store.read_file, record.id, REQUEST_FILE)
+        token = REQUEST_ID.set(record.id)
         try:
-            if record.lapses >= _MOST_LAPSES:
-                raise TaskError(
-                    "crashed", f"the server died {record.lapses} times while it had this job"
-                )
-            resolved = await readmit(await asyncio.to_thread(json.loads, request or b""))
+            if record.lapses >= _MAX_LAPSES:
+                message = f"the server died {record.lapses} times while it had this job"
+                raise TaskError("crashed", message)
+            stored = await asyncio.to_thread(json.loads, request_file or b"")
+            resolved = await resolve_stored(stored)
             caller = Caller(record.caller, record.has_key)
             run = GenerationRequest(resolved, caller, self._pool, watched=True, accepted=True)
             run.id = owner
-            self._hold(record.id, run)
+            self._start_tracking(record.id, run)
             self._metrics.takeovers.inc()
-            log.info("Job %s is taken over", record.id, extra={"fields": {"taken_over": record.id}})
+            log.info("Took over job %s", record.id, extra={"fields": {"taken_over": record.id}})
         except Exception as error:
-            log.warning("Job %s cannot be taken over: %s", record.id, error)
-            failed = {
-                "state": "failed",
-                "error": describe_error(error).as_dict(),
-            }
-            await self._change_own(record.id, owner, lambda old: self._ending(old, failed, {}), {})
+            log.warning("Cannot take over job %s: %s", record.id, error)
+            failure = {"state": "failed", "error": describe_error(error).as_dict()}
+            await self._finish(record.id, owner, failure, {})
         finally:
-            REQUEST_ID.reset(context)
+            REQUEST_ID.reset(token)

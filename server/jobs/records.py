@@ -1,4 +1,4 @@
-"""A submitted job, as it is stored. Later releases must read every format that was released."""
+"""A job as it is stored. The field names are the stored keys, so none may be renamed."""
 
 from typing import Any, Literal
 
@@ -7,8 +7,23 @@ from pydantic import BaseModel
 from pipelines.tasks import Format
 from server.requests import State
 
+# The names of the files that are stored beside a record.
+REQUEST_FILE = "request"
+
+
+def preview_name(index: int) -> str:
+    """Return the name under which an image's latest preview is stored."""
+    return f"preview.{index}"
+
+
+def image_name(index: int) -> str:
+    """Return the name under which a finished image is stored."""
+    return f"image.{index}"
+
 
 class ImageInfo(BaseModel):
+    """Describes one finished image."""
+
     seed: int | None
     width: int
     height: int
@@ -16,6 +31,8 @@ class ImageInfo(BaseModel):
 
 
 class PreviewInfo(BaseModel):
+    """Describes the latest preview of one image."""
+
     step: int
     steps: int
     width: int
@@ -23,20 +40,23 @@ class PreviewInfo(BaseModel):
 
 
 class JobRecord(BaseModel):
-    """Its files are `request` and `preview.N` until it ends, and then `image.N`."""
+    """The state of a job. Its files are the request and previews until it ends, then the images.
+
+    Later releases must read every `format` that was released. Times are in Unix time.
+    """
 
     format: Literal[1] = 1
     id: str
     caller: str
     has_key: bool
-    digest: str | None = None  # of the request, where it came with an idempotency key
+    digest: str | None = None  # of the request, if it came with an idempotency key
     count: int
     settings: dict[str, Any]
-    size: int  # in bytes: the most that it may need, and what it has once it ends
+    size: int  # in bytes: an upper bound until the job ends, and then the real size
 
-    owner: str | None = None
-    due: float  # when the owner's lease ends; once it has ended, when it is to be removed
-    lapses: int = 0  # how many owners have died with it
+    owner: str | None = None  # the id of the run that holds the lease
+    due: float  # when the lease runs out or, once the job has ended, when it expires
+    lapses: int = 0  # how many owners have let the lease run out
 
     state: State = "queued"
     expired: bool = False
@@ -45,7 +65,7 @@ class JobRecord(BaseModel):
     finished: float | None = None
     position: int | None = None
     progress: float = 0.0
-    steps: dict[int, tuple[int, int]] = {}  # by picture: its last step, and of how many
+    steps: dict[int, tuple[int, int]] = {}  # by image index: the latest step, and the total
     previews: dict[int, PreviewInfo] = {}
 
     images: list[ImageInfo] = []

@@ -21,18 +21,18 @@ class JobService(GenerationService):
 
     async def sweep_jobs_forever(self) -> None:
         """Expire old jobs and take over abandoned ones, until cancelled."""
-        await self.job_manager.sweep_for_ever(self.resolve_stored)
+        await self.job_manager.sweep_forever(self.resolve_stored)
 
     async def resolve_stored(self, stored: dict[str, Any]) -> ResolvedRequest:
         """Resolve a request that `snapshots.request_file` wrote, perhaps on another replica."""
         params = await asyncio.to_thread(validate, REQUEST_KINDS[stored["kind"]], stored["fields"])
         resolved = await self.resolve(params)
-        return resolved if stored["labelled"] else resolved.unlabelled()
+        return resolved if stored["labelled"] else resolved.without_parameters()
 
     def _is_busy(self) -> bool:
-        return super()._is_busy() or bool(self.job_manager.held)
+        return super()._is_busy() or bool(self.job_manager.leased)
 
     async def _abandon_unfinished(self) -> None:
         # Jobs are released first, so that they are run again instead of being recorded as failed.
-        await self.job_manager.hand_over()
+        await self.job_manager.release_all()
         await super()._abandon_unfinished()

@@ -1,15 +1,15 @@
-"""A run, as the fields and files of its record."""
+"""Turns a request and its progress into the fields and files that a job stores."""
 
 import json
 from typing import Any
 
 from pipelines.request.params import Img2Img, Img2Vid, MediaRequest, Txt2Img, Upscale
 from pipelines.tasks import ImageTask, Task, VideoTask
-from server.jobs.records import ImageInfo, PreviewInfo
+from server.jobs.records import ImageInfo, PreviewInfo, image_name, preview_name
 from server.problems import describe_error
 from server.requests import GenerationRequest, ResolvedRequest
 
-Fields = dict[str, Any]
+Fields = dict[str, Any]  # changes to a `JobRecord`
 Files = dict[str, bytes]
 
 # These names are stored with each job, and are the values of `kind` in POST /jobs.
@@ -21,55 +21,83 @@ REQUEST_KINDS: dict[str, type[MediaRequest]] = {
 }
 _KIND_NAMES = {schema: name for name, schema in REQUEST_KINDS.items()}
 
-RECORD_BYTES = 4096  # what a record is counted as, beside its settings and files
-_FIXED = ("seed", "model", "format", "steps", "cfg_scale", "sampler", "scheduler", "upscaler")
+RECORD_BYTES = 4096  # the size that a record counts as, apart from its settings and files
+# Another replica might choose these differently, so their resolved values are stored.
+_RESOLVED_FIELDS = (
+    "seed",
+    "model",
+    "format",
+    "steps",
+    "cfg_scale",
+    "sampler",
+    "scheduler",
+    "upscaler",
+)
 
 
 def request_file(resolved: ResolvedRequest) -> bytes:
-    """Enough for any replica to make the same pictures."""
-    fixed = {name: value for name, value in resolved.settings.items() if name in _FIXED}
-    fields = resolved.request.model_dump(exclude_unset=True) | fixed
-    stored = {"kind": _KIND_NAMES[type(resolved.request)], "fields": fields}
-    return json.dumps(stored | {"labelled": resolved.labelled}).encode()
-
-
-def most_bytes(task: Task) -> int:
-    width, height = task.output_size if isinstance(task, ImageTask) else (task.width, task.height)
-    return 3 * width * height * (task.frames if isinstance(task, VideoTask) else 1)
-
-
-def under_way(run: GenerationRequest) -> Fields:
-    previews = {
-        index: PreviewInfo(step=told.step, steps=told.steps, width=seen.width, height=seen.height)
-        for index, told in run.previews.items()
-        if (seen := told.preview)
+    """Serialize a request, so that any replica can generate the same images from it."""
+    fields = resolved.params.model_dump(exclude_unset=True)
+    fields |= {name: value for name, value in resolved.settings.items() if name in _RESOLVED_FIELDS}
+    stored = {
+        "kind": _KIND_NAMES[type(resolved.params)],
+        "fields": fields,
+        "labelled": resolved.embeds_parameters,
     }
+    return json.dumps(stored).encode()
+
+
+def max_result_bytes(task: Task) -> int:
+    """Return the size of a task's result as raw RGB, which is the room that is reserved for it."""
+    width, height = task.output_size if isinstance(task, ImageTask) else (task.width, task.height)
+    frames = task.frames if isinstance(task, VideoTask) else 1
+    return 3 * width * height * frames
+
+
+def progress_fields(run: GenerationRequest) -> Fields:
+    """Return the record's fields for a job that is queued or running."""
+    previews = {}
+    for index, progress in run.previews.items():
+        if image := progress.preview:
+            previews[index] = PreviewInfo(
+                step=progress.step, steps=progress.steps, width=image.width, height=image.height
+            )
     return {
         "state": "running" if run.started else "queued",
         "started": run.started,
         "position": run.position,
         "progress": run.fraction,
-        "steps": {index: (told.step, told.steps) for index, told in run.progress.items()},
+        "steps": {index: (each.step, each.steps) for index, each in run.progress.items()},
         "previews": previews,
     }
 
 
 def preview_files(run: GenerationRequest) -> Files:
-    return {f"preview.{i}": told.preview.data for i, told in run.previews.items() if told.preview}
+    """Return the latest preview of each image."""
+    return {
+        preview_name(index): progress.preview.data
+        for index, progress in run.previews.items()
+        if progress.preview
+    }
 
 
-def ended(run: GenerationRequest) -> tuple[Fields, Files]:
-    results = run.results if run.state == "done" else []
-    images = [
-        ImageInfo(
-            seed=getattr(task, "seed", None),
-            width=result.picture.width,
-            height=result.picture.height,
-            format=task.output.format,
-        )
-        for task, result in results
-    ]
+def final_state(run: GenerationRequest) -> tuple[Fields, Files]:
+    """Return the record's fields and files for a job that has ended.
+
+    A job that failed or was cancelled keeps none of its images.
+    """
+    images = []
+    files = {}
+    if run.state == "done":
+        for index, (task, result) in enumerate(run.results):
+            info = ImageInfo(
+                seed=getattr(task, "seed", None),
+                width=result.image.width,
+                height=result.image.height,
+                format=task.output.format,
+            )
+            images.append(info)
+            files[image_name(index)] = result.image.data
     error = describe_error(run.error).as_dict() if run.error else None
     fields = {"state": run.state, "images": images, "timings": run.timings, "error": error}
-    files = {f"image.{index}": result.picture.data for index, (_, result) in enumerate(results)}
-    return under_way(run) | fields, files
+    return progress_fields(run) | fields, files

@@ -42,7 +42,7 @@ class Pool:
         self._unload_timer: asyncio.TimerHandle | None = None
         metrics.queued.set_function(lambda: len(self.queue))
         metrics.running.set_function(lambda: len(self._running_tasks()))
-        metrics.held = self._memory_by_worker_and_device
+        metrics.worker_memory = self._memory_by_worker_and_device
         metrics.ready_workers.set_function(lambda: len(self.ready_workers))
 
     @property
@@ -62,13 +62,14 @@ class Pool:
     takes_jobs = accepts_tasks  # TEMPORARY
     jobs = tasks  # TEMPORARY
 
-    async def start(self, model_plan: ModelPlan) -> None:
-        """Start the workers and wait until one is ready. Raise `StartupError` if none can be."""
+    async def start(self, model_plan: ModelPlan, *, wait: bool = True) -> None:
+        """Start the workers and `wait` until one is ready. Raise `StartupError` if none can be."""
         self.workers = [
             Worker(index, model_plan, self._metrics, self._on_worker_change)
             for index in range(len(model_plan.worker_configs))
         ]
-        await self._settled.wait()
+        if wait:
+            await self._settled.wait()
         if reason := self._why_unavailable(model_plan):
             raise StartupError(reason)
 
@@ -220,7 +221,7 @@ class Pool:
     def _on_task_end(self, task: PoolTask, outcome: asyncio.Future[TaskResult]) -> None:
         for worker in self.workers:
             worker.release(task)
-        self._metrics.jobs.labels(_outcome_label(outcome)).inc()
+        self._metrics.tasks.labels(_outcome_label(outcome)).inc()
         self._dispatch()
 
     def _on_worker_change(self, orphans: list[PoolTask]) -> None:

@@ -11,7 +11,7 @@ from server.ipc.messages import WorkerConfig
 from server.planning.export import as_toml
 from server.planning.planner import WorkerPlan, plan_workers
 from server.pool.tasks import ModelPlan
-from server.registry.served_model import ServedModel, with_tokenizer
+from server.registry.served_model import ServedModel
 
 log = logging.getLogger(__name__)
 
@@ -24,18 +24,18 @@ def plan_for(served: ServedModel, inventory: DeviceInventory) -> list[WorkerPlan
     )
 
 
-def with_model_plan(served: ServedModel, inventory: DeviceInventory) -> ServedModel:
-    """Return the model with its tokenizer and a config for each worker, and log the plan."""
-    served = with_tokenizer(served)
-    plans = plan_for(served, inventory)
+def with_model_plan(
+    served: ServedModel, plans: list[WorkerPlan], *, warm_up: bool = True
+) -> ServedModel:
+    """Return the model with a config for each of the planned workers, and log the plan."""
     family = served.model.family
     log.info("%s is %s (latent scale %g)", served.model.name, family.label, family.latent_scale)
     log.info("The plan, as settings that can be kept:\n%s", as_toml(plans, served.settings))
-    worker_configs = [_worker_config(served, plan) for plan in plans]
+    worker_configs = [_worker_config(served, plan, warm_up) for plan in plans]
     return replace(served, model_plan=ModelPlan(worker_configs))
 
 
-def _worker_config(served: ServedModel, plan: WorkerPlan) -> WorkerConfig:
+def _worker_config(served: ServedModel, plan: WorkerPlan, warm_up: bool) -> WorkerConfig:
     settings = served.settings
     max_native_size = settings.max_native_size
     if max_native_size is None and settings.serves_demo:
@@ -56,4 +56,5 @@ def _worker_config(served: ServedModel, plan: WorkerPlan) -> WorkerConfig:
         max_batch=settings.max_batch,
         low_memory=settings.low_memory,
         warmup_sizes=settings.sizes_to_warm,
+        warm_up=warm_up,
     )

@@ -160,7 +160,7 @@ async def _events(run: GenerationRequest, kind: str, most: int) -> AsyncIterator
             yield KEEP_ALIVE
         # No field tells the pictures apart, so only the first has partials.
         elif change[0] == 0 and (preview := change[1].preview) and sent < most:
-            task = run.jobs[0].task
+            task = run.tasks[0].task
             data = await asyncio.to_thread(common.enlarged_preview, preview, task)
             yield tell("partial_image", task, data, partial_image_index=sent)
             sent += 1
@@ -182,7 +182,7 @@ async def _as_links(request: Request, resolved: ResolvedRequest) -> Response:
     record = await service.job_manager.submit(
         resolved, Caller(caller.name, bool(service.settings.api_keys))
     )
-    if (record := await queries.ended(service.job_manager, record)).state != "done":
+    if (record := await queries.wait_for_job(service.job_manager, record)).state != "done":
         problem = record.error or {"status": 409, "detail": "the job was cancelled"}
         raise HTTPException(problem["status"], problem["detail"])
     links = (f"{request.base_url}jobs/{record.id}/images/{i}" for i in range(record.count))

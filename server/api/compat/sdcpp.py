@@ -13,7 +13,8 @@ from server.api.compat.sdcpp_fields import NAMES, Generation, native_fields
 from server.api.enlarging import LATENT_LABELS, upscaler_names
 from server.api.handling import Route, service_of
 from server.api.responses import as_json
-from server.api.routes.jobs import image_files, keep, kept
+from server.api.stored_jobs import find_job, submit_job
+from server.jobs.queries import read_images
 from server.jobs.records import JobRecord
 from server.registry.served_model import ServedModel
 from server.requests import ResolvedRequest
@@ -27,7 +28,7 @@ _FORMATS = ["png", "jpeg", "webp"]
 def _admit(body: Generation, served: ServedModel) -> ResolvedRequest:
     with renaming(NAMES):
         resolved = admit_leniently(native_fields(body), served)
-    return resolved if body.embed_image_metadata else resolved.unlabelled()
+    return resolved if body.embed_image_metadata else resolved.without_parameters()
 
 
 def _status(record: JobRecord, files: list[bytes]) -> Response:
@@ -59,7 +60,7 @@ async def submit(request: Request) -> Response:
             _admit, body, await service_of(request).served_model(body.model)
         )
 
-    job = await keep(request, admit)
+    job = await submit_job(request, admit)
     accepted = {"id": job.id, "kind": "img_gen", "status": "queued", "created": int(job.created)}
     return as_json(accepted | {"poll_url": f"/sdcpp/v1/jobs/{job.id}"}, 202)
 
@@ -71,13 +72,13 @@ async def refuse_video() -> Response:
 
 @router.get("/jobs/{job_id}")
 async def status(request: Request, job_id: str) -> Response:
-    job_manager, record = await kept(request, job_id)
-    return await asyncio.to_thread(_status, record, await image_files(job_manager, record))
+    job_manager, record = await find_job(request, job_id)
+    return await asyncio.to_thread(_status, record, await read_images(job_manager, record))
 
 
 @router.post("/jobs/{job_id}/cancel")
 async def cancel(request: Request, job_id: str) -> Response:
-    job_manager, _ = await kept(request, job_id)
+    job_manager, _ = await find_job(request, job_id)
     await job_manager.cancel(job_id)
     return await status(request, job_id)
 

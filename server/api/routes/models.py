@@ -18,7 +18,7 @@ from server.api.parsing import read_body
 from server.api.responses import as_json
 from server.api.schemas import Parameters
 from server.registry.model_registry import RegistryEntry
-from server.service import Service
+from server.service import GenerationService
 
 router = APIRouter(tags=["models"], route_class=Route)
 
@@ -42,7 +42,7 @@ class ModelList(BaseModel):
     schedulers: dict[str, str]
 
 
-def _status(listed: RegistryEntry, default: bool, service: Service) -> ModelStatus:
+def _status(listed: RegistryEntry, default: bool, service: GenerationService) -> ModelStatus:
     if (served := listed.served) is None:
         return ModelStatus(name=listed.name, error=listed.error)
     family, ready = served.model.family, service.pool.ready_workers

@@ -1,32 +1,42 @@
-"""The routes that say how the server is: probes, metrics and devices."""
+"""The routes that report on the server: probes, metrics and devices."""
 
 from fastapi import APIRouter, HTTPException, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel, Field
 
+from devices.device import Device
 from server.api.handling import Route, service_of
 from server.api.responses import as_json
+from server.pool.supervisor import Worker
 
 router = APIRouter(tags=["status"], route_class=Route)
 
 
-class Seat(BaseModel):
+class PlacedComponent(BaseModel):
+    """One worker's component on a device."""
+
     worker: int
     component: str
 
 
 class DeviceStatus(BaseModel):
+    """A device, and the components that compute on it."""
+
     name: str = Field(examples=["cuda:0"])
     description: str
     memory: int = Field(description="In bytes.")
-    software: bool = Field(description="Its driver computes on the processor.")
-    components: list[Seat]
+    software: bool = Field(description="Its driver computes on the CPU.")
+    components: list[PlacedComponent]
 
 
 class WorkerStatus(BaseModel):
+    """A worker process: its model, where the components are, and how they compute."""
+
     id: int
     pid: int | None
-    state: str = Field(description="loading, ready, idle (unloaded), failed, or unfit (too small).")
+    state: str = Field(
+        description="loading, ready, idle (unloaded), failed, or unfit (too little memory)."
+    )
     error: str | None = Field(description="Why it cannot start.")
     device: str
     model: str
@@ -34,102 +44,110 @@ class WorkerStatus(BaseModel):
     prediction: str | None
     placement: dict[str, str] = Field(examples=[{"vae": "cpu", "diffusion": "cuda:0+cuda:1"}])
     weights: dict[str, str] = Field(description="By component: device, ram or disk.")
-    precision: dict[str, dict[str, str]] = Field(description="By device.")
+    precision: dict[str, dict[str, str]] = Field(description="The dtypes, by device.")
     kernels: dict[str, dict[str, str]] = Field(description="By device: on, or off and why.")
     stages: dict[str, dict[str, str]] = Field(description="Their dtype, attention and convolution.")
-    fallbacks: dict[str, dict[str, int]] = Field(description="What a back end left to the host.")
+    fallbacks: dict[str, dict[str, int]] = Field(
+        description="By back end: the operators that fell back to the CPU, and how often."
+    )
     memory: dict[str, int | None] = Field(description="By device: the bytes that it holds.")
     threads: int
-    jobs: int
+    jobs: int = Field(description="The images that it is generating.")
     restarts: int
 
 
 class Status(BaseModel):
+    """The devices, the workers and the queue."""
+
     devices: list[DeviceStatus]
     unavailable: dict[str, str] = Field(description="Back ends with no device, and why.")
     workers: list[WorkerStatus]
     upscaler: str | None
-    queued: int = Field(description="Pictures that wait for a worker.")
+    queued: int = Field(description="The images that wait for a worker.")
 
 
 @router.get("/devices", response_model=Status)
 async def devices(request: Request) -> Response:
-    """The machine's devices, best first, and what sits on each."""
+    """List the machine's devices, best first, and the workers that use them."""
     service = service_of(request)
-    workers = [
-        WorkerStatus(
-            id=worker.worker_config.plan.index,
-            pid=worker.child.pid if worker.child else None,
-            state=worker.state,
-            error=worker.error,
-            device=worker.worker_config.plan.full_name(worker.worker_config.plan.device.name),
-            model=worker.worker_config.model.name,
-            family=worker.worker_config.model.family.name,
-            prediction=worker.prediction,
-            placement={
-                part: "+".join(
-                    worker.worker_config.plan.full_name(device.name) for device in seat.devices
-                )
-                for part, seat in worker.worker_config.plan.placements.items()
-            },
-            weights={
-                part: seat.residency for part, seat in worker.worker_config.plan.placements.items()
-            },
-            precision=worker.diagnostics.precision,
-            kernels=worker.diagnostics.kernels,
-            stages=worker.diagnostics.stages,
-            fallbacks=worker.diagnostics.fallbacks,
-            memory=worker.memory,
-            threads=worker.worker_config.plan.threads,
-            jobs=len(worker.jobs),
-            restarts=worker.restarts,
-        )
-        for worker in service.pool.workers
-    ]
-    found = [
-        DeviceStatus(
-            name=device.name,
-            description=device.description,
-            memory=device.memory,
-            software=device.software,
-            components=[
-                Seat(worker=worker.id, component=part)
-                for worker in workers
-                for part, names in worker.placement.items()
-                if device.name in names.split("+") and worker.state != "idle"
-            ],
-        )
-        for device in service.inventory.devices
-    ]
-    upscaler = service.pool.workers[0].worker_config.upscaler if workers else None
+    pool = service.pool
+    workers = [_worker_status(worker) for worker in pool.workers]
+    upscaler = pool.workers[0].worker_config.upscaler if pool.workers else None
     status = Status(
-        devices=found,
+        devices=[_device_status(device, workers) for device in service.inventory.devices],
         unavailable=service.inventory.unavailable,
         workers=workers,
-        queued=len(service.pool.queue),
         upscaler=upscaler.name if upscaler else None,
+        queued=len(pool.queue),
     )
     return as_json(status.model_dump())
 
 
 @router.get("/healthz")
 async def healthz() -> dict[str, str]:
-    """Answers as long as the server runs, also while the model loads."""
+    """Succeed as long as the server runs, even while the model loads."""
     return {"status": "ok"}
 
 
 @router.get("/readyz", responses={503: {"description": "No worker is ready"}})
 async def readyz(request: Request) -> dict[str, str]:
-    """Succeeds when at least one worker takes jobs, also while it changes its model."""
-    if (pool := service_of(request).pool).closed:
+    """Succeed if at least one worker accepts work, even while it swaps its model."""
+    pool = service_of(request).pool
+    if pool.closed:
         raise HTTPException(503, "the server is stopping")
-    if not pool.takes_jobs:
+    if not pool.accepts_tasks:
         raise HTTPException(503, "no worker is ready")
     return {"status": "ready"}
 
 
 @router.get("/metrics", response_class=Response)
 async def metrics(request: Request) -> Response:
-    """Prometheus metrics."""
+    """Get the Prometheus metrics."""
     registry = service_of(request).metrics.registry
     return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def _worker_status(worker: Worker) -> WorkerStatus:
+    plan = worker.worker_config.plan
+    model = worker.worker_config.model
+    device_names = {}
+    residencies = {}
+    for component, placement in plan.placements.items():
+        names = [plan.full_name(device.name) for device in placement.devices]
+        device_names[component] = "+".join(names)
+        residencies[component] = placement.residency
+    return WorkerStatus(
+        id=plan.index,
+        pid=worker.child.pid if worker.child else None,
+        state=worker.state,
+        error=worker.error,
+        device=plan.full_name(plan.device.name),
+        model=model.name,
+        family=model.family.name,
+        prediction=worker.prediction,
+        placement=device_names,
+        weights=residencies,
+        precision=worker.diagnostics.precision,
+        kernels=worker.diagnostics.kernels,
+        stages=worker.diagnostics.stages,
+        fallbacks=worker.diagnostics.fallbacks,
+        memory=worker.memory,
+        threads=plan.threads,
+        jobs=len(worker.tasks),
+        restarts=worker.restarts,
+    )
+
+
+def _device_status(device: Device, workers: list[WorkerStatus]) -> DeviceStatus:
+    components = []
+    for worker in workers:
+        for component, names in worker.placement.items():
+            if worker.state != "idle" and device.name in names.split("+"):
+                components.append(PlacedComponent(worker=worker.id, component=component))
+    return DeviceStatus(
+        name=device.name,
+        description=device.description,
+        memory=device.memory,
+        software=device.software,
+        components=components,
+    )

@@ -1,58 +1,83 @@
-"""What keeps jobs. Every method blocks, and is atomic across all the replicas."""
+"""The interface of a job store, and the encoding of its records."""
 
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import ClassVar
 
+from server.errors import TaskError
 from server.jobs.records import JobRecord
 
-Change = Callable[
-    [JobRecord | None], JobRecord | None
-]  # None in is a new id; None out changes nothing
-NOTE_SECONDS = 30 * 24 * 3600
+# Takes the stored record, or None for a new id. Returns what to write, or None to write nothing.
+RecordUpdate = Callable[[JobRecord | None], JobRecord | None]
+
+VALUE_TTL_SECONDS = 30 * 24 * 3600
 
 
-def encoded(record: JobRecord) -> str:
-    """pydantic's own JSON refuses a file's name that is not UTF-8."""
+class StoreError(TaskError):
+    """The job store cannot be reached at the moment."""
+
+    def __init__(self) -> None:
+        message = "the job store cannot be reached; the server's log says why"
+        super().__init__("unavailable", message)
+
+
+def encode_record(record: JobRecord) -> str:
+    """Return a record as JSON. pydantic's own encoder refuses a file name that is not UTF-8."""
     return json.dumps(record.model_dump())
 
 
-def decoded(text: str | bytes | None) -> JobRecord | None:
+def decode_record(text: str | bytes | None) -> JobRecord | None:
+    """Parse a stored record, if there is one. Raise `ValueError` if its format is unknown."""
     return None if text is None else JobRecord.model_validate(json.loads(text))
 
 
 class JobStore(ABC):
-    ERRORS: ClassVar[tuple[type[Exception], ...]]  # that mean it cannot be reached just now
-    SHARED: ClassVar[bool]  # other machines read it, so previews go there too
+    """Stores jobs and their files. Every method blocks, and is atomic across all replicas."""
+
+    ERRORS: ClassVar[tuple[type[Exception], ...]]  # the ones that mean it cannot be reached
+    SHARED: ClassVar[bool]  # other machines read it, so previews are stored too
 
     @abstractmethod
-    def read(self, job: str) -> JobRecord | None: ...
+    def read(self, job_id: str) -> JobRecord | None:
+        """Return a job's record, or None if there is no such job."""
 
     @abstractmethod
-    def file(self, job: str, name: str) -> bytes | None: ...
+    def read_file(self, job_id: str, name: str) -> bytes | None:
+        """Return one of a job's files, or None if it has none of that name."""
 
     @abstractmethod
-    def update(self, job: str, change: Change, files: Mapping[str, bytes] = {}) -> JobRecord | None:
-        """Returns what was written, if anything. A job that has ended keeps only these files."""
+    def update(
+        self, job_id: str, change: RecordUpdate, files: Mapping[str, bytes] = {}
+    ) -> JobRecord | None:
+        """Apply `change` to a record and add `files`. Return the record, if one was written.
+
+        If the new record is finished, `files` replace all of the job's earlier files.
+        """
 
     @abstractmethod
-    def delete(self, job: str) -> None:
-        """One that has not ended stays: it is a new job, under the id of one that has gone."""
+    def delete(self, job_id: str) -> None:
+        """Delete a finished job. An unfinished one stays: it is a new job that reuses the id."""
 
     @abstractmethod
-    def due(self, now: float, most: int) -> list[str]: ...
+    def due(self, now: float, limit: int) -> list[str]:
+        """Return the ids of up to `limit` jobs whose `due` time has passed, oldest first."""
 
     @abstractmethod
-    def owned_by(self, caller: str, start: int, count: int) -> list[JobRecord]:
-        """Newest first."""
+    def list_by_caller(self, caller: str, start: int, count: int) -> list[JobRecord]:
+        """Return a page of a caller's jobs, newest first."""
 
     @abstractmethod
-    def total_size(self) -> int: ...
+    def total_size(self) -> int:
+        """Return the sum of the records' `size`."""
 
     @abstractmethod
-    def note(self, key: str) -> str | None: ...
+    def get_value(self, key: str) -> str | None:
+        """Return the text that `set_value` stored under `key`, if it has not expired."""
 
     @abstractmethod
-    def set_note(self, key: str, text: str) -> None:
-        """It is kept for `NOTE_SECONDS`."""
+    def set_value(self, key: str, text: str) -> None:
+        """Store text that all replicas share, such as a caller's A1111 options.
+
+        It expires after `VALUE_TTL_SECONDS`.
+        """

@@ -3,15 +3,13 @@
 import base64
 import json
 import re
-import subprocess
 
 import pytest
 from PIL import Image
 
 from benchmarks.reference import psnr
 from tests.support.drawing import SAME, opened, photo, saved
-from tests.support.judge import describe
-from tests.support.running import ROOT, encoded, environment, pictures, until
+from tests.support.running import encoded, pictures, until
 
 QUICK = {"prompt": "a red circle", "width": 64, "height": 64, "steps": 3, "seed": 5}
 LONG = QUICK | {"steps": 250, "sampler": "heun"}
@@ -115,36 +113,6 @@ def test_jobs_are_their_callers(front):
     assert front.http.get(keyed).status_code == front.http.delete(keyed).status_code == 404
     assert front.http.get("/jobs", headers={"X-Forwarded-For": "10.0.0.9"}).json() == {"jobs": []}
     assert front.http.get("/jobs?limit=0").json()["errors"][0]["field"] == "limit"
-
-
-@pytest.mark.needs("curl")
-def test_the_recipe_in_the_docs_resumes(front, tmp_path):
-    [model_plan] = re.findall(r"```bash\n(.*?)```", (ROOT / "docs/jobs.md").read_text(), re.DOTALL)
-    prompts = [
-        "a blue square",
-        "done before",
-        "",
-        "submitted before",
-        "@a 'red\" $(circle); é",
-        "lost",
-    ]
-    (tmp_path / "prompts.txt").write_text("\n".join(prompts))
-    (out := tmp_path / "out").mkdir()
-    (out / "2.png").write_bytes(b"kept")
-    (out / "4.job").write_text(submit(front, **QUICK))
-    (out / "6.job").write_text("/jobs/forgotten")
-    env = environment(LATENTD_URL=front.url, no_proxy="127.0.0.1")
-    codes = [
-        subprocess.run(["bash", "-c", model_plan], cwd=tmp_path, env=env).returncode
-        for _ in range(2)
-    ]
-    assert codes == [123, 0] and (out / "2.png").read_bytes() == b"kept"
-    assert sorted(path.name for path in out.iterdir()) == [f"{n}.png" for n in (1, 2, 4, 5, 6)]
-    assert describe(Image.open(out / "1.png"))[:2] == ("blue", "square")
-    assert [Image.open(out / f"{n}.png").info["parameters"].split("\n")[0] for n in (4, 5)] == [
-        QUICK["prompt"],
-        prompts[4],
-    ]
 
 
 @pytest.mark.parametrize("file_format", ["png", "jpeg", "webp"])

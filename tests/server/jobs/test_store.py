@@ -39,9 +39,9 @@ def open_store(request, tmp_path):
 class Replica(JobManager):
     def __init__(self, store, **settings):
         self.jobs, self.requests = [], []
-        pool = SimpleNamespace(submit=self.play, queue=[], takes_jobs=True, closed=False)
+        pool = SimpleNamespace(submit=self.play, queue=[], accepts_tasks=True, closed=False)
         super().__init__(store, pool, Settings(**{"lease_seconds": 0.9} | settings), Metrics())
-        self.sweeping = asyncio.create_task(self.sweep_for_ever(self.readmit))
+        self.sweeping = asyncio.create_task(self.sweep_forever(self.readmit))
 
     def play(self, model_plan, tasks, listener, **_):
         self.jobs.append(
@@ -75,16 +75,18 @@ def test_a_live_lease_holds_and_any_replica_watches_and_cancels(open_store):
         owner, other = Replica(open_store()), Replica(open_store())
         job = await owner.submit(WORK, ME)
         watching = asyncio.ensure_future(
-            anext(c async for c in queries.changes(other, job, 9) if type(c) is tuple)
+            anext(c async for c in queries.watch_job(other, job, 9) if type(c) is tuple)
         )
-        owner.jobs[0].watcher(0, Progress(2, 5, EncodedImage(b"glimpse", 1, 1)))
+        owner.jobs[0].on_progress(0, Progress(2, 5, EncodedImage(b"glimpse", 1, 1)))
         _, progress = await watching
         assert progress.step == 2 and bool(progress.preview) == other.store.SHARED
         await asyncio.sleep(1.3)
         assert not other.jobs
         await other.cancel(job.id)
         await soon(owner.jobs[0].outcome.cancelled)
-        assert [each.state for each in await queries.listed(other, ME, None, 0, 9)] == ["cancelled"]
+        assert [each.state for each in await queries.list_jobs(other, ME, None, 0, 9)] == [
+            "cancelled"
+        ]
 
     asyncio.run(play())
 
@@ -98,11 +100,11 @@ def test_a_stalled_replicas_job_is_taken_over_and_ends_once(open_store):
         await soon(lambda: other.jobs)
         assert other.requests[0]["fields"] == {"prompt": "a", "seed": 7, "model": "\udcff"}
         stalled.finish(b"late")
-        await soon(lambda: not stalled.held)
+        await soon(lambda: not stalled.leased)
         other.finish(b"right")
-        done = await queries.ended(stalled, job)
-        assert (done.lapses, await queries.image(stalled, done, 0)) == (1, b"right")
-        assert other.store.file(job.id, "request") is None
+        done = await queries.wait_for_job(stalled, job)
+        assert (done.lapses, await queries.read_image(stalled, done, 0)) == (1, b"right")
+        assert other.store.read_file(job.id, "request") is None
 
     asyncio.run(play())
 
@@ -124,12 +126,12 @@ def test_a_full_store_refuses_until_a_job_expires(open_store):
         replica = Replica(open_store(), job_store_mb=1, job_ttl=0.7, lease_seconds=0.3)
         job = await replica.submit(WORK, ME)
         replica.finish(bytes(600_000))
-        await queries.ended(replica, job)
+        await queries.wait_for_job(replica, job)
         with pytest.raises(QueueFullError, match="store is full"):
             await replica.submit(WORK, ME)
         await soon(lambda: not replica.store.total_size())
         with pytest.raises(HTTPException, match="410"):
-            await queries.read(replica, job.id)
+            await queries.read_job(replica, job.id)
         await soon(lambda: replica.store.read(job.id) is None)
         assert await replica.submit(WORK, ME)
 
@@ -146,7 +148,9 @@ def test_a_deleted_jobs_run_does_not_end_a_new_job_with_its_id(open_store):
         await soon(owner.jobs[0].outcome.cancelled)
         other.store.delete("same")  # a sweep, or a second DELETE, that comes late
         owner.finish(b"second")
-        assert await queries.image(owner, await queries.ended(owner, job), 0) == b"second"
+        assert (
+            await queries.read_image(owner, await queries.wait_for_job(owner, job), 0) == b"second"
+        )
 
     asyncio.run(play())
 
@@ -158,12 +162,12 @@ def test_a_job_that_is_being_written_at_the_hand_over_is_handed_over_too(open_st
         submitting = asyncio.create_task(leaving.submit(WORK, ME))
         while not leaving.jobs:
             await asyncio.sleep(0)
-        await leaving.hand_over()
+        await leaving.release_all()
         leaving.jobs[0].fail("unavailable", "the server is stopping")
         job = await submitting
         await soon(lambda: other.jobs)
         other.finish(b"kept")
-        assert (await queries.ended(other, job)).state == "done"
+        assert (await queries.wait_for_job(other, job)).state == "done"
 
     asyncio.run(play())
 
@@ -177,7 +181,7 @@ def test_a_second_replicas_sweep_leaves_a_job_that_has_just_expired(open_store):
         for _ in range(2):
             await replica._settle(job, replica.readmit)
         with pytest.raises(HTTPException, match="410"):
-            await queries.read(replica, job)
+            await queries.read_job(replica, job)
 
     asyncio.run(play())
 

@@ -6,7 +6,7 @@ import pytest
 
 from pipelines.request.params import Img2Img, Img2Vid, Txt2Img, Upscale
 from server.jobs import snapshots
-from server.jobs.store.base import decoded, encoded
+from server.jobs.store.base import decode_record, encode_record
 from server.requests import ResolvedRequest
 
 RECORD = {
@@ -37,9 +37,9 @@ RECORD = {
 
 
 def test_a_record_is_read_and_written_back_unchanged():
-    record = decoded(json.dumps(RECORD))
+    record = decode_record(json.dumps(RECORD))
     assert record.steps[0] == (2, 2)
-    assert json.loads(encoded(record)) == RECORD
+    assert json.loads(encode_record(record)) == RECORD
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,9 @@ def runs_of(request: Request) -> list[GenerationRequest]:
 
 async def options_of(request: Request, overrides: Overrides | None = None) -> Overrides:
     job_manager = service_of(request).job_manager
-    stored = await job_manager.call(job_manager.store.note, f"options:{caller_of(request).name}")
+    stored = await job_manager.call(
+        job_manager.store.get_value, f"options:{caller_of(request).name}"
+    )
     given = (
         overrides.model_dump(include=set(Overrides.model_fields), exclude_none=True)
         if overrides
@@ -31,4 +33,4 @@ async def keep_options(request: Request, options: Overrides) -> None:
         service_of(request).job_manager,
         json.dumps(options.model_dump(exclude_none=True)),
     )
-    await job_manager.call(job_manager.store.set_note, f"options:{caller_of(request).name}", text)
+    await job_manager.call(job_manager.store.set_value, f"options:{caller_of(request).name}", text)

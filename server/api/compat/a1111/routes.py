@@ -57,7 +57,7 @@ async def _run(
 def _pictures(run: GenerationRequest) -> list[tuple[Task, bytes]]:
     """An interrupted picture is as far as its last preview got."""
     found = []
-    for index, job in enumerate(run.jobs):
+    for index, job in enumerate(run.tasks):
         if job.succeeded:
             found.append((job.task, job.outcome.result().picture.data))
         elif (told := run.previews.get(index)) and told.preview:
@@ -173,7 +173,7 @@ async def progress(request: Request, skip_current_image: bool = False) -> Respon
         "stopping_generation": False,
         "job": "",
     }
-    state |= {"job_count": sum(len(run.jobs) for run in runs), "job_timestamp": "0", "job_no": 0}
+    state |= {"job_count": sum(len(run.tasks) for run in runs), "job_timestamp": "0", "job_no": 0}
     state |= {"sampling_step": 0, "sampling_steps": 0}
     told: Fields = {"progress": 0.0, "eta_relative": 0.0, "current_image": None, "textinfo": None}
     if runs:
@@ -186,7 +186,9 @@ async def progress(request: Request, skip_current_image: bool = False) -> Respon
             last = run.progress[index := max(run.progress)]
             state |= {"sampling_step": last.step, "sampling_steps": last.steps}
             if not skip_current_image and (seen := run.previews.get(index)) and seen.preview:
-                data = await asyncio.to_thread(enlarged_preview, seen.preview, run.jobs[index].task)
+                data = await asyncio.to_thread(
+                    enlarged_preview, seen.preview, run.tasks[index].task
+                )
                 told["current_image"] = in_base64(data)
     return as_json(told | {"state": state})
 
@@ -201,5 +203,5 @@ async def interrupt(request: Request) -> Response:
 @router.post("/skip")
 async def skip(request: Request) -> Response:
     for run in runs_of(request):
-        run.cancel([job for job in run.jobs if job.worker is not None])
+        run.cancel([job for job in run.tasks if job.worker is not None])
     return as_json(None)
