@@ -1,53 +1,47 @@
-"""The `latentd` command."""
+"""Parses the command line, and runs the subcommand that it names."""
 
 import argparse
 import asyncio
 import os
+import signal
 import sys
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any
 
 from devices.errors import UnknownDeviceError
 from pipelines.errors import ModelError
 from server import VERSION
 from server.cli import sdcpp_flags
-from server.config.settings import Settings, load_settings
+from server.cli.settings_flags import add_settings, settings_from_flags
 from server.errors import StartupError
-from server.logs import configure_logging
 
-# Their flags may be repeated.
-_TABLES = ("place", "weights", "max_memory", "dtype", "flash_attention", "conv_direct")
-
-
-def _add_settings(parser: argparse.ArgumentParser) -> None:
-    """One flag per setting. Values stay text, for the settings model to check."""
-    for name, field in Settings.model_fields.items():
-        if field.description is None:
-            continue
-        kinds = (field.annotation, *get_args(field.annotation))
-        shown = f" (default: {field.default})" if isinstance(field.default, int | str) else ""
-        options: dict[str, Any] = {"help": field.description + shown, "default": argparse.SUPPRESS}
-        if bool in kinds:
-            options["action"] = argparse.BooleanOptionalAction
-        elif name in ("device", "api_keys", "cors_origins", "warmup_sizes", *_TABLES):
-            options["action"] = "append"
-        elif choices := [
-            c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)
-        ]:
-            options["choices"] = choices
-        # stable-diffusion.cpp has these two with an underscore.
-        other = [f"--{name}"] if name in ("clip_l", "clip_g") else []
-        parser.add_argument(f"--{name.replace('_', '-')}", *other, **options)
-    parser.add_argument(
-        "--config",
-        type=Path,
-        default=os.environ.get("LATENTD_CONFIG") or None,
-        help="a TOML file of settings",
-    )
-    sdcpp_flags.add_flags(parser)
+_COMMANDS_WITH_SETTINGS = {
+    "serve": "serve a model over HTTP",
+    "devices": "list the devices, and what each would hold",
+    "doctor": "test every device, and say what is missing",
+    "fetch": "download what a model needs, or the tokenizers",
+}
 
 
-def _add_conversion(parser: argparse.ArgumentParser) -> None:
+def build_parser() -> argparse.ArgumentParser:
+    """Return the parser of `latentd` and its subcommands."""
+    from server.cli.generate.flags import add_generate_command  # see `_run` for why it is here
+
+    parser = argparse.ArgumentParser(prog="latentd", description="An image-generation server.")
+    parser.add_argument("--version", action="version", version=f"latentd {VERSION}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    add_generate_command(commands)
+    for name, summary in _COMMANDS_WITH_SETTINGS.items():
+        command = commands.add_parser(name, help=summary)
+        add_settings(command)
+        sdcpp_flags.add_flags(command)
+    inspect = commands.add_parser("inspect", help="say what a file is, and what memory it needs")
+    inspect.add_argument("path", type=Path)
+    _add_convert_flags(commands.add_parser("convert", help="write a GGUF or safetensors file"))
+    return parser
+
+
+def _add_convert_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=Path, help="a weights file, or one network's folder")
     parser.add_argument("output", type=Path, help="a name that ends in .gguf or .safetensors")
     parser.add_argument("--type", help="such as q4_k, q8_0, bf16 or f8_e4m3 (default: as stored)")
@@ -61,56 +55,54 @@ def _add_conversion(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="latentd", description="An image-generation server.")
-    parser.add_argument("--version", action="version", version=f"latentd {VERSION}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    _add_settings(commands.add_parser("serve", help="serve a model over HTTP"))
-    _add_settings(commands.add_parser("devices", help="list devices, and what would sit on each"))
-    _add_settings(commands.add_parser("doctor", help="try every device, and say what is missing"))
-    _add_settings(commands.add_parser("fetch", help="download what a model needs, or tokenizers"))
-    inspecting = commands.add_parser("inspect", help="say what a file is, and what memory it needs")
-    inspecting.add_argument("path", type=Path)
-    _add_conversion(commands.add_parser("convert", help="write a GGUF or safetensors file"))
-    return parser
+def _run(command: str, flags: dict[str, Any]) -> None:
+    # Each command is imported only when it runs: every worker process imports this module too.
+    if flags.pop("list_devices", False):
+        from server.cli.devices import list_names
 
-
-def _settings(flags: dict[str, Any]) -> Settings:
-    config = flags.pop("config")
-    sdcpp_flags.apply_backend(flags)
-    tables = {name: ",".join(flags[name]) for name in _TABLES if name in flags}
-    settings = load_settings(flags | tables, config)
-    configure_logging(settings.logs)
-    return settings
-
-
-def _run(command: str, **flags: Any) -> None:
-    from server.cli import convert, devices, doctor, fetch, inspect
-    from server.cli.serve import serve
-
+        asyncio.run(list_names())
+        return
     match command:
-        case _ if flags.pop("list_devices", False):
-            asyncio.run(devices.list_names())
-        case "doctor":
-            asyncio.run(doctor.doctor(_settings(flags)))
+        case "generate":
+            from server.cli.generate.command import generate
+
+            sys.exit(generate(flags))
         case "serve":
-            asyncio.run(serve(_settings(flags)))
+            from server.cli.serve import serve
+
+            asyncio.run(serve(settings_from_flags(flags)))
         case "devices":
-            asyncio.run(devices.list_devices(_settings(flags)))
+            from server.cli.devices import list_devices
+
+            asyncio.run(list_devices(settings_from_flags(flags)))
+        case "doctor":
+            from server.cli.doctor import doctor
+
+            asyncio.run(doctor(settings_from_flags(flags)))
         case "fetch":
-            fetch.fetch(_settings(flags))
+            from server.cli.fetch import fetch
+
+            fetch(settings_from_flags(flags))
         case "inspect":
-            inspect.inspect(**flags)
+            from server.cli.inspect import inspect
+
+            inspect(**flags)
         case "convert":
-            convert.convert(**flags)
+            from server.cli.convert import convert
+
+            convert(**flags)
 
 
 def main() -> None:
+    """Run `latentd` with the process's arguments."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # read when the hub client is imported
+    arguments = sys.argv[1:]
+    if arguments == ["--list-devices"]:  # stable-diffusion.cpp has no subcommands
+        arguments.insert(0, "devices")
     try:
-        given = sys.argv[1:]
-        _run(**vars(_parser().parse_args(["devices"] * (given == ["--list-devices"]) + given)))
+        flags = vars(build_parser().parse_args(arguments))
+        _run(flags.pop("command"), flags)
     except (StartupError, ModelError, UnknownDeviceError) as error:
         sys.exit(f"latentd: {error}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(128 + signal.SIGINT)

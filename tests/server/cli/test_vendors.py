@@ -4,8 +4,9 @@ import pytest
 
 from devices.device import Device, DeviceInventory, KernelOptions
 from pipelines.checkpoints.identify import identify
-from server.cli import parser
 from server.cli.doctor import advice
+from server.cli.parser import build_parser
+from server.cli.settings_flags import settings_from_flags
 from server.errors import StartupError
 from server.planning.planner import plan_workers
 from tests.support.running import environment, run
@@ -21,9 +22,11 @@ def machine(*cards):
 @pytest.fixture
 def plan(zoo):
     def planned(inventory, *flags):
-        given = vars(parser._parser().parse_args(["serve", *flags]))
+        given = vars(build_parser().parse_args(["serve", *flags]))
         del given["command"], given["list_devices"]
-        return plan_workers(parser._settings(given), inventory, identify(zoo.file("sd1")), None, 2)
+        return plan_workers(
+            settings_from_flags(given), inventory, identify(zoo.file("sd1")), None, 2
+        )
 
     return planned
 

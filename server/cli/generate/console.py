@@ -1,0 +1,90 @@
+"""What `latentd generate` shows: messages and a progress bar on stderr, and paths on stdout."""
+
+import os
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+from pipelines.tasks import Progress
+
+_IMAGES_BAR = "{l_bar}{bar}| {n:.1f}/{total} images [{elapsed}<{remaining}]"
+_SECONDS_BETWEEN_UPDATES_IN_A_LOG = 10
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would act on, such as an escape sequence in a prompt."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+class Console:
+    """Prints around a progress bar, which counts steps for one image, and else images."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._said: set[str] = set()
+        self._bar: tqdm[Any] | None = None
+        self._images = 0
+        self._finished = 0
+        self._running: dict[object, float] = {}  # the fraction that each image has done
+
+    def warn(self, message: str) -> None:
+        """Print a message, unless it has been printed before."""
+        if message not in self._said:
+            self._said.add(message)
+            tqdm.write(f"latentd: {printable(message)}", sys.stderr)
+
+    def info(self, message: str) -> None:
+        """Print a message that `--quiet` hides."""
+        if not self._quiet:
+            tqdm.write(printable(message), sys.stderr)
+
+    def result(self, *columns: object) -> None:
+        """Print a line for a script to read."""
+        line = "\t".join(printable(str(column)) for column in columns)
+        try:
+            tqdm.write(line, sys.stdout)
+            sys.stdout.flush()
+        except BrokenPipeError:  # as after `| head`; the images are still wanted
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    def expect(self, images: int) -> None:
+        """Set how many images the bar stands for."""
+        self._images = images
+
+    def progress(self, image: object, progress: Progress) -> None:
+        """Show how far an image has got."""
+        self._running[image] = progress.step / progress.steps
+        if self._images == 1:
+            self._show(progress.step, total=progress.steps, unit="step")
+        else:
+            self._show_images()
+
+    def finish(self, image: object) -> None:
+        """Count an image as over, whether it was written or failed."""
+        self._running.pop(image, None)
+        self._finished += 1
+        if self._images > 1:
+            self._show_images()
+        if self._finished == self._images:
+            self.close()
+
+    def close(self) -> None:
+        """End the bar's line."""
+        if self._bar is not None:
+            self._bar.close()
+
+    def _show_images(self) -> None:
+        done = self._finished + sum(self._running.values())
+        self._show(done, total=self._images, bar_format=_IMAGES_BAR, smoothing=0)
+
+    def _show(self, done: float, **style: Any) -> None:
+        if self._quiet:
+            return
+        if self._bar is None:  # not earlier, or the model's loading would count as a step
+            interval = 0.1 if sys.stderr.isatty() else _SECONDS_BETWEEN_UPDATES_IN_A_LOG
+            self._bar = tqdm(
+                desc="Generating", initial=done, mininterval=interval, miniters=0, **style
+            )
+        self._bar.n = done
+        self._bar.update(0)

@@ -1,0 +1,111 @@
+"""Sorts the parsed flags of `latentd generate` into request fields and settings."""
+
+from pathlib import Path
+from typing import Any
+
+from pipelines.request.upscaler_labels import native_upscaler
+
+from pipelines.checkpoints.file_index import FileIndex
+from pipelines.errors import AdapterError
+from server.cli.generate import sdcpp_options
+from server.cli.generate.console import Console
+from server.cli.generate.failures import UsageError
+from server.cli.generate.field_values import read_values
+from server.cli.generate.flags import FIELD_PREFIX
+from server.cli.generate.request_fields import Values, request_fields
+from server.cli.generate.row_reader import read_text
+from server.cli.settings_flags import flag_for
+from server.config.settings import Settings
+
+Flags = dict[str, Any]
+
+
+def split_flags(flags: Flags, console: Console) -> tuple[Values, Flags]:
+    """Return the request's values, and the flags that are settings."""
+    _check_combination(flags)
+    for flag, (_, reason) in sdcpp_options.IGNORED.items():
+        if flag in flags:
+            console.warn(f"{flag} is ignored: {reason}")
+    fields = {
+        name.removeprefix(FIELD_PREFIX): value
+        for name, value in flags.items()
+        if name.startswith(FIELD_PREFIX)
+    }
+    settings = {name: value for name, value in flags.items() if name in Settings.model_fields}
+    fields = _from_sdcpp_flags(flags, console) | sdcpp_options.without_unset(fields)
+    settings = sdcpp_options.without_unset(settings)
+    if "hires_upscaler" in fields:
+        fields["hires_upscaler"] = native_upscaler(fields["hires_upscaler"])
+    if flags["url"]:
+        _move_settings_to_request(flags, fields, settings)
+    else:
+        _use_named_files(flags, fields, settings)
+    return read_values(fields, Path()), settings
+
+
+def _check_combination(flags: Flags) -> None:
+    if advice := sdcpp_options.REFUSED_MODES.get(flags["mode"]):
+        raise UsageError(f"--mode {flags['mode']} is not supported: {advice}")
+    if flags["rows"] and (flags["output"] or not flags["out_dir"]):
+        raise UsageError("--from needs --out-dir, and takes no --output")
+    if flags["ignore_columns"] and not flags["rows"]:
+        raise UsageError("--ignore-columns needs --from")
+    for name in ("prompt", "negative_prompt"):
+        if flags[f"{name}_file"] and FIELD_PREFIX + name in flags:
+            raise UsageError(f"give {flag_for(name)} or {flag_for(name)}-file, not both")
+
+
+def _from_sdcpp_flags(flags: Flags, console: Console) -> dict[str, Any]:
+    """Return the fields for stable-diffusion.cpp's flags that are more than another spelling."""
+    fields: dict[str, Any] = {}
+    for name in ("prompt", "negative_prompt"):
+        if path := flags[f"{name}_file"]:
+            fields[name] = read_text(str(path), flags["encoding"]).strip()
+    if flags["canny"]:
+        fields["controlnets_preprocessor"] = "canny"
+    if flags["pm_style_strength"] is not None:
+        fields["photomaker_start"] = flags["pm_style_strength"] / 100
+    if flags["preview"] != "none" and (flags["preview"] or flags["preview_path"]):
+        fields["previews"] = 1
+    if flags["preview"] == "vae":
+        console.warn("--preview vae: previews come from --taesd if given, else from a projection")
+    return fields
+
+
+def _move_settings_to_request(flags: Flags, fields: dict[str, Any], settings: Flags) -> None:
+    """On a server, `--model` and its like name what the server has. It owns the other settings."""
+    for name in settings.keys() & request_fields().keys():
+        fields[name] = settings.pop(name)
+    local_only = [name for name in settings if not name.startswith("log_")]
+    local_only += [
+        name for name in ("backend", "hires_upscalers_dir", "disable_image_metadata") if flags[name]
+    ]
+    if local_only:
+        raise UsageError(f"{flag_for(local_only[0])} is for this machine, so not with --url")
+
+
+def _use_named_files(flags: Flags, fields: dict[str, Any], settings: Flags) -> None:
+    """Have the request use the files that flags name, which a server would only offer."""
+    if "taesd" in settings and not flags["taesd_preview_only"]:
+        fields.setdefault("decoder", "tiny")
+    if upscaler := settings.get("upscaler"):
+        is_hub_id = "/" in upscaler and "models_dir" not in settings
+        if is_hub_id or Path(upscaler).expanduser().exists():
+            fields.setdefault("repeats", 1)  # asks for the default upscaler, which this one is
+        else:
+            fields["upscaler"] = settings.pop("upscaler")
+    if path := _hires_upscaler_file(fields.get("hires_upscaler"), flags["hires_upscalers_dir"]):
+        if Path(settings.setdefault("upscaler", str(path))).resolve() != path.resolve():
+            raise UsageError("for two upscalers, put them in --models-dir and give their names")
+        fields["hires_upscaler"] = path.stem
+
+
+def _hires_upscaler_file(name: str | None, folder: Path | None) -> Path | None:
+    if name and Path(name).is_file():
+        return Path(name)
+    if not (name and folder):
+        return None
+    try:
+        return FileIndex("--hires-upscalers-dir", (folder,)).find(name).path
+    except AdapterError:
+        return None  # it may be a built-in one; if not, the request's error lists the names

@@ -1,0 +1,75 @@
+"""Offers each setting as a command-line flag, and loads the settings from the parsed flags."""
+
+import argparse
+import os
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from server.cli import sdcpp_flags
+from server.config.settings import Settings, load_settings
+from server.logs import configure_logging
+
+FlagGroup = argparse._ActionsContainer  # a parser, or one of its groups
+
+# The flags of these settings may be repeated. A table's values are joined with commas.
+_LISTS = ("device", "api_keys", "cors_origins", "warmup_sizes")
+_TABLES = ("place", "weights", "max_memory", "dtype", "flash_attention", "conv_direct")
+# stable-diffusion.cpp has these with an underscore.
+_UNDERSCORED = ("clip_l", "clip_g", "clip_vision")
+
+
+def flag_for(name: str) -> str:
+    """Return the flag of a setting or a request field."""
+    return "--" + name.replace("_", "-")
+
+
+def add_settings(
+    group: FlagGroup,
+    *,
+    skip: Collection[str] = (),
+    aliases: Mapping[str, Sequence[str]] | None = None,
+) -> None:
+    """Add `--config`, and a flag for each setting. Values stay text, for `Settings` to check."""
+    for name, field in Settings.model_fields.items():
+        if field.description is None or name in skip:
+            continue
+        spellings = [flag_for(name), *(aliases or {}).get(name, ())]
+        if name in _UNDERSCORED:
+            spellings.append(f"--{name}")
+        group.add_argument(*spellings, **_argument_options(name, field))
+    group.add_argument(
+        "--config",
+        type=Path,
+        default=os.environ.get("LATENTD_CONFIG") or None,
+        help="a TOML file of settings",
+    )
+
+
+def _argument_options(name: str, field: FieldInfo) -> dict[str, Any]:
+    description = field.description or ""
+    if isinstance(field.default, int | str):
+        description += f" (default: {field.default})"
+    options: dict[str, Any] = {"help": description, "default": argparse.SUPPRESS}
+    types = (field.annotation, *get_args(field.annotation))
+    literals = [each for each in types if get_origin(each) is Literal]
+    if bool in types:
+        options["action"] = argparse.BooleanOptionalAction
+    elif name in (*_LISTS, *_TABLES):
+        options["action"] = "append"
+    elif literals:
+        options["choices"] = [choice for literal in literals for choice in get_args(literal)]
+    return options
+
+
+def settings_from_flags(flags: dict[str, Any]) -> Settings:
+    """Load the settings from the flags, the environment and the config file. Set up logging."""
+    flags = dict(flags)
+    config = flags.pop("config")
+    sdcpp_flags.apply_backend(flags)
+    tables = {name: ",".join(flags[name]) for name in _TABLES if name in flags}
+    settings = load_settings(flags | tables, config)
+    configure_logging(settings.logs)
+    return settings

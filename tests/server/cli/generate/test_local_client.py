@@ -1,0 +1,103 @@
+"""The real command with real workers, against a real server."""
+
+import base64
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import av
+import psutil
+import pytest
+from PIL import Image
+
+from tests.support import tiny_video
+from tests.support.drawing import photo
+from tests.support.running import LATENTD, environment, run
+
+ON_THE_CPU = ("--device=cpu", "--threads=1")
+SMALL = {"steps": 2, "seed": 5, "width": 64, "height": 64}
+SMALL_FLAGS = [f"--{name}={value}" for name, value in SMALL.items()]
+
+
+def served_file(front, route, **fields):
+    for name, value in fields.items():
+        if isinstance(value, Path | bytes):
+            data = value.read_bytes() if isinstance(value, Path) else value
+            fields[name] = base64.b64encode(data).decode()
+    response = front.post(route, **fields)
+    assert response.status_code == 200, response.text
+    return base64.b64decode(response.json()["images"][0]["data"])
+
+
+def test_files_are_byte_for_byte_the_servers_here_and_through_its_url(front, cli, tmp_path):
+    image, mask = tmp_path / "in.png", tmp_path / "mask.png"
+    photo().save(image)
+    Image.linear_gradient("L").save(mask)
+    Path("rows.csv").write_text(
+        "prompt,image,mask,scale,output\n"
+        "a red circle <lora:hollow>,,,,plain.png\n"
+        "a blue square,in.png,mask.png,,masked.png\n"
+        "a red circle <lora:absent>,,,,bad.png\n"
+        ",in.png,,2,large.webp\n"
+        "a red circle <lora:hollow>,,,2,both.jpg\n"
+    )
+    plain = served_file(front, "/txt2img", prompt="a red circle <lora:hollow>", **SMALL)
+    expected = {
+        "plain.png": plain,
+        "masked.png": served_file(
+            front, "/img2img", prompt="a blue square", image=image, mask=mask, **SMALL
+        ),
+        "large.webp": served_file(front, "/upscale", image=image, scale=2, format="webp"),
+        "both.jpg": served_file(front, "/upscale", image=plain, scale=2, format="jpeg"),
+    }
+    flags = ("--from=rows.csv", "--parallel=1", *SMALL_FLAGS)
+    here = run("generate", *flags, "--out-dir=here", *ON_THE_CPU)
+    assert here.returncode == 1 and "line 4: prompt: must be one of: 'hollow'" in here.stderr
+    there = cli(*flags, "--out-dir=there", "--url", front.url)
+    assert there.code == 1 and "line 4: prompt: must be one of: 'hollow'" in there.err
+    for folder in ("here", "there"):
+        assert {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*")} == expected
+
+
+def test_one_image_shows_its_steps_and_previews(front, cli):
+    result = cli("--url", front.url, "-p", "a red circle", *SMALL_FLAGS, "--preview=proj")
+    assert result.code == 0 and "2/2" in result.err and "Wrote output.png (seed 5)" in result.err
+    assert Image.open("preview.png").format == "PNG"
+    assert Path("output.png").read_bytes() == served_file(
+        front, "/txt2img", prompt="a red circle", **SMALL
+    )
+
+
+def test_ctrl_c_keeps_finished_images_and_leaves_no_process(tmp_path):
+    command = [*LATENTD, "generate", "-q", "-p", "a red circle", "-b", "5000", "--parallel=1"]
+    with subprocess.Popen(
+        [*command, *SMALL_FLAGS, *ON_THE_CPU],
+        cwd=tmp_path,
+        env=environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        first = process.stdout.readline().strip()
+        children = psutil.Process(process.pid).children()
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        _, errors = process.communicate(timeout=60)
+    assert (process.returncode, errors) == (130, "latentd: interrupted\n")
+    assert first == "output_0.png"
+    for path in tmp_path.iterdir():
+        Image.open(path).verify()
+    _, alive = psutil.wait_procs(children, timeout=1)
+    assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+
+
+@pytest.mark.slow
+def test_a_video_model_writes_an_mp4(tmp_path):
+    photo().save(tmp_path / "in.png")
+    model = tiny_video.checkpoint(tmp_path / "video")
+    flags = ("-i", tmp_path / "in.png", "--video-frames=3", "-o", tmp_path / "out.mp4")
+    result = run("generate", "-m", model, *flags, *SMALL_FLAGS, *ON_THE_CPU)
+    assert result.returncode == 0, result.stderr
+    with av.open(tmp_path / "out.mp4") as video:
+        assert len(list(video.decode())) == 3
