@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from pipelines.request.upscaler_labels import native_upscaler
-
 from pipelines.checkpoints.file_index import FileIndex
 from pipelines.errors import AdapterError
+from server.api.enlarging import native_upscaler
 from server.cli.generate import sdcpp_options
 from server.cli.generate.console import Console
 from server.cli.generate.failures import UsageError
