@@ -22,7 +22,7 @@ from devices import host
 from pipelines.families.flux.model import Flux
 from pipelines.families.registry import FAMILIES
 from pipelines.models.text_encoders import build_encoder
-from pipelines.specs.model import Config, KeyMap
+from pipelines.specs.model import Config
 from pipelines.weights.state_dict import build_empty
 
 _CLIP, _T5 = FAMILIES["flux_schnell"].encoders
@@ -57,7 +57,7 @@ def _values(name: str, shape: tuple[int, ...], kind: str) -> NDArray[np.generic]
 
 
 def _write_gguf(
-    build: Callable[[], nn.Module], key_map: KeyMap, architecture: str, kind: str, path: Path
+    build: Callable[[], nn.Module], key_map: str, architecture: str, kind: str, path: Path
 ) -> None:
     named = weights.renamed(build_empty(build), {}, key_map)
     with ThreadPoolExecutor(host.thread_quota()) as threads:
@@ -79,9 +79,7 @@ def _write_gguf(
     writer.close()
 
 
-def _write_dense(
-    build: Callable[[], nn.Module], config: Config, key_map: KeyMap, path: Path
-) -> None:
+def _write_dense(build: Callable[[], nn.Module], config: Config, key_map: str, path: Path) -> None:
     tensors = weights.renamed(weights.randomise(build_empty(build), key_map), config, key_map)
     prefix = "text_model." if key_map == "clip" else ""
     save_file({prefix + name: tensor for name, tensor in tensors.items()}, path)

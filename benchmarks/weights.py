@@ -13,13 +13,14 @@ from diffusers import AutoencoderKL
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from benchmarks.key_maps import KEY_MAPS
 from pipelines.checkpoints.identify import UNET, VAE
 from pipelines.families.registry import FAMILIES
 from pipelines.formats.index import CheckpointIndex
 from pipelines.models.denoisers import UNet
 from pipelines.models.text_encoders import build_encoder
 from pipelines.specs.family import FamilySpec
-from pipelines.specs.model import ComponentSpec, Config, KeyMap
+from pipelines.specs.model import ComponentSpec, Config
 from pipelines.weights.key_maps import tensor_source
 from pipelines.weights.state_dict import build_empty
 
@@ -143,9 +144,10 @@ def build(blueprint: Blueprint, dtype: torch.dtype = torch.float32) -> dict[str,
     return {name: randomise(build_empty(each), name, dtype) for name, each in builders.items()}
 
 
-def renamed(network: nn.Module, config: Config, key_map: KeyMap) -> dict[str, Tensor]:
+def renamed(network: nn.Module, config: Config, key_map: str) -> dict[str, Tensor]:
     """A network's tensors as a file with that naming holds them."""
-    part, state = ComponentSpec(config, CheckpointIndex(Path(), {}), key_map), network.state_dict()
+    part = ComponentSpec(config, CheckpointIndex(Path(), {}), KEY_MAPS[key_map])
+    state = network.state_dict()
     pieces: dict[str, list[Tensor]] = {}
     for origin, name in sorted((tensor_source(name, part), name) for name in state):
         tensor = state[name].T if origin.transposed else state[name]

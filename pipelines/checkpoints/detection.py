@@ -1,79 +1,98 @@
-"""Tells which denoiser a set of tensors is, or names what it is instead."""
+"""Asks the registered families which network a set of tensors is, or names what it is instead."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import replace
 
-from pipelines.configs import dits, unets, video_unets
 from pipelines.errors import ModelError
+from pipelines.families.registry import FAMILIES
 from pipelines.formats.index import CheckpointIndex
+from pipelines.specs.component import ComponentSpec, Config
+from pipelines.specs.encoder_spec import EncoderArchitecture
 from pipelines.specs.family import FamilySpec
-from pipelines.specs.model import ComponentSpec, Config
+from pipelines.specs.vae_spec import VaeArchitecture
 
 PREFIXES = ("model.diffusion_model.", "diffusion_model.", "unet.", "transformer.")
 
-# These share most of their names with something that we run, so they are looked for first.
-_COMPANIONS = {
-    r"fuse_module\.": "PhotoMaker, which goes with --photomaker",
-    r"lora[._](down|A)|hada_w1|lokr_w1": "a LoRA, which goes in --lora-dir",
-    r"input_hint_block|controlnet_": "a ControlNet, which goes with --controlnet",
-    r"^((taesd_)?decoder\.(layers\.)?)?\d+\.conv\.0\.": "TAESD, which goes with --taesd",
-    r"^(emb_params|\*|clip_[lg])$": "a textual inversion, which goes in --embeddings-dir",
-}
-_UNSUPPORTED = {
-    r"^patch_embedding\.": "a Wan video model",
-    r"^(blocks\.0\.attn\.q\.|spiece_model)": "Wan's umT5 text encoder",
-    r"^decoder\.upsamples\.0\.upsamples\.": "the VAE of Wan 2.2",
-    r"^double_stream_modulation": "FLUX.2",
-    r"^nerf_blocks\.": "Chroma Radiance",
-    r"token_refiner\.": "a Hunyuan model",
-    r"^__index_timestep_zero__": "Qwen-Image-Edit",
-    r"\.addition_t_embedding\.": "Qwen-Image-Layered",
-    r"^siglip_embedder\.": "Z-Image Omni",
-}
-_READERS: dict[str, Callable[[CheckpointIndex], tuple[FamilySpec, ComponentSpec]]] = {
-    r"^(input|down)_blocks\..*\.time_mixer\.": video_unets.unet,
-    r"^(input_blocks|down_blocks)\.": unets.unet,
-    r"^(double_blocks|single_transformer_blocks)\.": dits.flux,
-    r"^(joint_blocks|transformer_blocks\.0\.norm1_context)\.": dits.sd3,
-    r"^(t_block|adaln_single)\.": dits.pixart,
-    r"^transformer_blocks\.0\.img_mod\.": dits.qwen_image,
-    r"^cap_pad_token$": dits.z_image,
-}
+# These share most of their names with a denoiser, so they are looked for first.
+_COMPANIONS = (
+    (r"fuse_module\.", "PhotoMaker, which goes with --photomaker"),
+    (r"lora[._](down|A)|hada_w1|lokr_w1", "a LoRA, which goes in --lora-dir"),
+    (r"input_hint_block|controlnet_", "a ControlNet, which goes with --controlnet"),
+    (r"^((taesd_)?decoder\.(layers\.)?)?\d+\.conv\.0\.", "TAESD, which goes with --taesd"),
+    (r"^(emb_params|\*|clip_[lg])$", "a textual inversion, which goes in --embeddings-dir"),
+)
+# These are looked for last, so a family that comes to support one takes precedence.
+_UNSUPPORTED = (
+    (r"^patch_embedding\.", "a Wan video model"),
+    (r"^(blocks\.0\.attn\.q\.|spiece_model)", "Wan's umT5 text encoder"),
+    (r"^decoder\.upsamples\.0\.upsamples\.", "the VAE of Wan 2.2"),
+)
 
 
-def _first_kind(marks: dict[str, str], header: CheckpointIndex) -> str | None:
-    names = "\n".join(header.inside(PREFIXES).tensors)
-    return next(
-        (kind for mark, kind in marks.items() if re.search(mark, names, re.MULTILINE)), None
-    )
+def _first_match(labels: Iterable[tuple[str, str]], header: CheckpointIndex) -> str | None:
+    """Return the label of the first pattern that is found in a tensor's name."""
+    names = "\n".join(header.tensors)
+    for pattern, label in labels:
+        if re.search(pattern, names, re.MULTILINE):
+            return label
+    return None
+
+
+def _unsupported(header: CheckpointIndex, label: str) -> ModelError:
+    return ModelError(f"{header.path}: it looks like {label}, which is not supported")
 
 
 def companion_kind(header: CheckpointIndex) -> str | None:
-    return _first_kind(_COMPANIONS, header)
+    """Describe a file that is used beside a model, such as a LoRA. None for any other."""
+    return _first_match(_COMPANIONS, header.inside(PREFIXES))
 
 
 def unsupported_kind(header: CheckpointIndex) -> str | None:
-    return _first_kind(_UNSUPPORTED, header)
+    """Name the unsupported model that the tensors resemble, if there is one."""
+    lookalikes = [each for family in FAMILIES.values() for each in family.lookalikes]
+    return _first_match((*lookalikes, *_UNSUPPORTED), header.inside(PREFIXES))
 
 
 def denoiser(
     header: CheckpointIndex, config: Config | None = None
 ) -> tuple[FamilySpec, ComponentSpec] | None:
-    """None if the tensors hold no denoiser. `config` is a diffusers folder's."""
+    """Return a denoiser and its family, or None if there is none. `config` is a folder's."""
     if companion_kind(header):
         return None
-    edits = "Qwen-Image-Edit" if config and config.get("zero_cond_t") else None
-    if kind := unsupported_kind(header) or edits:
-        raise ModelError(f"{header.path}: it looks like {kind}, which is not supported")
-    header = header.inside(PREFIXES)
-    names = "\n".join(header.tensors)
-    read = next((r for mark, r in _READERS.items() if re.search(mark, names, re.MULTILINE)), None)
-    if read is None:
-        return None
-    if config and read is unets.unet:
-        return unets.configured_unet(header, config)
-    family, part = read(header)
-    if config and read is dits.pixart:  # left unstated, diffusers derives it from the size
-        config = {"interpolation_scale": None} | config
-    return family, replace(part, config=part.config | (config or {}))
+    tensors = header.inside(PREFIXES)
+    for family in reversed(FAMILIES.values()):
+        if family.lookalikes and (label := _first_match(family.lookalikes, tensors)):
+            raise _unsupported(header, label)
+        if part := family.detect(tensors, config):
+            return family, part
+    label = _first_match(_UNSUPPORTED, tensors)
+    if label and not encoder_architecture(header) and not vae_architecture(header):
+        raise _unsupported(header, label)
+    return None
+
+
+def encoder_architecture(header: CheckpointIndex) -> EncoderArchitecture | None:
+    """Return the architecture of the text or image encoder that the tensors are, if any."""
+    known = [spec.architecture for family in FAMILIES.values() for spec in family.encoders]
+    return next((each for each in reversed(dict.fromkeys(known)) if each.matches(header)), None)
+
+
+def _vae_architectures() -> list[VaeArchitecture]:
+    return list(reversed(dict.fromkeys(family.vae.architecture for family in FAMILIES.values())))
+
+
+def vae_architecture(header: CheckpointIndex) -> VaeArchitecture | None:
+    """Return the architecture of the VAE that the tensors hold, if any."""
+    return next((each for each in _vae_architectures() if each.read(header, None)), None)
+
+
+def vae(
+    header: CheckpointIndex, config: Config | None = None, family: FamilySpec | None = None
+) -> ComponentSpec | None:
+    """Return the VAE that the tensors hold, if any. The `family`'s own kind is tried first."""
+    preferred = [family.vae.architecture] if family else []
+    for architecture in (*preferred, *_vae_architectures()):
+        if part := architecture.read(header, config):
+            return replace(part, kind=architecture.kind)
+    return None

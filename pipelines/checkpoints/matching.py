@@ -2,77 +2,74 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from itertools import islice, product
 
-from pipelines.checkpoints import detection
-from pipelines.checkpoints.describe import wanted
-from pipelines.checkpoints.identify import Checkpoint, assemble, find_parts
+from pipelines.checkpoints.checkpoint import Checkpoint
+from pipelines.checkpoints.describe import part_label
+from pipelines.checkpoints.identify import assemble, find_parts, part_slots
 from pipelines.errors import ModelError
-from pipelines.specs.family import EncoderSpec, FamilySpec
+from pipelines.families.registry import FAMILIES
+from pipelines.specs.encoder_spec import EncoderSpec
+from pipelines.specs.family import FamilySpec
+from pipelines.specs.vae_spec import VaeSpec
 
-_MOST_TRIES = 200
-# VAEs of one shape have one header, so only their names tell them apart.
-_VAE_NAMES = {"sdxl": r"xl", "sd3": r"sd_?3", "flux": r"flux|^ae\b|z.?image"}
-_SHARED_VAES = {"sdxl_refiner": "sdxl", "pixart": "sdxl"}
-_SHARED_VAES |= dict.fromkeys(("flux_schnell", "chroma", "z_image"), "flux")
-
-
-def _vae_owner(source: Checkpoint) -> str | None:
-    """By its name, or else its folder's."""
-    names = (each.name.lower() for each in (source.path, source.path.parent))
-    return next(
-        (k for name in names for k, mark in _VAE_NAMES.items() if re.search(mark, name)), None
-    )
+_MAX_COMBINATIONS = 200
 
 
-def _holds(source: Checkpoint, spec: EncoderSpec | None) -> bool:
-    if source.header is None or detection.unsupported_kind(source.header):
-        return False
-    with suppress(ModelError):
-        return bool(source.text_encoder(spec, alone=True) if spec else source.vae())
-    return False
+def missing_parts(
+    main: Checkpoint, separate: Mapping[str, Checkpoint], loose: Sequence[Checkpoint]
+) -> dict[str, Checkpoint]:
+    """Return the loose files that complete a model, by setting. The first that fit are taken."""
+    found = separate.get("diffusion_model", main).denoiser()
+    if not found:
+        return {}
+    family, _ = found
+    present, missing = find_parts(family, main, separate)
+    if not missing:
+        return {}
+    absent = {slot: spec for slot, spec in part_slots(family).items() if slot not in present}
+    choices = {slot: _candidates(family, spec, loose) for slot, spec in absent.items()}
+    if lacking := [part_label(absent[slot]) for slot, files in choices.items() if not files]:
+        raise ModelError(
+            f"it is {family.label}, and the folder has no {' or '.join(lacking)} for it"
+        )
+    for files in islice(product(*choices.values()), _MAX_COMBINATIONS):
+        chosen = {slot: file for slot, file in zip(choices, files, strict=True) if file}
+        try:
+            assemble(main, {**separate, **chosen})
+            return chosen
+        except ModelError as error:
+            last_error = error
+    raise ModelError(f"it is {family.label}, and no parts in the folder fit it ({last_error})")
 
 
 def _candidates(
     family: FamilySpec, spec: EncoderSpec | None, loose: Sequence[Checkpoint]
-) -> list[Checkpoint]:
-    found = [source for source in loose if _holds(source, spec)]
+) -> Sequence[Checkpoint | None]:
+    """Return the files to try for an encoder or the VAE, best first. None leaves it out."""
+    files = [file for file in loose if _holds(file, family, spec)]
     if spec:
-        return found
-    own = _SHARED_VAES.get(family.name, family.name)
-    return sorted(
-        (s for s in found if _vae_owner(s) in (own, None)), key=lambda s: not _vae_owner(s)
-    )
+        return [*files, None] if spec.optional else files
+    named_for_it = [file for file in files if _vae_by_name(file) == family.vae]
+    unnamed = [file for file in files if _vae_by_name(file) is None]
+    return named_for_it + unnamed
 
 
-def missing_parts(
-    main: Checkpoint, apart: Mapping[str, Checkpoint], loose: Sequence[Checkpoint]
-) -> dict[str, Checkpoint]:
-    """By their settings' names. Where several files would do, the first is taken."""
-    if not (found := apart.get("diffusion_model", main).denoiser()):
-        return {}
-    family = found[0]
-    present, missing = find_parts(family, main, apart)
-    if not missing:
-        return {}
-    slots = {each.slot: each for each in family.encoders} | {"vae": None}
-    choices: dict[str, list[Checkpoint | None]] = {}
-    for slot, spec in slots.items():
-        if slot not in present:
-            choices[slot] = [
-                *_candidates(family, spec, loose),
-                *[None] * bool(spec and spec.optional),
-            ]
-    if lacking := [wanted(slots[slot]) for slot, sources in choices.items() if not sources]:
-        raise ModelError(
-            f"it is {family.label}, and the folder has no {' or '.join(lacking)} for it"
-        )
-    for sources in islice(product(*choices.values()), _MOST_TRIES):
-        chosen = {slot: each for slot, each in zip(choices, sources, strict=True) if each}
-        try:
-            assemble(main, {**apart, **chosen})
-            return chosen
-        except ModelError as error:
-            refusal = error
-    raise ModelError(f"it is {family.label}, and no parts in the folder fit it ({refusal})")
+def _holds(file: Checkpoint, family: FamilySpec, spec: EncoderSpec | None) -> bool:
+    if file.header is None:
+        return False
+    try:
+        part = file.text_encoder(spec, alone=True) if spec else file.vae(family)
+    except ModelError:
+        return False
+    return part is not None
+
+
+def _vae_by_name(file: Checkpoint) -> VaeSpec | None:
+    """Return the VAE that a file's name, or else its folder's, says that it is."""
+    for path in (file.path, file.path.parent):
+        for family in FAMILIES.values():
+            pattern = family.vae.file_names
+            if pattern and re.search(pattern, path.name.lower()):
+                return family.vae
+    return None

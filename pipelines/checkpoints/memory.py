@@ -1,23 +1,29 @@
-"""The memory that a part needs, from its header."""
+"""Estimates the memory that each of a model's components needs, from its header."""
 
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
 
 from devices.device import streamed_block_limit
-from pipelines.configs.text_encoders import text_width
 from pipelines.formats.index import CheckpointIndex
+from pipelines.specs.component import Config
 from pipelines.specs.family import FamilySpec
-from pipelines.specs.model import ComponentSpec, Config, ModelSpec, UpscalerSpec, components
+from pipelines.specs.model import ModelSpec, UpscalerSpec, components, text_encoder_names
 
 _VOCABULARY = re.compile(r"token_emb|embed_tokens|shared\.")
 _BLOCK = re.compile(r"(\w*blocks|layers)\.\d+\.")
-_TILE = 512**2  # pixels
+_TILE_PIXELS = 512**2
+_PROMPT_TOKENS = 512
+# Activations are rough multiples of a network's widest state. Smaller passes and tiles absorb the
+# error.
+_ENCODER_STATES = 64
+_VAE_STATES = 10
+_UPSCALER_STATES = 12
 
 
 @dataclass(frozen=True)
 class MemoryEstimate:
-    """In bytes, but for the activations."""
+    """The memory that one component needs: in bytes, but for the activations."""
 
     stored: int
     halved: int  # with nothing wider than 16 bits
@@ -26,78 +32,105 @@ class MemoryEstimate:
     fixed: int  # the part that stays on the device when the rest is streamed
     staging: int  # the two blocks that streaming holds
     block: int  # the largest that a split moves as one
-    overflows_fp16: bool = False  # it overflows fp16
-    activations: int = 0  # values alive at once, for one picture of the default size
+    overflows_fp16: bool = False
+    activations: int = 0  # values alive at once, for one image of the default size
 
     def resident(self, *, on_host: bool, fp32: bool) -> int:
+        """Return the bytes that the weights take when all of them are on one device."""
         if not fp32:
             return self.halved
         return self.widened if on_host and not self.compact else self.stored
 
 
 def estimate_weights(header: CheckpointIndex, compact: bool = False) -> MemoryEstimate:
-    streamed, blocks, fixed = [0], Counter[str](), 0
-    for name, stored in header.tensors.items():
-        if len(stored.shape) < 2 or name.endswith("pos_embed"):
-            fixed += stored.nbytes
-        elif not _VOCABULARY.search(name):  # only a prompt's rows are sent
-            streamed.append(stored.nbytes)
+    """Estimate the memory for a network's weights alone."""
+    fixed = 0
+    largest_streamed = 0
+    block_bytes = Counter[str]()
+    for name, tensor in header.tensors.items():
+        if len(tensor.shape) < 2 or name.endswith("pos_embed"):
+            fixed += tensor.nbytes
+        elif not _VOCABULARY.search(name):  # of a vocabulary, only a prompt's rows are sent
+            largest_streamed = max(largest_streamed, tensor.nbytes)
         if block := _BLOCK.match(name):
-            blocks[block[0]] += stored.nbytes
+            block_bytes[block[0]] += tensor.nbytes
     return MemoryEstimate(
         stored=header.nbytes,
-        halved=sum(min(stored.nbytes, 2 * stored.values) for stored in header.tensors.values()),
+        halved=sum(min(tensor.nbytes, 2 * tensor.values) for tensor in header.tensors.values()),
         widened=4 * header.parameters,
         compact=compact or header.compact,
         fixed=fixed,
-        staging=2 * max(streamed_block_limit(header.nbytes), *streamed),
-        block=max(blocks.values(), default=0),
+        staging=2 * max(streamed_block_limit(header.nbytes), largest_streamed),
+        block=max(block_bytes.values(), default=0),
     )
 
 
+def _default_cells(family: FamilySpec, size: int) -> int:
+    """Return the latent cells in one row: of a square image, or of a default clip of such."""
+    width, height = family.latent_format.latent_size(size, size)
+    frames = family.latent_format.latent_frames(family.video.frames) if family.video else 1
+    return width * height * frames
+
+
 def denoiser_activations(family: FamilySpec, config: Config, size: int) -> int:
-    """A rough multiple of its widest state, as below. Smaller passes and tiles absorb the error."""
-    cells, rows = (size // 8) ** 2, 1 if family.defaults.cfg_scale == 1 else 2
-    if family.unet or family.video:
-        rows *= 25 if family.video else 1
-        return 40 * rows * cells * int(config["block_out_channels"][0])
-    stated = (config.get(key) for key in ("dim", "caption_projection_dim", "cross_attention_dim"))
-    width = next(filter(None, stated), None) or 128 * config["num_attention_heads"]
-    return 24 * rows * (cells // 4 + 512) * int(width)
+    """Estimate the values alive at once in one step at this size, with the default guidance."""
+    rows = 1 if family.defaults.cfg_scale == 1 else 2
+    return rows * family.activations(config, _default_cells(family, size))
 
 
-def _activations(name: str, part: ComponentSpec, model: ModelSpec) -> int:
-    config = part.config
-    if name == "diffusion":
-        return denoiser_activations(model.family, config, model.default_size)
-    if name == "vae":
-        return 10 * _TILE * int(config.get("base_dim") or config["block_out_channels"][0])
-    return 12 * _TILE * int(config["width"]) if name == "upscaler" else 64 * 512 * text_width(part)
+def _vae_activations_per_pixel(model: ModelSpec) -> int:
+    return _VAE_STATES * model.family.vae.architecture.shape(model.vae.config).width
 
 
 def activations_per_value(stage: str, model: ModelSpec) -> float | None:
-    """For each value of a pass's latents or tile."""
-    family, cells = model.family, (model.default_size // 8) ** 2
-    if family.video or stage not in ("diffusion", "vae_decode", "vae_encode"):
+    """Estimate a stage's activations for each value in a pass's latents or tile.
+
+    Returns None for a stage whose passes are not limited by it.
+    """
+    family = model.family
+    latents = family.latent_format
+    if family.video:
         return None
-    if stage == "diffusion":
-        rows = 1 if family.defaults.cfg_scale == 1 else 2
-        channels = 9 if model.inpaints else family.latent_channels
-        return _activations(stage, model.diffusion, model) / (rows * cells * channels)
-    per_pixel = _activations("vae", model.vae, model) / _TILE
-    return per_pixel / 3 if stage == "vae_encode" else per_pixel * 64 / family.latent_channels
+    if stage in model.denoisers:
+        cells = _default_cells(family, model.default_size)
+        channels = 2 * latents.channels + 1 if model.inpaints else latents.channels
+        return family.activations(model.denoisers[stage].config, cells) / (cells * channels)
+    if stage == "vae_encode":
+        return _vae_activations_per_pixel(model) / 3
+    if stage == "vae_decode":
+        return _vae_activations_per_pixel(model) * latents.spatial_factor**2 / latents.channels
+    return None
+
+
+def _activations(model: ModelSpec, upscaler: UpscalerSpec | None) -> dict[str, int]:
+    values = {"vae": _TILE_PIXELS * _vae_activations_per_pixel(model)}
+    for name, (spec, part) in zip(text_encoder_names(model), model.encoders, strict=True):
+        values[name] = _ENCODER_STATES * _PROMPT_TOKENS * spec.width(part)
+    for name, part in model.denoisers.items():
+        values[name] = denoiser_activations(model.family, part.config, model.default_size)
+    if upscaler:
+        values["upscaler"] = _UPSCALER_STATES * _TILE_PIXELS * upscaler.part.config["width"]
+    return values
 
 
 def estimate_model(model: ModelSpec, upscaler: UpscalerSpec | None) -> dict[str, MemoryEstimate]:
-    found = {}
+    """Estimate the memory for each component, by its name."""
+    activations = _activations(model, upscaler)
+    estimates = {}
     for name, part in components(model, upscaler).items():
-        needs = estimate_weights(part.header, model.compact)
-        if part.key_map in ("ldm_unet", "svd_unet"):  # a split moves whole levels
-            needs = replace(needs, block=needs.block * (part.config["layers_per_block"] + 1))
-        activations = _activations(name, part, model)
-        found[name] = replace(needs, overflows_fp16=model.overflows(name), activations=activations)
-    return found
+        weights = estimate_weights(part.header, model.compact)
+        block = weights.block
+        if part.header.has("input_blocks."):  # a UNet's layers, where a split moves whole levels
+            block *= part.config["layers_per_block"] + 1
+        estimates[name] = replace(
+            weights,
+            block=block,
+            overflows_fp16=model.overflows(name),
+            activations=activations[name],
+        )
+    return estimates
 
 
 def gigabytes(size: int) -> str:
+    """Format a number of bytes in GB, or in MB if it is small."""
     return f"{size / 1e9:.2f} GB" if size >= 10**8 else f"{size / 1e6:.1f} MB"

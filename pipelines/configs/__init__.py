@@ -1,1 +1,1 @@
-"""Infers the configs of shared networks from their tensors' shapes. It imports no torch."""
+"""Architectures that several families share: their configs from tensor shapes, and key maps."""

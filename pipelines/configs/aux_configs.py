@@ -1,55 +1,81 @@
-"""Textual inversions, tiny decoders and PhotoMaker, checked against the model."""
+"""Reads textual inversions, tiny decoders and PhotoMaker, and checks them against the model."""
 
 from dataclasses import dataclass
 
-from pipelines.configs.text_encoders import text_width, vision
+from pipelines.configs.clip_vision import clip_vision_keys, read_clip_vision
 from pipelines.errors import AdapterError
 from pipelines.formats.index import CheckpointIndex, TensorInfo
-from pipelines.specs.model import ComponentSpec, ModelSpec
+from pipelines.specs.component import ComponentSpec
+from pipelines.specs.model import ModelSpec
 from pipelines.text.prompts import CHUNK_TOKENS
 
 
+def _other_family(model: ModelSpec) -> AdapterError:
+    return AdapterError(f"it is for another family than {model.family.label}")
+
+
 def embedding(header: CheckpointIndex, model: ModelSpec) -> list[TensorInfo]:
-    """The vectors for each of the model's CLIPs."""
-    clips = [(spec.slot, text_width(part)) for spec, part in model.encoders if spec.kind == "clip"]
-    lone = list(header.tensors.values()) if len(header.tensors) == 1 else []
-    found = [header[slot] for slot, _ in clips if slot in header] or lone
-    if not found or not all(len(stored.shape) in (1, 2) and stored.values for stored in found):
+    """Return a textual inversion's vectors for each of the model's CLIPs."""
+    widths = {spec.slot: spec.width(part) for spec, part in model.encoders if spec.kind == "clip"}
+    vectors = [header[slot] for slot in widths if slot in header]
+    if not vectors and len(header.tensors) == 1:
+        vectors = list(header.tensors.values())
+    if not vectors or not all(len(each.shape) in (1, 2) and each.values for each in vectors):
         raise AdapterError("it is not a textual inversion")
-    widths = [stored.shape[-1] for stored in found]
-    strays = "clip_g" in header and model.family.name in ("sd1", "sd2")
-    if strays or widths != [width for _, width in clips]:
-        raise AdapterError(f"it is for another family than {model.family.label}")
-    counts = {stored.values // stored.shape[-1] for stored in found}
+    # Half of a pair is of no use to a model that reads the states of one CLIP alone.
+    is_half = "clip_g" in header and "clip_g" not in widths and model.supports("clip_skip")
+    if is_half or [each.shape[-1] for each in vectors] != list(widths.values()):
+        raise _other_family(model)
+    counts = {each.values // each.shape[-1] for each in vectors}
     if len(counts) > 1 or max(counts) > CHUNK_TOKENS:
         raise AdapterError(f"it must have up to {CHUNK_TOKENS} vectors, as many for each encoder")
-    return found
+    return vectors
+
+
+def taesd_keys(name: str, part: ComponentSpec) -> str:
+    """Map to its maker's names, which count the clamp at the start as a layer."""
+    _, layer, rest = name.split(".", 2)
+    return f"{int(layer) + 1}.{rest}"
+
+
+def taesd_diffusers_keys(name: str, part: ComponentSpec) -> str:
+    """Map to the names inside diffusers' list of decoder layers."""
+    return name.removeprefix("layers.")
 
 
 def tiny_decoder(header: CheckpointIndex, model: ModelSpec) -> ComponentSpec:
+    """Read a TAESD decoder for this model's latents."""
     header = header.inside(["decoder.layers.", "taesd_decoder.", "decoder."])
-    shifted = "0.weight" not in header  # its maker counts the clamp at the start as a layer
-    first = f"{int(shifted)}.weight"
-    if first not in header or not header.has(f"{2 + shifted}.conv.0."):
+    from_diffusers = "0.weight" in header
+    first_layer = 0 if from_diffusers else 1
+    conv_in = f"{first_layer}.weight"
+    if conv_in not in header or not header.has(f"{first_layer + 2}.conv.0."):
         raise AdapterError("it is not a decoder of the TAESD family")
-    channels = header.side(first, 1)
-    if channels != model.family.latent_channels or model.family.video_vae:
-        raise AdapterError(f"it is for another family than {model.family.label}")
-    config = {"latent_channels": channels, "decoder_block_out_channels": [header.side(first)] * 4}
-    return ComponentSpec(config, header, "taesd" if shifted else "taesd_diffusers")
+    channels = header.side(conv_in, 1)
+    if channels != model.family.latent_format.channels or not model.supports("tiny_decoder"):
+        raise _other_family(model)
+    config = {"latent_channels": channels, "decoder_block_out_channels": [header.side(conv_in)] * 4}
+    return ComponentSpec(config, header, taesd_diffusers_keys if from_diffusers else taesd_keys)
 
 
 @dataclass(frozen=True)
 class PhotoMakerFile:
+    """The two halves of a PhotoMaker file."""
+
     encoder: ComponentSpec
     lora: CheckpointIndex
 
 
+def photomaker_keys(name: str, part: ComponentSpec) -> str:
+    """Map the names of PhotoMaker's identity encoder."""
+    return clip_vision_keys(name.removeprefix("clip."), part)
+
+
 def photomaker(header: CheckpointIndex, model: ModelSpec) -> PhotoMakerFile:
-    """As its makers save it, or as stable-diffusion.cpp's users have it."""
+    """Read PhotoMaker as its makers save it, or as stable-diffusion.cpp's users have it."""
     header = header.inside(["pmid."])
-    lora = header.under("lora_weights.")
     encoder = header.inside(["id_encoder."]).without(r"unet\.|.*\.position_ids$")
+    lora = header.under("lora_weights.")
     if not lora.tensors:
         lora = header.without(r"(?!unet\.)")
     if encoder.has("qformer_perceiver."):
@@ -57,9 +83,7 @@ def photomaker(header: CheckpointIndex, model: ModelSpec) -> PhotoMakerFile:
     if not encoder.has("fuse_module.") or not lora.tensors:
         raise AdapterError("it is not a PhotoMaker file")
     width = encoder.side("fuse_module.layer_norm.weight")
-    if model.family.name != "sdxl" or width != model.diffusion.config["cross_attention_dim"]:
+    if not model.supports("photomaker") or width != model.diffusion.config["cross_attention_dim"]:
         raise AdapterError(f"it is for SDXL, and the model is {model.family.label}")
-    part = vision(encoder)
-    return PhotoMakerFile(
-        ComponentSpec(part.config | {"text_width": width}, encoder, "photomaker"), lora
-    )
+    config = read_clip_vision(encoder).config | {"text_width": width}
+    return PhotoMakerFile(ComponentSpec(config, encoder, photomaker_keys), lora)

@@ -1,50 +1,57 @@
-"""ControlNets for the UNets and for FLUX.1, which must fit the model that they steer."""
+"""Checks a ControlNet against the model that it is to control, and reads the UNet's kind."""
 
-from pipelines.configs import dits, unets
+from pipelines.configs.unet_keys import ldm_controlnet_keys
+from pipelines.configs.unets import encoder_config
 from pipelines.errors import AdapterError
 from pipelines.formats.index import CheckpointIndex
-from pipelines.specs.model import ComponentSpec, Config, ModelSpec
+from pipelines.specs.component import ComponentSpec, Config, same_keys
+from pipelines.specs.family import ControlNetSpec
+from pipelines.specs.model import ModelSpec
 
-_SHARED = ("block_out_channels", "layers_per_block", "cross_attention_dim",
-           "projection_class_embeddings_input_dim")  # fmt: skip
-_INHERITED = ("attention_head_dim", "norm_num_groups", "use_linear_projection")
+_UNET_MARKERS = ("zero_convs.", "controlnet_down_blocks.")
+_TRANSFORMER_MARKER = "controlnet_blocks."
+_MUST_EQUAL_UNETS = (
+    "block_out_channels",
+    "layers_per_block",
+    "cross_attention_dim",
+    "projection_class_embeddings_input_dim",
+)
+# Shapes do not show these.
+_TAKEN_FROM_UNET = ("attention_head_dim", "norm_num_groups", "use_linear_projection")
+# The layers that show the hint embedder's widths.
+_LDM_HINT_LAYERS = [f"input_hint_block.{index}" for index in (0, 4, 8, 12)]
+_DIFFUSERS_HINT_LAYERS = [
+    f"controlnet_cond_embedding.{name}" for name in ("conv_in", "blocks.1", "blocks.3", "blocks.5")
+]
 
 
-def _for_unet(header: CheckpointIndex, model: ModelSpec, stated: Config | None) -> ComponentSpec:
-    original, unet = header.has("input_hint_block."), model.diffusion.config
-    hint = ["conv_in", *(f"blocks.{i}" for i in (1, 3, 5))]
-    names = [f"input_hint_block.{4 * i}" if original else f"controlnet_cond_embedding.{name}"
-             for i, name in enumerate(hint)]  # fmt: skip
-    config = stated or unets.encoder_config(header) | {k: unet[k] for k in _INHERITED if k in unet}
-    config["conditioning_embedding_out_channels"] = [header.side(f"{n}.weight") for n in names]
-    for key in _SHARED:
-        if config.get(key) != unet.get(key):
-            raise AdapterError(f"it is for another family than {model.family.label}")
-    if config.get("in_channels", 4) != 4 or header.side(f"{names[0]}.weight", 1) != 3:
-        raise AdapterError("it takes more than a latent and an RGB picture, which is not supported")
-    return ComponentSpec(config, header, "ldm_controlnet" if original else "same")
+def _read_for_unet(
+    header: CheckpointIndex, stated: Config | None, unet: Config
+) -> ComponentSpec | None:
+    if not any(map(header.has, _UNET_MARKERS)):
+        return None
+    is_ldm = header.has("input_hint_block.")
+    hint_layers = _LDM_HINT_LAYERS if is_ldm else _DIFFUSERS_HINT_LAYERS
+    taken = {key: unet[key] for key in _TAKEN_FROM_UNET if key in unet}
+    config = stated or encoder_config(header) | taken
+    hint_widths = [header.side(f"{layer}.weight") for layer in hint_layers]
+    config = config | {"conditioning_embedding_out_channels": hint_widths}
+    if any(config.get(key) != unet.get(key) for key in _MUST_EQUAL_UNETS):
+        return None
+    if config.get("in_channels", 4) != 4 or header.side(f"{hint_layers[0]}.weight", 1) != 3:
+        raise AdapterError("it takes more than a latent and an RGB image, which is not supported")
+    return ComponentSpec(config, header, ldm_controlnet_keys if is_ldm else same_keys)
 
 
-def _for_flux(header: CheckpointIndex, model: ModelSpec) -> ComponentSpec:
-    part = dits.flux(header)[1]
-    config = dict(part.config)
-    for key in ("num_attention_heads", "joint_attention_dim", "pooled_projection_dim"):
-        if config[key] != model.diffusion.config[key]:
-            raise AdapterError(f"it is for another family than {model.family.label}")
-    if header.has("controlnet_mode_embedder."):
-        config["num_mode"] = header.side("controlnet_mode_embedder.weight")
-    if header.has("input_hint_block."):  # XLabs' read pixels, and the others a latent
-        config |= {"conditioning_embedding_channels": 16, "patch_size": 2}
-    return ComponentSpec(config, header, "flux_controlnet" if part.key_map == "flux" else "same")
+UNET_CONTROLNET = ControlNetSpec(kind="unet", read=_read_for_unet)
 
 
 def controlnet(header: CheckpointIndex, stated: Config | None, model: ModelSpec) -> ComponentSpec:
+    """Read a ControlNet for this model, or say why it cannot be used."""
     header = header.inside(["control_model."])
-    for_flux = header.has("controlnet_blocks.")
-    if not for_flux and not any(map(header.has, ("zero_convs.", "controlnet_down_blocks."))):
-        raise AdapterError("it is not a ControlNet")
-    if for_flux and model.family.name.startswith("flux"):
-        return _for_flux(header, model)
-    if not for_flux and model.family.unet:
-        return _for_unet(header, model, stated)
-    raise AdapterError(f"it is for another family than {model.family.label}")
+    spec = model.family.controlnet
+    if spec and (part := spec.read(header, stated, model.diffusion.config)):
+        return part
+    if any(map(header.has, (*_UNET_MARKERS, _TRANSFORMER_MARKER))):
+        raise AdapterError(f"it is for another family than {model.family.label}")
+    raise AdapterError("it is not a ControlNet")

@@ -1,11 +1,11 @@
-"""The parameters of the UNets, their ControlNets and their VAEs, under their makers' names."""
+"""The parameters of the UNet and its ControlNet, under latent diffusion's names."""
 
 import re
 
 from pipelines.formats.key_map import rename_segments
-from pipelines.specs.model import ComponentSpec
+from pipelines.specs.component import ComponentSpec
 
-_UNET_RESNET = {
+RESNET_RULES = {
     "norm1": "in_layers.0",
     "conv1": "in_layers.2",
     "time_emb_proj": "emb_layers.1",
@@ -13,7 +13,7 @@ _UNET_RESNET = {
     "conv2": "out_layers.3",
     "conv_shortcut": "skip_connection",
 }
-_UNET_ENDS = {
+_OUTER_RULES = {
     "conv_in": "input_blocks.0.0",
     "conv_norm_out": "out.0",
     "conv_out": "out.2",
@@ -26,76 +26,49 @@ _UNET_ENDS = {
     "mid_block.attentions.0": "middle_block.1",
     "mid_block.resnets.1": "middle_block.2",
 }
-_VAE = {
-    "mid_block.resnets.0": "mid.block_1",
-    "mid_block.resnets.1": "mid.block_2",
-    "mid_block.attentions.0": "mid.attn_1",
-    "group_norm": "norm",
-    "to_q": "q",
-    "to_k": "k",
-    "to_v": "v",
-    "to_out.0": "proj_out",
-    "down_blocks": "down",
-    "resnets": "block",
-    "downsamplers.0": "downsample",
-    "upsamplers.0": "upsample",
-    "conv_shortcut": "nin_shortcut",
-    "conv_norm_out": "norm_out",
-}
-_HINT = {
+_HINT_RULES = {
     "conv_in": "0",
-    **{f"blocks.{i}": str(2 * i + 2) for i in range(6)},
+    **{f"blocks.{index}": str(2 * index + 2) for index in range(6)},
     "conv_out": "14",
 }
-_SVD_UNET = {
-    "temporal_res_block": "time_stack",
-    "temporal_transformer_blocks": "time_stack",
-    "time_pos_embed.linear_1": "time_pos_embed.0",
-    "time_pos_embed.linear_2": "time_pos_embed.2",
-}
+_IN_A_LEVEL = re.compile(
+    r"(?P<side>down|up)_blocks\.(?P<level>\d+)\.(?P<kind>\w+)\.(?P<layer>\d+)\.(?P<rest>.+)"
+)
 
 
-def ldm_unet(name: str, part: ComponentSpec) -> str:
+def ldm_unet_keys(name: str, part: ComponentSpec) -> str:
+    """Map a UNet's names. Latent diffusion numbers its blocks straight through the levels."""
     if ".resnets." in name:
-        name = rename_segments(name, _UNET_RESNET)
-    found = re.fullmatch(r"(down|up)_blocks\.(\d+)\.(\w+)\.(\d+)\.(.+)", name)
-    if not found:
-        return rename_segments(name, _UNET_ENDS)
-    side, level, kind, layer, rest = found[1], int(found[2]), found[3], int(found[4]), found[5]
-    period = part.config["layers_per_block"] + 1
-    if kind == "downsamplers":
-        return f"input_blocks.{(level + 1) * period}.0.{rename_segments(rest, {'conv': 'op'})}"
-    if kind == "upsamplers":
-        slot = 2 if "CrossAttn" in part.config["up_block_types"][level] else 1
-        return f"output_blocks.{(level + 1) * period - 1}.{slot}.{rest}"
-    block = level * period + layer
-    where = f"input_blocks.{block + 1}" if side == "down" else f"output_blocks.{block}"
-    return f"{where}.{int(kind == 'attentions')}.{rest}"
-
-
-def ldm_vae(name: str, part: ComponentSpec) -> str:
-    top = len(part.config["block_out_channels"]) - 1
-    return rename_segments(name, _VAE | {f"up_blocks.{i}": f"up.{top - i}" for i in range(top + 1)})
+        name = rename_segments(name, RESNET_RULES)
+    match = _IN_A_LEVEL.fullmatch(name)
+    if not match:
+        return rename_segments(name, _OUTER_RULES)
+    level = int(match["level"])
+    rest = match["rest"]
+    blocks_per_level = part.config["layers_per_block"] + 1
+    next_level = (level + 1) * blocks_per_level
+    if match["kind"] == "downsamplers":
+        return f"input_blocks.{next_level}.0.{rename_segments(rest, {'conv': 'op'})}"
+    if match["kind"] == "upsamplers":
+        position = 2 if "CrossAttn" in part.config["up_block_types"][level] else 1
+        return f"output_blocks.{next_level - 1}.{position}.{rest}"
+    block = level * blocks_per_level + int(match["layer"])
+    position = 1 if match["kind"] == "attentions" else 0
+    if match["side"] == "down":
+        return f"input_blocks.{block + 1}.{position}.{rest}"
+    return f"output_blocks.{block}.{position}.{rest}"
 
 
 def hint_layer(name: str) -> str:
-    return f"input_hint_block.{rename_segments(name.partition('.')[2], _HINT)}"
+    """Map a name in the small network that embeds a ControlNet's hint image."""
+    return f"input_hint_block.{rename_segments(name.partition('.')[2], _HINT_RULES)}"
 
 
-def ldm_controlnet(name: str, part: ComponentSpec) -> str:
+def ldm_controlnet_keys(name: str, part: ComponentSpec) -> str:
+    """Map a ControlNet's names."""
     if name.startswith("controlnet_cond_embedding."):
         return hint_layer(name)
-    if found := re.fullmatch(r"controlnet_down_blocks\.(\d+)\.(.+)", name):
-        return f"zero_convs.{found[1]}.0.{found[2]}"
-    return ldm_unet(rename_segments(name, {"controlnet_mid_block": "middle_block_out.0"}), part)
-
-
-def svd_unet(name: str, part: ComponentSpec) -> str:
-    return ldm_unet(rename_segments(name, _SVD_UNET).replace("spatial_res_block.", ""), part)
-
-
-def svd_vae(name: str, part: ComponentSpec) -> str:
-    if ".temporal_res_block." in name:
-        name = rename_segments(name, _UNET_RESNET | _SVD_UNET)
-    name = re.sub(r"spatial_res_block\.|time_mixer\.", "", name)
-    return ldm_vae(rename_segments(name, {"time_conv_out": "conv_out.time_mix_conv"}), part)
+    if match := re.fullmatch(r"controlnet_down_blocks\.(\d+)\.(.+)", name):
+        return f"zero_convs.{match[1]}.0.{match[2]}"
+    renamed = rename_segments(name, {"controlnet_mid_block": "middle_block_out.0"})
+    return ldm_unet_keys(renamed, part)

@@ -1,127 +1,160 @@
-"""The UNets of SD 1.x, SD 2.x and SDXL."""
+"""The UNet of latent diffusion, under its maker's or diffusers' names."""
 
 from dataclasses import dataclass
 
+from pipelines.configs.unet_keys import ldm_unet_keys
 from pipelines.errors import ModelError
-from pipelines.families.registry import FAMILIES
 from pipelines.formats.index import CheckpointIndex
-from pipelines.specs.family import FamilySpec
-from pipelines.specs.model import ComponentSpec, Config, KeyMap
+from pipelines.specs.component import ComponentSpec, Config, KeyMap, same_keys
 
-_HEAD_WIDTH = 64
+HEAD_WIDTH = 64
+_STATES_ALIVE = 40
 
 
 @dataclass(frozen=True)
-class _Landmarks:
-    """The layers that tell a UNet's shape, under one naming."""
+class UNetTraits:
+    """What tells the UNets of different families apart."""
+
+    size_conditioned: bool
+    deepest_level_attends: bool
+    linear_projection: bool
+    text_width: int | None  # None where a folder's config is the better guide
+
+
+@dataclass(frozen=True, kw_only=True)
+class Landmarks:
+    """The layers that tell a UNet's shape, under the names that a file uses."""
 
     key_map: KeyMap
-    first: str
-    last: str
-    middle: str
-    sizes: str
-    guidance: str
-    layers: int  # per level
+    conv_in: str
+    conv_out: str
+    middle_attention: str
+    size_embedder: str
+    guidance_embedder: str
+    layers_per_level: int
     levels: list[tuple[str, str]]  # each one's first convolution at its width, and first attention
 
 
-def _ldm(header: CheckpointIndex) -> _Landmarks:
+def _ldm_landmarks(header: CheckpointIndex) -> Landmarks:
     blocks = header.count("input_blocks.")
-    downsamplers = [i for i in range(blocks) if header.has(f"input_blocks.{i}.0.op.")]
-    firsts = [f"input_blocks.{i + 1}" for i in (0, *downsamplers)]
-    return _Landmarks(
-        "ldm_unet",
-        "input_blocks.0.0",
-        "out.2",
-        "middle_block.1",
-        "label_emb.0.0",
-        "time_embed.0.cond_proj",
-        (downsamplers[0] if downsamplers else blocks) - 1,
-        [(f"{first}.0.out_layers.3", f"{first}.1") for first in firsts],
+    downsamplers = [index for index in range(blocks) if header.has(f"input_blocks.{index}.0.op.")]
+    first_blocks = [f"input_blocks.{index + 1}" for index in (0, *downsamplers)]
+    return Landmarks(
+        key_map=ldm_unet_keys,
+        conv_in="input_blocks.0.0",
+        conv_out="out.2",
+        middle_attention="middle_block.1",
+        size_embedder="label_emb.0.0",
+        guidance_embedder="time_embed.0.cond_proj",
+        layers_per_level=(downsamplers[0] if downsamplers else blocks) - 1,
+        levels=[(f"{block}.0.out_layers.3", f"{block}.1") for block in first_blocks],
     )
 
 
-def _diffusers(header: CheckpointIndex) -> _Landmarks:
-    levels = [f"down_blocks.{i}" for i in range(max(1, header.count("down_blocks.")))]
-    return _Landmarks(
-        "same",
-        "conv_in",
-        "conv_out",
-        "mid_block.attentions.0",
-        "add_embedding.linear_1",
-        "time_embedding.cond_proj",
-        header.count("down_blocks.0.resnets."),
-        [(f"{level}.resnets.0.conv2", f"{level}.attentions.0") for level in levels],
+def _diffusers_landmarks(header: CheckpointIndex) -> Landmarks:
+    levels = [f"down_blocks.{index}" for index in range(max(1, header.count("down_blocks.")))]
+    return Landmarks(
+        key_map=same_keys,
+        conv_in="conv_in",
+        conv_out="conv_out",
+        middle_attention="mid_block.attentions.0",
+        size_embedder="add_embedding.linear_1",
+        guidance_embedder="time_embedding.cond_proj",
+        layers_per_level=header.count("down_blocks.0.resnets."),
+        levels=[(f"{level}.resnets.0.conv2", f"{level}.attentions.0") for level in levels],
     )
 
 
-def _family(sized: bool, deepest_attends: bool, text_width: int, linear: bool) -> FamilySpec:
-    if sized:
-        return FAMILIES["sdxl" if deepest_attends else "sdxl_refiner"]
-    # Files disagree on whether a projection is linear, so that counts only for an unknown width.
-    return FAMILIES[{768: "sd1", 1024: "sd2"}.get(text_width, "sd2" if linear else "sd1")]
-
-
-def _checked(family: FamilySpec, part: ComponentSpec) -> tuple[FamilySpec, ComponentSpec]:
-    if (inputs := part.config.get("in_channels", 4)) not in (4, 9):
-        raise ModelError(
-            f"{part.header.path}: its UNet takes {inputs} channels; "
-            "4, or 9 for inpainting, are supported"
-        )
-    return family, part
-
-
-def configured_unet(header: CheckpointIndex, config: Config) -> tuple[FamilySpec, ComponentSpec]:
-    """With a folder's config, which also describes UNets that shapes alone would misread."""
-    family = _family(
-        config.get("addition_embed_type") == "text_time",
-        "CrossAttn" in str(config.get("down_block_types", [""])[-1]),
-        0,
-        bool(config.get("use_linear_projection")),
-    )
-    return _checked(family, ComponentSpec(config, header, "same"))
-
-
-def _landmarks(header: CheckpointIndex) -> _Landmarks:
-    return _ldm(header) if header.has("input_blocks.") else _diffusers(header)
+def find_landmarks(header: CheckpointIndex) -> Landmarks:
+    """Return the landmarks under whichever names the file uses."""
+    return _ldm_landmarks(header) if header.has("input_blocks.") else _diffusers_landmarks(header)
 
 
 def encoder_config(header: CheckpointIndex) -> Config:
-    """Of the way down and the middle, which a ControlNet has too."""
-    marks = _landmarks(header)
+    """Infer the config of the way down and the middle, which a ControlNet has too."""
+    marks = find_landmarks(header)
     depths = [header.count(f"{attention}.transformer_blocks.") for _, attention in marks.levels]
-    middle = f"{marks.middle}.transformer_blocks."
+    middle = f"{marks.middle_attention}.transformer_blocks."
     config: Config = {
-        "in_channels": header.side(f"{marks.first}.weight", 1),
-        "block_out_channels": [header.side(f"{layer}.weight") for layer, _ in marks.levels],
-        "layers_per_block": marks.layers,
-        "down_block_types": ["CrossAttnDownBlock2D" if d else "DownBlock2D" for d in depths],
+        "in_channels": header.side(f"{marks.conv_in}.weight", 1),
+        "block_out_channels": [header.side(f"{conv}.weight") for conv, _ in marks.levels],
+        "layers_per_block": marks.layers_per_level,
+        "down_block_types": [
+            "CrossAttnDownBlock2D" if depth else "DownBlock2D" for depth in depths
+        ],
         # The middle block takes its depth from the last level.
-        "transformer_layers_per_block": [d or 1 for d in depths[:-1]] + [header.count(middle)],
+        "transformer_layers_per_block": [
+            *(depth or 1 for depth in depths[:-1]),
+            header.count(middle),
+        ],
         "cross_attention_dim": header.side(f"{middle}0.attn2.to_k.weight", 1),
     }
-    if header.has(marks.sizes):
+    if header.has(marks.size_embedder):
+        inputs = header.side(f"{marks.size_embedder}.weight", 1)
         config |= {
             "addition_embed_type": "text_time",
             "addition_time_embed_dim": 256,
-            "projection_class_embeddings_input_dim": header.side(f"{marks.sizes}.weight", 1),
+            "projection_class_embeddings_input_dim": inputs,
         }
     return config
 
 
-def unet(header: CheckpointIndex) -> tuple[FamilySpec, ComponentSpec]:
-    marks, config = _landmarks(header), encoder_config(header)
-    downward, channels = config["down_block_types"], config["block_out_channels"]
-    linear = len(header[f"{marks.middle}.proj_in.weight"].shape) == 2
-    sized, deepest_attends = "addition_embed_type" in config, "CrossAttn" in downward[-1]
-    family = _family(sized, deepest_attends, config["cross_attention_dim"], linear)
+def unet_traits(header: CheckpointIndex, stated: Config | None) -> UNetTraits | None:
+    """Return a UNet's traits, or None if the tensors are not a UNet."""
+    if not header.has("input_blocks.") and not header.has("down_blocks."):
+        return None
+    if stated:
+        return UNetTraits(
+            size_conditioned=stated.get("addition_embed_type") == "text_time",
+            deepest_level_attends="CrossAttn" in str(stated.get("down_block_types", [""])[-1]),
+            linear_projection=bool(stated.get("use_linear_projection")),
+            text_width=None,
+        )
+    marks = find_landmarks(header)
+    _, deepest_attention = marks.levels[-1]
+    middle = marks.middle_attention
+    return UNetTraits(
+        size_conditioned=header.has(marks.size_embedder),
+        deepest_level_attends=header.has(f"{deepest_attention}.transformer_blocks."),
+        text_width=header.side(f"{middle}.transformer_blocks.0.attn2.to_k.weight", 1),
+        linear_projection=len(header[f"{middle}.proj_in.weight"].shape) == 2,
+    )
+
+
+def _infer_unet(header: CheckpointIndex, heads: int | None) -> ComponentSpec:
+    marks = find_landmarks(header)
+    config = encoder_config(header)
     config |= {
-        "out_channels": header.side(f"{marks.last}.weight"),
-        "up_block_types": [kind.replace("Down", "Up") for kind in downward[::-1]],
+        "out_channels": header.side(f"{marks.conv_out}.weight"),
+        "up_block_types": [kind.replace("Down", "Up") for kind in config["down_block_types"][::-1]],
         # Despite its name, diffusers reads this as the number of heads.
-        "attention_head_dim": [family.heads or max(1, c // _HEAD_WIDTH) for c in channels],
-        "use_linear_projection": family.heads is None,
+        "attention_head_dim": [
+            heads or max(1, width // HEAD_WIDTH) for width in config["block_out_channels"]
+        ],
+        "use_linear_projection": heads is None,
     }
-    if header.has(marks.guidance):
-        config["time_cond_proj_dim"] = header.side(f"{marks.guidance}.weight", 1)
-    return _checked(family, ComponentSpec(config, header, marks.key_map))
+    if header.has(marks.guidance_embedder):
+        config["time_cond_proj_dim"] = header.side(f"{marks.guidance_embedder}.weight", 1)
+    return ComponentSpec(config, header, marks.key_map)
+
+
+def read_unet(
+    header: CheckpointIndex, stated: Config | None, heads: int | None = None
+) -> ComponentSpec:
+    """Infer a UNet's config. A folder's is taken as it is, because shapes alone can mislead.
+
+    `heads` is the number in every attention layer. None means one for each 64 channels.
+    """
+    part = ComponentSpec(stated, header, same_keys) if stated else _infer_unet(header, heads)
+    inputs = part.config.get("in_channels", 4)
+    if inputs not in (4, 9):
+        raise ModelError(
+            f"{header.path}: its UNet takes {inputs} channels; "
+            "4, or 9 for inpainting, are supported"
+        )
+    return part
+
+
+def unet_activations(config: Config, cells: int) -> int:
+    """Estimate the values alive at once in one row's pass, as a multiple of the first state."""
+    return _STATES_ALIVE * cells * int(config["block_out_channels"][0])

@@ -1,63 +1,99 @@
-"""Identifies ESRGAN and Real-ESRGAN files."""
+"""ESRGAN and Real-ESRGAN, under each of the names that their files use."""
 
 import math
 from pathlib import Path
 
 from pipelines.errors import ModelError
 from pipelines.formats.index import CheckpointIndex
+from pipelines.formats.key_map import rename_segments
 from pipelines.formats.reader import read_header
-from pipelines.specs.model import ComponentSpec, KeyMap, UpscalerSpec
+from pipelines.specs.component import ComponentSpec, KeyMap, same_keys
+from pipelines.specs.model import UpscalerSpec
 
-_FOLDED_INPUTS = {3: 1, 12: 2, 48: 4}  # Real-ESRGAN's x2 and x1 nets fold pixels into channels
+_FOLDS_BY_INPUTS = {3: 1, 12: 2, 48: 4}  # Real-ESRGAN's x2 and x1 nets fold pixels into channels
+_DENSE_BLOCK_RULES = {f"rdb{number}": f"RDB{number}" for number in (1, 2, 3)}
+_ESRGAN_RULES = {
+    "body": "RRDB_trunk",
+    "conv_body": "trunk_conv",
+    "conv_hr": "HRconv",
+    **{f"conv_up{number}": f"upconv{number}" for number in (1, 2, 3)},
+    **_DENSE_BLOCK_RULES,
+}
 
 
-def _rrdb(header: CheckpointIndex) -> UpscalerSpec:
+def esrgan_keys(name: str, part: ComponentSpec) -> str:
+    """Map Real-ESRGAN's names to ESRGAN's."""
+    return rename_segments(name, _ESRGAN_RULES)
+
+
+def old_esrgan_keys(name: str, part: ComponentSpec) -> str:
+    """Map Real-ESRGAN's names to those of the first ESRGAN, which was one numbered sequence."""
+    doublings = part.config["doublings"]
+    rules = {
+        "conv_first": "model.0",
+        "body": "model.1.sub",
+        "conv_body": f"model.1.sub.{part.config['blocks']}",
+        "conv_hr": f"model.{3 * doublings + 2}",
+        "conv_last": f"model.{3 * doublings + 4}",
+        **{f"conv_up{number}": f"model.{3 * number}" for number in range(1, doublings + 1)},
+        **_DENSE_BLOCK_RULES,
+        **{f"conv{number}": f"conv{number}.0" for number in range(1, 6)},
+    }
+    return rename_segments(name, rules)
+
+
+def _count_doublings(header: CheckpointIndex, prefix: str) -> int:
+    return len([number for number in (1, 2, 3) if header.has(f"{prefix}{number}.")])
+
+
+def _read_rrdb(header: CheckpointIndex) -> UpscalerSpec:
     key_map: KeyMap
     if header.has("model.1.sub."):
-        key_map, first, dense = "old_esrgan", "model.0", "model.1.sub.0.RDB1.conv1.0"
+        key_map = old_esrgan_keys
+        conv_first, dense_conv = "model.0", "model.1.sub.0.RDB1.conv1.0"
         blocks = header.count("model.1.sub.") - 1
         doublings = (header.count("model.") - 5) // 3
+    elif header.has("RRDB_trunk."):
+        key_map = esrgan_keys
+        conv_first, dense_conv = "conv_first", "RRDB_trunk.0.RDB1.conv1"
+        blocks = header.count("RRDB_trunk.")
+        doublings = _count_doublings(header, "upconv")
     else:
-        if header.has("RRDB_trunk."):
-            key_map, trunk, dense, upward = (
-                "esrgan",
-                "RRDB_trunk.",
-                "RRDB_trunk.0.RDB1.conv1",
-                "upconv",
-            )
-        else:
-            key_map, trunk, dense, upward = "same", "body.", "body.0.rdb1.conv1", "conv_up"
-        first, blocks = "conv_first", header.count(trunk)
-        doublings = sum(header.has(f"{upward}{i}.") for i in (1, 2, 3))
-    fold = _FOLDED_INPUTS.get(header.side(f"{first}.weight", 1))
+        key_map = same_keys
+        conv_first, dense_conv = "conv_first", "body.0.rdb1.conv1"
+        blocks = header.count("body.")
+        doublings = _count_doublings(header, "conv_up")
+    fold = _FOLDS_BY_INPUTS.get(header.side(f"{conv_first}.weight", 1))
     if fold is None or 2**doublings < fold:
-        raise ModelError(f"{header.path}: only upscalers for RGB pictures are supported")
+        raise ModelError(f"{header.path}: only upscalers for RGB images are supported")
     config = {
-        "width": header.side(f"{first}.weight"),
-        "growth": header.side(f"{dense}.weight"),
+        "width": header.side(f"{conv_first}.weight"),
+        "growth": header.side(f"{dense_conv}.weight"),
         "blocks": blocks,
         "doublings": doublings,
         "fold": fold,
     }
-    return UpscalerSpec(
-        header.path.stem, "rrdb", 2**doublings // fold, ComponentSpec(config, header, key_map)
-    )
+    part = ComponentSpec(config, header, key_map)
+    return UpscalerSpec(header.path.stem, "rrdb", 2**doublings // fold, part)
 
 
-def _compact(header: CheckpointIndex) -> UpscalerSpec:
+def _read_compact(header: CheckpointIndex) -> UpscalerSpec:
     last = header.count("body.") - 1
     scale = max(1, math.isqrt(header.side(f"body.{last}.weight") // 3))
     config = {"width": header.side("body.0.weight"), "inner": last // 2 - 1, "scale": scale}
-    return UpscalerSpec(header.path.stem, "compact", scale, ComponentSpec(config, header, "same"))
+    part = ComponentSpec(config, header, same_keys)
+    return UpscalerSpec(header.path.stem, "compact", scale, part)
 
 
 def read_upscaler(header: CheckpointIndex) -> UpscalerSpec:
+    """Infer an upscaler's architecture and config from its tensors' shapes."""
     if any(map(header.has, ("model.1.sub.", "RRDB_trunk.", "body.0.rdb1."))):
-        return _rrdb(header)
+        return _read_rrdb(header)
     if "body.0.weight" in header:
-        return _compact(header)
+        return _read_compact(header)
     raise ModelError(f"{header.path}: not an ESRGAN or Real-ESRGAN upscaler")
 
 
 def identify_upscaler(path: Path) -> UpscalerSpec:
+    """Read the upscaler in a file."""
     return read_upscaler(read_header(path))

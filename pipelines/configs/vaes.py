@@ -1,61 +1,97 @@
-"""Stable Diffusion's VAE, with 4 or 16 channels, and Wan 2.1's, which Qwen-Image uses."""
+"""The KL-regularized VAE of latent diffusion, under its maker's or diffusers' names."""
 
-from pipelines.configs.video_unets import with_conditioning_encoder
 from pipelines.formats.index import CheckpointIndex
-from pipelines.specs.model import ComponentSpec, Config, KeyMap
+from pipelines.formats.key_map import rename_segments
+from pipelines.specs.component import ComponentSpec, Config, KeyMap, same_keys
+from pipelines.specs.vae_spec import VaeArchitecture, VaeShape
 
 # A file from stable-diffusion.cpp's converter may hold both, and then the first is the one meant.
 PREFIXES = ("vae.", "first_stage_model.")
-TEMPORAL = "AutoencoderKLTemporalDecoder"  # Stable Video Diffusion's
+TEMPORAL = "AutoencoderKLTemporalDecoder"  # the class whose decoder mixes neighboring frames
+
+_LDM_RULES = {
+    "mid_block.resnets.0": "mid.block_1",
+    "mid_block.resnets.1": "mid.block_2",
+    "mid_block.attentions.0": "mid.attn_1",
+    "group_norm": "norm",
+    "to_q": "q",
+    "to_k": "k",
+    "to_v": "v",
+    "to_out.0": "proj_out",
+    "down_blocks": "down",
+    "resnets": "block",
+    "downsamplers.0": "downsample",
+    "upsamplers.0": "upsample",
+    "conv_shortcut": "nin_shortcut",
+    "conv_norm_out": "norm_out",
+}
+_OLD_DIFFUSERS_RULES = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
 
 
-def is_video_vae(part: ComponentSpec) -> bool:
-    return "z_dim" in part.config
+def ldm_vae_keys(name: str, part: ComponentSpec) -> str:
+    """Map to latent diffusion's names, which number the decoder's levels from the other end."""
+    last = len(part.config["block_out_channels"]) - 1
+    levels = {f"up_blocks.{level}": f"up.{last - level}" for level in range(last + 1)}
+    return rename_segments(name, _LDM_RULES | levels)
 
 
-def _video_vae(header: CheckpointIndex) -> ComponentSpec:
-    key_map: KeyMap = "wan_vae" if header.has("decoder.head.") else "same"
-    norm, latent = ("head.0", "conv2") if key_map == "wan_vae" else ("norm_out", "post_quant_conv")
-    config = {
-        "base_dim": header.side(f"decoder.{norm}.gamma"),
-        "z_dim": header.side(f"{latent}.bias"),
-    }
-    return ComponentSpec(
-        config, header.without(r".*\.time_conv\."), key_map
-    )  # a still never reaches those
+def old_vae_keys(name: str, part: ComponentSpec) -> str:
+    """Map to the names that early versions of diffusers gave the attention layers."""
+    return rename_segments(name, _OLD_DIFFUSERS_RULES)
 
 
-def vae(header: CheckpointIndex, config: Config | None = None) -> ComponentSpec | None:
-    """None if the tensors hold no VAE. `config` is a diffusers folder's."""
-    header = with_conditioning_encoder(header).inside(PREFIXES).without(r"loss\.|model_ema\.")
-    if "decoder.head.0.gamma" in header or "decoder.norm_out.gamma" in header:
-        part = _video_vae(header)
-        return ComponentSpec(part.config | (config or {}), part.header, part.key_map)
-    if not header.has("decoder.conv_in."):
-        return None
-    key_map: KeyMap = "same"
-    level, resnets = "encoder.down_blocks.", "resnets."
+def vae_tensors(header: CheckpointIndex) -> CheckpointIndex:
+    """Return a checkpoint's VAE, or a whole file, without what only training needs."""
+    return header.inside(PREFIXES).without(r"loss\.|model_ema\.")
+
+
+def has_temporal_decoder(header: CheckpointIndex) -> bool:
+    """Say whether a VAE's decoder ends with a convolution over time."""
+    return header.has("decoder.time_conv_out.") or header.has("decoder.conv_out.time_mix_conv.")
+
+
+def read_kl_vae(header: CheckpointIndex, stated: Config | None) -> ComponentSpec:
+    """Infer the config from a VAE's own tensors, unless a folder has stated one."""
+    key_map: KeyMap = same_keys
+    levels, resnets = "encoder.down_blocks.", "resnets."
     if header.has("decoder.up."):
-        key_map, level, resnets = "ldm_vae", "encoder.down.", "block."
+        key_map = ldm_vae_keys
+        levels, resnets = "encoder.down.", "block."
     elif header.has("decoder.mid_block.attentions.0.query."):
-        key_map = "old_vae"
-    levels, channels = max(1, header.count(level)), header.side("decoder.conv_in.weight", 1)
-    config = config or {
+        key_map = old_vae_keys
+    depth = max(1, header.count(levels))
+    channels = header.side("decoder.conv_in.weight", 1)
+    config = stated or {
         "block_out_channels": [
-            header.side(f"{level}{i}.{resnets}0.conv2.weight") for i in range(levels)
+            header.side(f"{levels}{level}.{resnets}0.conv2.weight") for level in range(depth)
         ],
-        "layers_per_block": header.count(f"{level}0.{resnets}"),
+        "layers_per_block": header.count(f"{levels}0.{resnets}"),
         "latent_channels": channels,
         "use_quant_conv": channels == 4 or header.has("quant_conv."),
         "use_post_quant_conv": channels == 4 or header.has("post_quant_conv."),
-        "down_block_types": ["DownEncoderBlock2D"] * levels,
-        "up_block_types": ["UpDecoderBlock2D"] * levels,
+        "down_block_types": ["DownEncoderBlock2D"] * depth,
+        "up_block_types": ["UpDecoderBlock2D"] * depth,
     }
-    if any(map(header.has, ("decoder.time_conv_out.", "decoder.conv_out.time_mix_conv."))):
-        config = config | {"_class_name": TEMPORAL}
-        key_map = "svd_vae" if key_map == "ldm_vae" else key_map
     return ComponentSpec(config, header, key_map)
 
 
-def latent_channels(part: ComponentSpec) -> int:
-    return int(part.config.get("z_dim") or part.config.get("latent_channels", 4))
+def kl_vae_shape(config: Config) -> VaeShape:
+    """Read a config. Every level but the last halves the image."""
+    widths = config["block_out_channels"]
+    return VaeShape(config.get("latent_channels", 4), 2 ** (len(widths) - 1), widths[0])
+
+
+def _read(header: CheckpointIndex, stated: Config | None) -> ComponentSpec | None:
+    header = vae_tensors(header)
+    is_causal_3d = "decoder.norm_out.gamma" in header
+    if not header.has("decoder.conv_in.") or is_causal_3d or has_temporal_decoder(header):
+        return None
+    return read_kl_vae(header, stated)
+
+
+KL_VAE = VaeArchitecture(kind="kl", read=_read, shape=kl_vae_shape)
+
+
+# TRANSITION
+def is_video_vae(part: ComponentSpec) -> bool:
+    return "z_dim" in part.config

@@ -9,6 +9,7 @@ from torch import nn
 
 from pipelines.formats.index import CheckpointIndex
 from pipelines.formats.key_map import TensorSource
+from pipelines.specs.component import same_keys
 from pipelines.specs.model import ComponentSpec, KeyMap, ModelSpec, text_encoder_names
 from pipelines.weights.key_maps import tensor_source
 
@@ -54,12 +55,12 @@ class LoraKeyMap:
             text_encoder_names(model), model.encoders, _encoder_prefixes(model), strict=True
         ):
             heads = [_key(prefix, inside) for prefix in prefixes for inside in _INSIDE_ENCODERS]
-            self._add(name, networks[name], heads, part, ["same"])
+            self._add(name, networks[name], heads, part, [same_keys])
             spare = [] if spec.projected else ["text_projection"]
             if spec.unused_layers:
                 spare += [f"(encoder_)?layers_{part.config['num_hidden_layers']}_.*", "norm"]
             self._unused += [f"({'|'.join(heads)})_({layer})" for layer in spare]
-        key_maps: list[KeyMap] = ["same", model.family.key_map]
+        key_maps: list[KeyMap] = [same_keys, model.family.key_map]
         self._add("diffusion", networks["diffusion"], _DENOISER, model.diffusion, key_maps)
 
     def _add(

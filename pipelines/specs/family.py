@@ -1,42 +1,25 @@
-"""Each family's facts. Its conditioning is the module of the same name in `pipelines.families`."""
+"""The facts about a model family. Each family states its own in `families/NAME/spec.py`."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
+from pipelines.formats.index import CheckpointIndex
+from pipelines.specs.component import ComponentSpec, Config, KeyMap, same_keys
+from pipelines.specs.encoder_spec import EncoderSpec as EncoderSpec
+from pipelines.specs.encoder_spec import TokenizerSpec
 from pipelines.specs.latent_format import LatentFormat
+from pipelines.specs.vae_spec import VaeSpec
 
-Slot = Literal["clip_l", "clip_g", "t5xxl", "llm", "clip_vision"]  # the setting that takes its file
-EncoderKind = Literal["clip", "t5", "qwen2", "qwen3", "vision"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class EncoderSpec:
-    slot: Slot
-    kind: EncoderKind = "clip"
-    folder: str = "text_encoder"  # where a diffusers folder keeps it
-    prefixes: tuple[str, ...] = ()  # where single files do, besides under its slot's name
-    optional: bool = False
-
-    open_clip: bool = False  # OpenCLIP's activation and padding
-    pooled: bool = False  # it supplies a pooled vector,
-    projected: bool = False  # through its projection
-    unused_layers: int = 0  # final layers that the model never runs, and some files leave out
-    used_layers: int | None = None  # set with the above, for a CLIP
-
-    padded_to: int = 0  # T5: the tokens that a prompt is padded to
-    masked: bool = False  # T5: it does not attend to that padding
-    kept_padding: int | None = None  # T5: the padding that the denoiser sees; None is all of it
-
-    @property
-    def all_prefixes(self) -> tuple[str, ...]:
-        comfy = {"qwen2": "qwen25_7b", "qwen3": "qwen3_4b"}.get(self.kind, self.slot)
-        spellings = (f"{comfy}.transformer.", f"{self.slot}.transformer.", f"{self.slot}.")
-        return *self.prefixes, *(f"text_encoders.{each}" for each in spellings)
+Prediction = Literal["epsilon", "v", "flow"]
+TaskKind = Literal["image", "img2vid", "txt2vid"]
 
 
 @dataclass(frozen=True)
 class SamplingDefaults:
+    """What a request gets where it says nothing."""
+
     steps: int = 20
     cfg_scale: float = 7.0
     sampler: str = "euler_a"
@@ -53,51 +36,166 @@ class FlowSchedule:
     last_sigma: float | None = None  # the `simple` schedule is stretched to end here
 
     def shift_at(self, patches: int) -> float:
+        """Return the shift for an image of so many patches."""
         # Beyond 2048x2048 the straight line would crowd every step into pure noise.
         return self.shift * math.exp(self.growth * (min(patches, 128**2) - 256))
 
 
 @dataclass(frozen=True)
 class BetaSchedule:
+    """The noise variances that a diffusion model was trained with."""
+
     start: float = 0.00085
     end: float = 0.012
     root: int = 2  # they are evenly spaced in this root
 
 
 @dataclass(frozen=True, kw_only=True)
+class VideoSpec:
+    """The clip that a video family makes by default."""
+
+    width: int
+    height: int
+    frames: int
+    fps: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenoiserSlot:
+    """A further denoiser of the same family, which takes over part of the way through sampling."""
+
+    slot: str  # the setting that takes its file
+    folder: str  # where a diffusers folder keeps it
+    boundary: float  # it runs the steps whose sigma is below this
+    optional: bool = True
+
+
+@dataclass(frozen=True, kw_only=True)
+class ControlNetSpec:
+    """The kind of ControlNet that a family takes.
+
+    `read` gets the tensors, their folder's config if they have one, and the denoiser's config. It
+    returns None for a ControlNet that does not fit that denoiser.
+    """
+
+    kind: str
+    read: Callable[[CheckpointIndex, Config | None, Config], ComponentSpec | None]
+
+
+@dataclass(frozen=True)
+class FamilySetting:
+    """A setting that only the families that list it have a use for."""
+
+    name: str
+    type: type
+    description: str
+    minimum: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class FamilySpec:
+    """Everything about a family that is known without torch.
+
+    It is pickled for the workers, so its functions must be defined at the top of a module.
+    """
+
     name: str
     label: str
     model_module: str  # its torch code, which only a worker imports
+
+    # Takes a denoiser's tensors, and its folder's config if it has one. None: another family's.
+    detect: Callable[[CheckpointIndex, Config | None], ComponentSpec | None]
+    # Relatives that `detect` would mistake for it: a pattern in tensor names, and what to call them
+    lookalikes: tuple[tuple[str, str], ...] = ()
+    # Takes a folder's VAE config, and returns the family that it shows the model to be instead.
+    variant_for_vae: Callable[[Config], "FamilySpec | None"] | None = None
+    reads_folder_configs: bool = True  # a folder's scheduler and VAE configs override these facts
+    checkpoint_prefixes: tuple[str, ...] = ()  # what else its all-in-one files hold
+    key_map: KeyMap = same_keys  # its maker's names for the denoiser, which LoRAs use too
+    lora_prefixes: tuple[str, ...] = ()  # trainers' names for the denoiser, besides the usual ones
+
     encoders: tuple[EncoderSpec, ...]
-    size: int = 1024
-    size_multiple: int = 16
-    defaults: SamplingDefaults = SamplingDefaults()
-    noise: BetaSchedule | FlowSchedule = BetaSchedule()
-    ays: tuple[float, ...] = ()  # Align Your Steps (Sabour et al. 2024): the sigmas for ten steps
-    clip_skip: int = 1  # the layer it was trained on, counted from the end
+    extra_tokenizers: tuple[TokenizerSpec, ...] = ()  # whose ids go to no encoder of their own
+    extra_denoisers: tuple[DenoiserSlot, ...] = ()
+    vae: VaeSpec
+    latent_format: LatentFormat
+    controlnet: ControlNetSpec | None = None
 
-    latent_channels: int = 16
-    latent_scale: float = 1.0
-    latent_shift: float = 0.0
-    video_vae: bool = False  # Wan 2.1's architecture
-
-    key_map: Literal["same", "ldm_unet", "flux", "sd3", "pixart", "z_image"] = "same"  # its maker's
+    # Takes the denoiser's config and one row's latent cells. Returns the values alive at once.
+    activations: Callable[[Config, int], int]
     unet: bool = False
-    video: bool = False  # it turns a picture into frames
     overflows_fp16: bool = False  # the denoiser's activations outgrow fp16
     masks_text: bool = True  # so prompts of different lengths can share a pass
-    skips_layers: bool = False  # it can do skip-layer guidance
-    keeps_guided_length: bool = False  # guidance may turn a patch's prediction, not lengthen it
-    heads: int | None = None  # per attention layer of a UNet; None means one per 64 channels
-    size_conditioned: bool = False
+
+    size: int = 1024  # the default side
+    v_prediction_size: int | None = None  # that of its velocity models, where it differs
+    min_trained_size: int = 0  # a folder that states less than this is wrong
+    # Takes the denoiser's config, where a table of positions limits the patches along a side.
+    max_patches: Callable[[Config], int | None] | None = None
+
+    defaults: SamplingDefaults = SamplingDefaults()
+    noise: BetaSchedule | FlowSchedule = BetaSchedule()
+    prediction: Prediction | None = None  # set where no file of the family has another
     probes_prediction: bool = False  # its epsilon and velocity files look alike
+    ays: tuple[float, ...] = ()  # Align Your Steps (Sabour et al. 2024): the sigmas for ten steps
+    clip_skip: int = 1  # the layer it was trained on, counted from the end
+    keeps_guided_length: bool = False  # guidance may turn a patch's prediction, not lengthen it
+
+    tasks: frozenset[TaskKind] = frozenset({"image"})
+    video: VideoSpec | None = None
+    features: frozenset[str] = frozenset()  # those that `supports` cannot derive
+
+    settings: tuple[FamilySetting, ...] = ()
+    # Takes the family and the values that were given for its settings.
+    apply_settings: Callable[["FamilySpec", Mapping[str, Any]], "FamilySpec"] | None = None
 
     @property
-    def latent_format(self) -> LatentFormat:
-        return LatentFormat(
-            channels=self.latent_channels,
-            patch_size=self.size_multiple // 8,
-            scale=self.latent_scale,
-            shift=self.latent_shift,
-        )
+    def size_multiple(self) -> int:
+        """An image's sides are multiples of this."""
+        return self.latent_format.size_multiple
+
+    def supports(self, feature: str) -> bool:
+        """Say whether the family has a feature, be it declared or implied by its other facts."""
+        implied = {
+            "ays": bool(self.ays),
+            "controlnet": self.controlnet is not None,
+            "embeddings": any(encoder.kind == "clip" for encoder in self.encoders),
+            "flow_shift": isinstance(self.noise, FlowSchedule),
+            "guidance": self.defaults.guidance is not None,
+            "hires": "image" in self.tasks,
+            "loras": any(encoder.architecture.reads_text for encoder in self.encoders),
+            "tiny_decoder": self.vae.tiny_decoder is not None,
+        }
+        return feature in self.features or implied.get(feature, False)
+
+    def with_settings(self, values: Mapping[str, Any]) -> "FamilySpec":
+        """Return the family as its own settings change it. A value of None was not given."""
+        given = {name: value for name, value in values.items() if value is not None}
+        return self.apply_settings(self, given) if self.apply_settings else self
+
+    def with_latent_scale(self, scale: float | None) -> "FamilySpec":
+        """Return the family with another scaling factor for its latents, if one is given."""
+        if not scale:
+            return self
+        return replace(self, latent_format=replace(self.latent_format, scale=scale))
+
+    # TRANSITION
+    @property
+    def latent_channels(self) -> int:
+        return self.latent_format.channels
+
+    @property
+    def latent_scale(self) -> float:
+        return self.latent_format.scale
+
+    @property
+    def latent_shift(self) -> float:
+        return self.latent_format.shift
+
+    @property
+    def video_vae(self) -> bool:
+        return self.vae.kind == "causal_3d"
+
+    @property
+    def skips_layers(self) -> bool:
+        return self.supports("slg")

@@ -6,12 +6,20 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class LatentFormat:
+    """A latent's shape and range. Statistics for each channel are in the VAE's own config."""
+
     channels: int
     spatial_factor: int = 8  # pixels along one side of a latent cell
     temporal_factor: int = 1  # frames for each latent frame after the first
     patch_size: int = 1  # the denoiser packs squares of this many cells a side into one token
+    frame_axis: int = 2  # of a video's latent, which is then [batch, channels, frames, y, x]
     scale: float = 1.0
     shift: float = 0.0
+
+    @property
+    def size_multiple(self) -> int:
+        """The pixels along one side of a token. An image's sides are multiples of it."""
+        return self.spatial_factor * self.patch_size
 
     def latent_size(self, width: int, height: int) -> tuple[int, int]:
         """Return the width and height, in cells, of an image's latent."""

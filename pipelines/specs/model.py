@@ -1,36 +1,30 @@
 """A model as identification finds it: its parts, their configs, and where their tensors lie."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
-from pipelines.formats.index import CheckpointIndex
-from pipelines.specs.family import EncoderSpec, FamilySpec, SamplingDefaults
+from pipelines.specs.component import ComponentSpec as ComponentSpec
+from pipelines.specs.component import Config as Config
+from pipelines.specs.component import KeyMap as KeyMap
+from pipelines.specs.encoder_spec import EncoderSpec, TokenizerSpec
+from pipelines.specs.family import FamilySpec, SamplingDefaults
+from pipelines.specs.family import Prediction as Prediction
 
-Config = dict[str, Any]
-Prediction = Literal["epsilon", "v", "flow"]
-KeyMap = Literal["same", "ldm_unet", "ldm_vae", "old_vae", "wan_vae", "clip", "open_clip", "t5",
-                 "llama_cpp_t5", "llama_cpp_llm", "flux", "sd3", "pixart", "z_image",
-                 "old_esrgan", "esrgan", "ldm_controlnet", "flux_controlnet", "taesd",
-                 "taesd_diffusers", "clip_vision", "open_clip_vision", "photomaker", "svd_unet",
-                 "svd_vae"]  # fmt: skip
-
-
-@dataclass(frozen=True)
-class ComponentSpec:
-    config: Config
-    header: CheckpointIndex
-    key_map: KeyMap
+_LCM_DEFAULTS = SamplingDefaults(steps=4, cfg_scale=1.0, sampler="lcm", guidance=8.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
+    """One model of a family, with every network that it needs."""
+
     name: str
     family: FamilySpec  # with whatever a folder's configs or a setting changed
     text_encoders: tuple[ComponentSpec, ...]  # an optional last one may be absent
     diffusion: ComponentSpec
+    extra_denoisers: tuple[ComponentSpec, ...] = ()  # in the order of the family's slots
     vae: ComponentSpec
-    tokenizer: Path | None = None  # T5's or Qwen's
+    tokenizers: dict[str, Path] = field(default_factory=dict)  # those found so far, by name
     part_names: tuple[tuple[str, str], ...] = ()  # of files named apart: TE, Unet or VAE, and name
     prediction: Prediction | None = None  # None until a setting, a marker or a probe decides
     zero_snr: bool = False
@@ -38,64 +32,106 @@ class ModelSpec:
 
     @property
     def encoders(self) -> list[tuple[EncoderSpec, ComponentSpec]]:
+        """Each encoder that is present, with the family's facts about it."""
         return list(zip(self.family.encoders, self.text_encoders, strict=False))
 
     @property
-    def tokenizer_kind(self) -> Literal["t5", "qwen"] | None:
-        """Of the one encoder that is not a CLIP, if it has such."""
-        kind = self.encoders[-1][0].kind
-        return None if kind in ("clip", "vision") else "t5" if kind == "t5" else "qwen"
+    def denoisers(self) -> dict[str, ComponentSpec]:
+        """Each denoiser, by its name as a component."""
+        extras = enumerate(self.extra_denoisers, start=2)
+        return {"diffusion": self.diffusion} | {f"diffusion_{n}": part for n, part in extras}
+
+    @property
+    def tokenizer_specs(self) -> dict[str, TokenizerSpec]:
+        """The tokenizers that must be read from files, by name."""
+        of_encoders = [spec.tokenizer for spec, _ in self.encoders if spec.tokenizer]
+        return {each.name: each for each in (*of_encoders, *self.family.extra_tokenizers)}
+
+    @property
+    def tokenizer_kind(self) -> str | None:
+        """The name of the first tokenizer, which the setting `tokenizer` replaces."""
+        return next(iter(self.tokenizer_specs), None)
+
+    @property
+    def tokenizer(self) -> Path | None:
+        """The file of the first tokenizer, once it has been found."""
+        return self.tokenizers.get(self.tokenizer_kind or "")
+
+    def with_tokenizer(self, path: Path | None, name: str | None = None) -> "ModelSpec":
+        """Return the model with this file, if any, for a tokenizer: by default its first."""
+        name = name or self.tokenizer_kind
+        if path is None or name is None:
+            return self
+        return replace(self, tokenizers=self.tokenizers | {name: path})
+
+    def supports(self, feature: str) -> bool:
+        """Say whether the model has a feature. Only `guidance` can differ from its family's."""
+        if feature == "guidance":
+            return self.defaults.guidance is not None
+        return self.family.supports(feature)
 
     @property
     def compact(self) -> bool:
-        """Whoever picks a quantised denoiser wants the memory, so no other part grows either."""
+        """Whether every part stays as stored: whoever picks a quantized denoiser wants memory."""
         return self.diffusion.header.compact
 
     def overflows(self, component: str) -> bool:
-        """Whether its activations outgrow fp16."""
-        encoders = zip(text_encoder_names(self), self.encoders, strict=True)
-        large = [name for name, (spec, _) in encoders if spec.kind not in ("clip", "vision")]
-        large += ["diffusion", "controlnet"] if self.family.overflows_fp16 else []
-        return component in ("vae", *large)
+        """Say whether a component's activations outgrow fp16."""
+        if component in self.denoisers or component == "controlnet":
+            return self.family.overflows_fp16
+        for name, (spec, _) in zip(text_encoder_names(self), self.encoders, strict=True):
+            if name == component:
+                return spec.architecture.overflows_fp16
+        return component == "vae"
 
     @property
     def inpaints(self) -> bool:
-        return bool(self.diffusion.config.get("in_channels", 4) == 9)
+        """Whether the denoiser also takes a mask and the masked image's latent."""
+        with_mask = 2 * self.family.latent_format.channels + 1
+        return bool(self.diffusion.config.get("in_channels") == with_mask)
 
     @property
     def guidance_width(self) -> int | None:
-        """Set in latent consistency models, which take their guidance as an input."""
+        """The width of a latent consistency model's guidance input. None in other models."""
         return self.diffusion.config.get("time_cond_proj_dim")
 
     @property
     def defaults(self) -> SamplingDefaults:
-        if self.guidance_width:
-            return SamplingDefaults(steps=4, cfg_scale=1.0, sampler="lcm", guidance=8.0)
-        return self.family.defaults
+        """What a request gets where it says nothing."""
+        return _LCM_DEFAULTS if self.guidance_width else self.family.defaults
 
     @property
     def max_clip_skip(self) -> int:
-        if not self.family.unet and self.family.clip_skip == 1:  # it reads no CLIP layer's states
+        """The number of layers in its shallowest CLIP, or 1 if it reads no CLIP's states."""
+        if not self.supports("clip_skip"):
             return 1
-        clips = [(spec, part) for spec, part in self.encoders if spec.kind == "clip"]
-        return int(min(part.config["num_hidden_layers"] + e.unused_layers for e, part in clips))
+        return min(
+            int(part.config["num_hidden_layers"]) + spec.unused_layers
+            for spec, part in self.encoders
+            if spec.kind == "clip"
+        )
 
     @property
     def default_size(self) -> int:
-        if self.trained_size:  # early SD 1 folders wrongly say 256
-            return max(self.trained_size, 512) if self.family.unet else self.trained_size
-        return 768 if self.family.probes_prediction and self.prediction == "v" else self.family.size
+        """The side of the square image that it makes by default."""
+        if self.trained_size:
+            return max(self.trained_size, self.family.min_trained_size)
+        if self.prediction == "v" and self.family.v_prediction_size:
+            return self.family.v_prediction_size
+        return self.family.size
 
     @property
     def longest_side(self) -> int | None:
-        """Set where the denoiser has a table of positions."""
-        config = self.diffusion.config
-        patches = config.get("pos_embed_max_size") or min(config.get("axes_lens", [0]))
-        return self.family.size_multiple * patches or None
+        """The limit, in pixels, that the denoiser's table of positions sets, if it has one."""
+        max_patches = self.family.max_patches
+        patches = max_patches(self.diffusion.config) if max_patches else None
+        return patches * self.family.size_multiple if patches else None
 
 
 @dataclass(frozen=True)
 class UpscalerSpec:
+    """An upscaling network as it was found in its file."""
+
     name: str
     architecture: Literal["rrdb", "compact"]
     scale: int
@@ -103,15 +139,21 @@ class UpscalerSpec:
 
 
 def components(model: ModelSpec, upscaler: UpscalerSpec | None) -> dict[str, ComponentSpec]:
-    """Everything that can be placed, by the name that placements and `/devices` use."""
+    """Return everything that can be placed, by the name that placements and `/devices` use."""
     parts = dict(zip(text_encoder_names(model), model.text_encoders, strict=True))
-    parts |= {"diffusion": model.diffusion, "vae": model.vae}
-    return parts | ({"upscaler": upscaler.part} if upscaler else {})
+    parts |= model.denoisers
+    parts["vae"] = model.vae
+    if upscaler:
+        parts["upscaler"] = upscaler.part
+    return parts
 
 
 def text_encoder_names(model: ModelSpec) -> list[str]:
-    if model.family.video:
-        return ["clip_vision"]
-    return [
-        f"text_encoder_{i + 1}" if i else "text_encoder" for i in range(len(model.text_encoders))
-    ]
+    """Return each encoder's name as a component. One that reads images goes by its slot."""
+    names = []
+    for number, (spec, _) in enumerate(model.encoders, start=1):
+        if not spec.architecture.reads_text:
+            names.append(spec.slot)
+        else:
+            names.append("text_encoder" if number == 1 else f"text_encoder_{number}")
+    return names

@@ -29,7 +29,9 @@ def with_model_plan(
 ) -> ServedModel:
     """Return the model with a config for each of the planned workers, and log the plan."""
     family = served.model.family
-    log.info("%s is %s (latent scale %g)", served.model.name, family.label, family.latent_scale)
+    log.info(
+        "%s is %s (latent scale %g)", served.model.name, family.label, family.latent_format.scale
+    )
     log.info("The plan, as settings that can be kept:\n%s", as_toml(plans, served.settings))
     worker_configs = [_worker_config(served, plan, warm_up) for plan in plans]
     return replace(served, model_plan=ModelPlan(worker_configs))

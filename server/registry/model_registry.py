@@ -11,7 +11,6 @@ from pipelines.checkpoints import detection, model_folders
 from pipelines.checkpoints.file_index import FileIndex, changed, pick
 from pipelines.checkpoints.identify import Checkpoint
 from pipelines.checkpoints.matching import missing_parts
-from pipelines.configs import text_encoders, vaes
 from pipelines.errors import AdapterError, ModelError, one_line
 from pipelines.tasks import NamedFile
 from server.config.model_settings import ModelSettings
@@ -44,7 +43,7 @@ def _is_part(file: NamedFile) -> bool:
         return False
     with suppress(Exception):
         if not (source.denoiser() or detection.companion_kind(header)):
-            return bool(text_encoders.encoder_kind(header) or vaes.vae(header))
+            return bool(detection.encoder_architecture(header) or detection.vae(header))
     return False
 
 

@@ -13,6 +13,7 @@ from pipelines.checkpoints.memory import MemoryEstimate, estimate_weights
 from pipelines.checkpoints.model_folders import folders_for
 from pipelines.configs.upscalers import identify_upscaler
 from pipelines.errors import ModelError
+from pipelines.families.registry import FAMILY_SETTINGS
 from pipelines.formats.index import CheckpointIndex, TensorInfo
 from pipelines.specs.family import FamilySpec, FlowSchedule
 from pipelines.specs.model import ModelSpec, UpscalerSpec, components
@@ -32,7 +33,6 @@ PARTS = {
     "diffusion_model": ("Unet", ("unet", "transformer", ".")),
     "vae": ("VAE", ("vae", ".")),
 }
-_CHROMA = ("chroma_t5_mask", "chroma_dit_mask", "chroma_mask_pad")
 
 
 @dataclass(frozen=True)
@@ -124,9 +124,13 @@ def _assembled(settings: Settings) -> ModelSpec:
 
 
 def _refuse_idle_settings(settings: Settings, model: ModelSpec) -> None:
-    idle = [] if model.family.name == "chroma" else [*_CHROMA]
-    idle += ["prediction", "zero_snr"] if isinstance(model.family.noise, FlowSchedule) else []
-    idle += [] if model.tokenizer_kind else ["tokenizer"]
+    """Refuse a setting that would have no effect on this model."""
+    own = {setting.name for setting in model.family.settings}
+    idle = [name for name in FAMILY_SETTINGS if name not in own]
+    if isinstance(model.family.noise, FlowSchedule):
+        idle += ["prediction", "zero_snr"]
+    if not model.tokenizer_kind:
+        idle.append("tokenizer")
     for name in idle:
         if getattr(settings, name) is not None:
             raise StartupError(f"{model.name}: {model.family.label} has no use for {flag(name)}")
@@ -135,13 +139,9 @@ def _refuse_idle_settings(settings: Settings, model: ModelSpec) -> None:
 def _adjusted(family: FamilySpec, settings: Settings) -> FamilySpec:
     if settings.serves_demo:
         family = replace(family, defaults=demo.DEFAULTS)
-    if family.name == "chroma":
-        [t5] = family.encoders
-        padding = t5.kept_padding if settings.chroma_mask_pad is None else settings.chroma_mask_pad
-        kept = None if settings.chroma_dit_mask is False else padding
-        masked = settings.chroma_t5_mask is not False
-        family = replace(family, encoders=(replace(t5, masked=masked, kept_padding=kept),))
-    return replace(family, latent_scale=settings.latent_scale or family.latent_scale)
+    own = {setting.name: getattr(settings, setting.name) for setting in family.settings}
+    family = family.with_settings(own)
+    return family.with_latent_scale(settings.latent_scale)
 
 
 def with_tokenizer(served: ServedModel) -> ServedModel:
@@ -149,9 +149,7 @@ def with_tokenizer(served: ServedModel) -> ServedModel:
     if not model.tokenizer_kind:
         return served
     named = hub.locate(given)[0] if given else None
-    model = replace(
-        model, tokenizer=named or model.tokenizer or hub.tokenizer(model.tokenizer_kind)
-    )
+    model = model.with_tokenizer(named or model.tokenizer or hub.tokenizer(model.tokenizer_kind))
     tokenizer_of(model)  # admission needs it, and a wrong one should stop the start
     return replace(served, model=model)
 

@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from dataclasses import replace
 from functools import cache
 
 import diffusers
@@ -164,7 +163,7 @@ def their_pipeline(name, task="", **replaced):
 def part_tensors(name):
     """Each part under its maker's names, by the setting that takes it."""
     built, (_, _, config, key_map, _) = networks(name), MODELS[name]
-    video = family_of(name).video_vae
+    video = family_of(name).vae.kind == "causal_3d"
     parts = {
         "diffusion_model": weights.renamed(built["transformer"], config, key_map),
         "vae": weights.renamed(
@@ -222,7 +221,7 @@ class Zoo:
         else:
             save_file(all_in_one(name), self.root / f"{name}.safetensors")
             model = identify(self.root / f"{name}.safetensors", **replaced)
-        return replace(model, tokenizer=model.tokenizer or self.tokenizer(name))
+        return model.with_tokenizer(model.tokenizer or self.tokenizer(name))
 
     def flags(self, name, **replaced):
         paths = self.files(name) | {"tokenizer": self.tokenizer(name)} | replaced

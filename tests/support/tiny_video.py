@@ -6,7 +6,7 @@ import diffusers
 
 from benchmarks import weights
 from pipelines.checkpoints.identify import UNET, VAE
-from pipelines.configs.video_unets import CONDITIONING_VAE
+from pipelines.families.svd.spec import CONDITIONING_VAE
 from tests.support.steering import saved, vision_encoder
 
 

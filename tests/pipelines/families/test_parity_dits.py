@@ -12,6 +12,7 @@ from diffusers.loaders import single_file_utils as converters
 from safetensors.torch import save_file
 
 from benchmarks import weights
+from benchmarks.key_maps import KEY_MAPS
 from benchmarks.reference import psnr
 from pipelines.formats.index import CheckpointIndex
 from pipelines.specs.model import ComponentSpec
@@ -213,7 +214,7 @@ def test_the_makers_names_mean_the_same_to_diffusers_converters(name, converter,
     """Two of them assume the real width, so the matrices are cut to one column."""
     tiny, (*_, key_map, _) = tiny_dits.networks(name)["transformer"], MODELS[name]
     network = build_empty(lambda: type(tiny).from_config(tiny.config, **full_width))
-    part = ComponentSpec(dict(network.config), CheckpointIndex(None, {}), key_map)
+    part = ComponentSpec(dict(network.config), CheckpointIndex(None, {}), KEY_MAPS[key_map])
     origins = {key: tensor_source(key, part) for key in network.state_dict()}
     shapes = weights.renamed(network, part.config, key_map)
     stored = {k: torch.rand(v.shape[0], *[1] * (v.ndim - 1)) for k, v in shapes.items()}

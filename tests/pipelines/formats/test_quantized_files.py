@@ -88,7 +88,7 @@ def test_text_encoders_under_llama_cpps_names(dits, name, slot, architecture, tm
     }
     write_gguf(tmp_path / "a.gguf", llama_cpp_names(tensors, gguf.MODEL_ARCH[architecture]), "F16")
     model = dits.model(name, **{slot: tmp_path / "a.gguf"})
-    assert model.text_encoders[0].key_map.startswith("llama_cpp")
+    assert model.text_encoders[0].key_map.__name__.startswith("llama_cpp")
     assert psnr(draw(load(model), QUICK), draw(dits.pipeline(name), QUICK)) >= SAME
 
 
@@ -151,7 +151,7 @@ def test_resident_weights_are_at_most_a_tenth_larger_than_the_file(
     )
     model = identify(path)
     if name != "sd1":
-        model = replace(model, tokenizer=dits.tokenizer(name))
+        model = model.with_tokenizer(dits.tokenizer(name))
     on_host, on_card = load(model), load(model, device=fake_devices[0])
     work = replace(QUICK, width=128, height=128)  # large enough for Winograd
     assert psnr(draw(on_host, work), draw(on_card, work)) >= SAME

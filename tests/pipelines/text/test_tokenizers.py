@@ -2,7 +2,6 @@
 
 import base64
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import gguf
@@ -15,7 +14,6 @@ from safetensors.torch import load_file
 from devices.placement import DeviceAssignment, place
 from devices.runtime import Runtime
 from pipelines.checkpoints import hub
-from pipelines.configs.text_encoders import text_encoder
 from pipelines.convert.plan import plan_conversion
 from pipelines.convert.writer import write
 from pipelines.engine.calls import Stage, run_alone
@@ -103,7 +101,7 @@ def test_real_t5_weights_give_transformers_states(t5_small, t5_gguf, kind, error
     if kind:  # and the tokenizer must survive the conversion
         write(plan_conversion(t5_gguf, path, kind, []), path)
     [spec] = FAMILIES["pixart"].encoders
-    part = text_encoder(read_header(path), spec)
+    part = spec.architecture.read(read_header(path), spec, None)
     network = load_weights(
         build_empty(lambda: build_encoder(spec, part.config)), part, TensorReader().read
     )
@@ -145,6 +143,6 @@ def test_qwens_tokenizer_from_json_from_a_folder_and_from_gguf(dits, tmp_path):
 def test_a_wrong_tokenizer_is_refused(dits):
     model = dits.model("chroma")
     with pytest.raises(ModelError, match="not the tokenizer of this text encoder"):
-        tokenizers.tokenizer_of(replace(model, tokenizer=dits.tokenizer("z_image")))
+        tokenizers.tokenizer_of(model.with_tokenizer(dits.tokenizer("z_image")))
     with pytest.raises(ModelError, match="no tokenizer can be read"):
-        tokenizers.tokenizer_of(replace(model, tokenizer=dits.files("chroma")["vae"]))
+        tokenizers.tokenizer_of(model.with_tokenizer(dits.files("chroma")["vae"]))

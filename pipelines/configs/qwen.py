@@ -1,0 +1,88 @@
+"""Qwen's language models as text encoders, under transformers' or llama.cpp's names."""
+
+from dataclasses import replace
+
+from pipelines.formats.index import CheckpointIndex
+from pipelines.formats.key_map import rename_segments
+from pipelines.specs.component import ComponentSpec, Config, KeyMap, same_keys
+from pipelines.specs.encoder_spec import EncoderArchitecture, EncoderSpec, TokenizerSpec
+
+LLM_PREFIXES = ("model.language_model.", "language_model.", "model.")
+# Of Qwen2.5-VL only the language model is read: with no image, its rotations are Qwen2's.
+_IGNORED_KEYS = r"(model\.)?visual\.|lm_head\.|output\.|logit_scale"
+_QWEN2_HEAD_WIDTH = 128
+# llama.cpp reorders the rows of Llama's queries and keys, but not of Qwen's.
+_LLAMA_CPP_RULES = {
+    "embed_tokens": "token_embd",
+    "norm": "output_norm",
+    "layers": "blk",
+    **{f"self_attn.{letter}_proj": f"attn_{letter}" for letter in "qkv"},
+    **{f"self_attn.{letter}_norm": f"attn_{letter}_norm" for letter in "qk"},
+    "self_attn.o_proj": "attn_output",
+    **{f"mlp.{layer}_proj": f"ffn_{layer}" for layer in ("gate", "up", "down")},
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+}
+
+
+def llama_cpp_llm_keys(name: str, part: ComponentSpec) -> str:
+    """Map to llama.cpp's names."""
+    return rename_segments(name, _LLAMA_CPP_RULES)
+
+
+def _is_language_model(header: CheckpointIndex) -> bool:
+    return header.has("blk.") or any("mlp.gate_proj." in name for name in header.tensors)
+
+
+def _is_qwen3(header: CheckpointIndex) -> bool:
+    return _is_language_model(header) and any("q_norm." in name for name in header.tensors)
+
+
+def _is_qwen2(header: CheckpointIndex) -> bool:
+    return _is_language_model(header) and not _is_qwen3(header)
+
+
+def _read(header: CheckpointIndex, spec: EncoderSpec, stated: Config | None) -> ComponentSpec:
+    header = header.without(_IGNORED_KEYS)
+    key_map: KeyMap = llama_cpp_llm_keys
+    if not header.has("blk."):
+        key_map = same_keys
+        header = header.inside(LLM_PREFIXES)
+    unconfigured = ComponentSpec({}, header, key_map)
+
+    def stored(name: str) -> str:
+        return key_map(name, unconfigured)
+
+    def side(layer: str, axis: int = 0) -> int:
+        return header.side(stored(f"{layer}.weight"), axis)
+
+    head_dim = side("layers.0.self_attn.q_norm") if spec.kind == "qwen3" else _QWEN2_HEAD_WIDTH
+    depth = header.count(stored("layers") + ".") - spec.unused_layers
+    config = {
+        "vocab_size": side("embed_tokens"),
+        "hidden_size": side("embed_tokens", 1),
+        "intermediate_size": side("layers.0.mlp.up_proj"),
+        "num_hidden_layers": depth,
+        "num_attention_heads": side("layers.0.self_attn.q_proj") // head_dim,
+        "num_key_value_heads": side("layers.0.self_attn.k_proj") // head_dim,
+        "head_dim": head_dim,
+    }
+    if spec.unused_layers:
+        unused = [stored(f"layers.{depth + index}") for index in range(spec.unused_layers)]
+        header = header.without(rf"({'|'.join(unused)}|{stored('norm')})\.")
+    return ComponentSpec(config, header, key_map)
+
+
+# Qwen2.5 and Qwen3 share one vocabulary, and this repository is not gated.
+QWEN_TOKENIZER = TokenizerSpec("qwen", hub_repository="Qwen/Qwen3-4B", landmark="<|im_start|>")
+QWEN2 = EncoderArchitecture(
+    kind="qwen2",
+    label="Qwen2.5",
+    slots=("llm",),
+    matches=_is_qwen2,
+    read=_read,
+    tokenizer=QWEN_TOKENIZER,
+    emphasis=False,
+    overflows_fp16=True,
+)
+QWEN3 = replace(QWEN2, kind="qwen3", label="Qwen3", matches=_is_qwen3)
