@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from devices.compile.cuda_graphs import Outputs, input_signature
 from devices.kernels.compare import require_close
-from devices.quant.decoders import DECODERS
+from devices.quant.methods import QUANT_METHODS
 from devices.quant.tensor import QuantizedTensor, WeightData
 
 # One function is compiled for blocks of each width at each image size, far past Dynamo's default.
@@ -22,7 +22,7 @@ _Forward = Callable[..., Any]
 
 
 def _decode(blocks: Tensor, kind: str, dtype: torch.dtype) -> Tensor:
-    return DECODERS[kind](blocks).to(dtype)
+    return QUANT_METHODS[kind].dequantize(blocks, {}).to(dtype)
 
 
 def _call_with_dynamic_batch(function: _Forward, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +79,7 @@ class Compiler:
 
     def dequantize(self, values: WeightData, dtype: torch.dtype) -> Tensor:
         """Dequantize a weight in one kernel, where the eager decoder takes a dozen."""
-        if not isinstance(values, QuantizedTensor) or values.scale is not None:
+        if not isinstance(values, QuantizedTensor) or values.scale is not None or values.aux:
             return values.to(dtype)
         # Inside a compiled block, the decoder is compiled along with the block.
         if torch.compiler.is_compiling() or not self.enabled:

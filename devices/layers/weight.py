@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from devices.device import Residency
 from devices.memory import mmap_files
-from devices.quant.tensor import QuantizedTensor, WeightData, bytes_of
+from devices.quant.tensor import QuantizedTensor, WeightData, bytes_of, tensors_of
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class StoredWeight:
         if storage.residency == "device":
             self.load()
         elif storage.residency == "ram":
-            mmap_files.fetch(bytes_of(stored))
+            self._fetch_pages()
 
     @property
     def dense_and_resident(self) -> bool:
@@ -51,12 +51,17 @@ class StoredWeight:
         too_wide = values.itemsize > self.storage.dtype.itemsize
         return self.storage.upload(values.to(self.storage.dtype) if too_wide else values)
 
+    def _fetch_pages(self) -> None:
+        for tensor in tensors_of(self.stored):
+            mmap_files.fetch(tensor)
+
     def _release_pages(self) -> None:
         if self.storage.residency != "ram":
-            mmap_files.release(bytes_of(self.stored))
+            for tensor in tensors_of(self.stored):
+                mmap_files.release(tensor)
 
     def load(self) -> None:
-        mmap_files.fetch(bytes_of(self.stored))
+        self._fetch_pages()
         self._placed = self._upload(self.stored)
         if bytes_of(self._placed) is not bytes_of(self.stored):
             self._release_pages()
@@ -73,6 +78,8 @@ class StoredWeight:
 
     def linear(self, x: Tensor, bias: Tensor | None) -> Tensor:
         placed, product = self.on_device(), self.storage.product
+        if isinstance(placed, QuantizedTensor) and (output := placed.linear(x, bias)) is not None:
+            return output
         if product and (output := product(x, placed, bias)) is not None:
             return output
         x = x.contiguous()

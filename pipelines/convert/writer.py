@@ -13,57 +13,64 @@ from torch import Tensor
 from tqdm import tqdm
 
 from devices.memory import mmap_files
+from devices.quant.methods import QUANT_METHODS
 from devices.quant.tensor import QuantizedTensor, bytes_of
 from pipelines.convert.plan import Conversion
-from pipelines.convert.quantizers import ENCODERS
 from pipelines.errors import ModelError
 from pipelines.formats.gguf_file import ORIGINAL_SHAPE, read_fields
-from pipelines.formats.index import BLOCKS, FP8, TensorInfo
+from pipelines.formats.index import TensorInfo, block_layout
+from pipelines.formats.quantization import MARKER_METADATA
 from pipelines.weights.tensor_reader import FLOATS, TensorReader
 
-_PIECE = 2**20  # values
-_DTYPES = FLOATS | dict(zip(FP8, (torch.float8_e4m3fn, torch.float8_e5m2), strict=True))
+_CHUNK_VALUES = 2**20
+_CHUNK_BYTES = 2**24
 _OUTDATED_FIELDS = ("general.file_type", "general.alignment", "split.", ORIGINAL_SHAPE)
 
 
 def encode(values: Tensor, kind: str) -> Tensor:
-    """fp32 values, as bytes."""
-    if kind in _DTYPES:
-        return values.to(_DTYPES[kind]).flatten().view(torch.uint8)
-    blocks = values.reshape(-1, BLOCKS[kind][0])
-    if kind in ENCODERS:
-        return torch.cat(ENCODERS[kind](blocks), dim=1)
-    return torch.from_numpy(gguf.quantize(blocks.numpy(), gguf.GGMLQuantizationType[kind]))
+    """Return the bytes of fp32 values in another type."""
+    if kind in FLOATS:
+        return values.to(FLOATS[kind]).flatten().view(torch.uint8)
+    return QuantizedTensor.quantize(values, kind).blocks
 
 
-def _pieces(files: TensorReader, stored: TensorInfo, kind: str) -> Iterator[Tensor]:
-    if not stored.values:
-        return
-    if kind == stored.dtype and stored.scale is None and stored.extent.stride is None:
-        for piece in files.raw(stored).split(16 * _PIECE):
-            yield piece
-            mmap_files.release(piece)
-        return
-    if kind not in _DTYPES and BLOCKS[kind][0] == 1:  # a pickle's counter
-        yield files.raw(stored)[: stored.nbytes]
-        return
-    values = files.read(stored).reshape(stored.shape or (1,))
+def _copied_chunks(reader: TensorReader, stored: TensorInfo) -> Iterator[Tensor]:
+    for chunk in reader.raw(stored).split(_CHUNK_BYTES):
+        yield chunk
+        mmap_files.release(chunk)
+
+
+def _encoded_chunks(reader: TensorReader, stored: TensorInfo, kind: str) -> Iterator[Tensor]:
+    values = reader.read(stored).reshape(stored.shape or (1,))
     step = values.row_step if isinstance(values, QuantizedTensor) else 1
-    height = math.ceil(_PIECE * values.shape[0] / stored.values / step) * step
-    largest = torch.finfo(_DTYPES.get(kind, torch.float16)).max  # blocks' scales are fp16
-    for start in range(0, values.shape[0], height):
-        rows = values[start : start + height]
-        wide = rows.to(torch.float32)
-        if (wide.abs().nan_to_num(0, 0) > largest).any():
+    rows_per_chunk = math.ceil(_CHUNK_VALUES * values.shape[0] / stored.values / step) * step
+    largest = torch.finfo(FLOATS[kind]).max if kind in FLOATS else QUANT_METHODS[kind].max_value
+    for start in range(0, values.shape[0], rows_per_chunk):
+        rows = values[start : start + rows_per_chunk]
+        dense = rows.to(torch.float32)
+        if (dense.abs().nan_to_num(0, 0) > largest).any():
             raise ModelError(
                 f"{stored.path}: tensor {stored.name!r} has values too large for {kind.lower()}; "
                 "give it another type with --tensor-type-rules"
             )
-        yield encode(wide, kind)
+        yield encode(dense, kind)
         mmap_files.release(bytes_of(rows))
 
 
-def _start_gguf(plan: Conversion, path: Path) -> None:
+def _chunks(reader: TensorReader, stored: TensorInfo, kind: str) -> Iterator[Tensor]:
+    """Yield the bytes of a tensor in its new type."""
+    if not stored.values:
+        return
+    self_contained = stored.scale is None and not stored.aux
+    if kind == stored.dtype and self_contained and stored.extent.stride is None:
+        yield from _copied_chunks(reader, stored)
+    elif kind in FLOATS or kind in QUANT_METHODS:
+        yield from _encoded_chunks(reader, stored, kind)
+    else:  # a pickle's counter
+        yield reader.raw(stored)[: stored.nbytes]
+
+
+def _write_gguf_header(plan: Conversion, path: Path) -> None:
     writer = gguf.GGUFWriter(path, "")
     writer.kv_data[0].clear()  # with no architecture named, readers go by the tensors' names
     if plan.header.gguf:  # a text encoder's fields hold its tokenizer
@@ -89,40 +96,48 @@ def _start_gguf(plan: Conversion, path: Path) -> None:
         writer.close()
 
 
-def _start_safetensors(plan: Conversion, order: list[str], path: Path) -> None:
-    """The library can only write a file from tensors that are all in memory."""
-    # ComfyUI's note on quantisation would describe scales that are gone.
-    stated = {k: v for k, v in plan.header.metadata.items() if k != "_quantization_metadata"}
-    entries: dict[str, object] = {"__metadata__": stated} if stated else {}
-    end = 0
+def _write_safetensors_header(plan: Conversion, order: list[str], path: Path) -> None:
+    """Write the header by hand: the library needs every tensor in memory at once."""
+    metadata = dict(plan.header.metadata)
+    metadata.pop(MARKER_METADATA, None)  # it would describe scales that are gone
+    entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    start = 0
     for name in order:
-        start, end = end, end + plan.size(name)
+        end = start + plan.size(name)
         shape = plan.header[name].shape
         entries[name] = {"dtype": plan.types[name], "shape": shape, "data_offsets": [start, end]}
+        start = end
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     path.write_bytes(len(text).to_bytes(8, "little") + text)
 
 
+def _append_tensors(plan: Conversion, order: list[str], path: Path, label: str) -> None:
+    reader = TensorReader()
+    alignment = gguf.GGUF_DEFAULT_ALIGNMENT if plan.gguf else 1
+    total = sum(map(plan.size, order))
+    with path.open("ab") as file, tqdm(desc=label, total=total, unit="B", unit_scale=True) as bar:
+        file.write(bytes(-file.tell() % alignment))
+        for name in order:
+            for chunk in _chunks(reader, plan.header[name], plan.types[name]):
+                bar.update(file.write(chunk.numpy().tobytes()))
+            file.write(bytes(-file.tell() % alignment))
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def write(plan: Conversion, output: Path) -> None:
-    unfinished, files = output.with_name(f".{output.name}.{os.getpid()}.partial"), TensorReader()
-    order, alignment = list(plan.types), gguf.GGUF_DEFAULT_ALIGNMENT if plan.gguf else 1
-    bar = tqdm(desc=output.name, total=sum(map(plan.size, order)), unit="B", unit_scale=True)
+    """Write the converted file, with a progress bar. A failure leaves `output` as it was."""
+    unfinished = output.with_name(f".{output.name}.{os.getpid()}.partial")
+    order = list(plan.types)
     try:
         if plan.gguf:
-            _start_gguf(plan, unfinished)
+            _write_gguf_header(plan, unfinished)
         else:
-            order.sort(key=lambda name: -BLOCKS[plan.types[name]][1])  # so that all are aligned
-            _start_safetensors(plan, order, unfinished)
-        with unfinished.open("ab") as file:
-            file.write(bytes(-file.tell() % alignment))
-            for name in order:
-                for piece in _pieces(files, plan.header[name], plan.types[name]):
-                    bar.update(file.write(piece.numpy().tobytes()))
-                file.write(bytes(-file.tell() % alignment))
-            file.flush()
-            os.fsync(file.fileno())
+            # The widest types go first, so that every tensor is aligned.
+            order.sort(key=lambda name: -block_layout(plan.types[name])[1])
+            _write_safetensors_header(plan, order, unfinished)
+        _append_tensors(plan, order, unfinished, output.name)
         unfinished.replace(output)
     finally:
-        bar.close()
         unfinished.unlink(missing_ok=True)

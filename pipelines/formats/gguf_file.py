@@ -1,35 +1,61 @@
 """Reads a GGUF file's header. The `gguf` package's reader takes seconds over a vocabulary."""
 
+import math
 import mmap
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
-from pipelines.formats.index import BLOCKS, CheckpointIndex, Extent, TensorInfo, byte_size
+from pipelines.formats.index import CheckpointIndex, Extent, TensorInfo, block_layout, byte_size
 
-ORIGINAL_SHAPE = "comfy.gguf.orig_shape."  # ComfyUI-GGUF recuts UNet tensors into rows of 256
-_NUMBERS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))  # by GGUFValueType
+ORIGINAL_SHAPE = "comfy.gguf.orig_shape."  # ComfyUI-GGUF reshapes UNet tensors into rows of 256
+_STRUCT_CODES = {
+    GGUFValueType.UINT8: "B",
+    GGUFValueType.INT8: "b",
+    GGUFValueType.UINT16: "H",
+    GGUFValueType.INT16: "h",
+    GGUFValueType.UINT32: "I",
+    GGUFValueType.INT32: "i",
+    GGUFValueType.FLOAT32: "f",
+    GGUFValueType.BOOL: "?",
+    GGUFValueType.UINT64: "Q",
+    GGUFValueType.INT64: "q",
+    GGUFValueType.FLOAT64: "d",
+}
 
 
 @dataclass(frozen=True)
 class Field:
+    """A value of the file's metadata, with the types needed to write it again."""
+
     value: Any
     kind: GGUFValueType
-    item_kind: GGUFValueType | None = None
+    item_kind: GGUFValueType | None = None  # of an array
+
+
+class _TensorEntry(NamedTuple):
+    name: str
+    dimensions: tuple[int, ...]  # the innermost first
+    kind: int
+    offset: int  # from the end of the header
 
 
 class _Cursor:
+    """Reads a header's items in order."""
+
     def __init__(self, content: mmap.mmap) -> None:
-        self.content, self.at = content, 0
+        self.content = content
+        self.position = 0
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
-        start, self.at = self.at, self.at + count * struct.calcsize(f"<{code}")
-        if self.at > len(self.content):
+        start = self.position
+        self.position += count * struct.calcsize(f"<{code}")
+        if self.position > len(self.content):
             raise ValueError("its header ends early")
         return struct.unpack_from(f"<{count}{code}", self.content, start)
 
@@ -37,12 +63,13 @@ class _Cursor:
         return int(self.numbers(code, 1)[0])
 
     def text(self) -> str:
-        return bytes(self.numbers("s", self.number("Q"))[0]).decode(errors="replace")
+        length = self.number("Q")
+        return bytes(self.numbers("s", length)[0]).decode(errors="replace")
 
     def values(self, kind: GGUFValueType, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:
             return [self.text() for _ in range(count)]
-        return list(self.numbers(_NUMBERS[kind], count))
+        return list(self.numbers(_STRUCT_CODES[kind], count))
 
     def field(self) -> Field:
         kind = GGUFValueType(self.number("I"))
@@ -51,41 +78,49 @@ class _Cursor:
         item_kind = GGUFValueType(self.number("I"))
         return Field(self.values(item_kind, self.number("Q")), kind, item_kind)
 
+    def tensor_entry(self) -> _TensorEntry:
+        name = self.text()
+        dimensions = self.numbers("Q", self.number("I"))
+        return _TensorEntry(name, dimensions, kind=self.number("I"), offset=self.number("Q"))
+
 
 @contextmanager
-def _past_the_fields(path: Path) -> Iterator[tuple[_Cursor, dict[str, Field], int]]:
+def _open_header(path: Path) -> Iterator[tuple[_Cursor, dict[str, Field], int]]:
+    """Give a cursor at the list of tensors, the fields before it, and the number of tensors."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         cursor = _Cursor(content)
-        if (version := cursor.numbers("I", 2)[1]) not in (2, 3):
+        _magic, version = cursor.numbers("I", 2)
+        if version not in (2, 3):
             raise ValueError(f"GGUF version {version}; little-endian 2 and 3 are supported")
         tensor_count, field_count = cursor.numbers("Q", 2)
-        yield cursor, {cursor.text(): cursor.field() for _ in range(field_count)}, tensor_count
+        fields = {cursor.text(): cursor.field() for _ in range(field_count)}
+        yield cursor, fields, tensor_count
 
 
 def read_fields(path: Path) -> dict[str, Field]:
-    with _past_the_fields(path) as (_, fields, _):
+    """Return all of a file's metadata, including arrays such as a vocabulary."""
+    with _open_header(path) as (_, fields, _):
         return fields
 
 
 def read_gguf(path: Path) -> CheckpointIndex:
-    with _past_the_fields(path) as (cursor, fields, count):
-        listed: list[tuple[Any, ...]] = [
-            (cursor.text(), cursor.numbers("Q", cursor.number("I")), *map(cursor.number, "IQ"))
-            for _ in range(count)
-        ]
+    """Return a file's index. Raise `ValueError` if the file is damaged."""
+    with _open_header(path) as (cursor, fields, tensor_count):
+        entries = [cursor.tensor_entry() for _ in range(tensor_count)]
         file_size = len(cursor.content)
-    stated = {key: field.value for key, field in fields.items()}
-    start = cursor.at + -cursor.at % stated.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+    settings = {key: field.value for key, field in fields.items()}
+    padding = -cursor.position % settings.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
+    data_start = cursor.position + padding
     tensors = {}
-    for name, sides, kind, offset in listed:
+    for name, dimensions, kind, offset in entries:
         dtype = GGMLQuantizationType(kind).name
-        values = TensorInfo(path, name, sides, dtype).values
-        shape = tuple(stated.get(ORIGINAL_SHAPE + name, sides[::-1]))
-        extent = Extent(start + offset, byte_size(dtype, values))
-        tensors[name] = TensorInfo(path, name, shape, dtype, extent)
-        if tensors[name].values != values or values % BLOCKS[dtype][0]:
+        values = math.prod(dimensions)
+        shape = tuple(settings.get(ORIGINAL_SHAPE + name, dimensions[::-1]))
+        if math.prod(shape) != values or values % block_layout(dtype)[0]:
             raise ValueError(f"the shape of {name!r} does not fit its data")
+        extent = Extent(data_start + offset, byte_size(dtype, values))
         if extent.size and extent.offset + extent.size > file_size:
             raise ValueError(f"it ends before {name!r} does")
-    metadata = {key: str(value) for key, value in stated.items() if not isinstance(value, list)}
+        tensors[name] = TensorInfo(path, name, shape, dtype, extent)
+    metadata = {key: str(value) for key, value in settings.items() if not isinstance(value, list)}
     return CheckpointIndex(path, tensors, metadata, gguf=True)

@@ -1,31 +1,37 @@
-"""Where a tensor lies, and a named set of them."""
+"""Where each tensor of a checkpoint lies, as its header tells."""
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gguf import GGML_QUANT_SIZES
 
+from devices.quant.method import QuantMethod
+from devices.quant.methods import QUANT_METHODS
 from pipelines.errors import ModelError
 
 FLOATS = ("F64", "F32", "F16", "BF16")
-FP8 = ("F8_E4M3", "F8_E5M2")
-QUANTIZED = ("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K",
-             "IQ4_NL", "IQ4_XS")  # fmt: skip
-# By type: the values in a block, and its bytes.
-BLOCKS = {kind.name: size for kind, size in GGML_QUANT_SIZES.items()} | dict.fromkeys(FP8, (1, 1))
+_GGML_BLOCKS = {kind.name: size for kind, size in GGML_QUANT_SIZES.items()}
+
+
+def block_layout(dtype: str) -> tuple[int, int]:
+    """Return the values in one block of a type, and its bytes. A plain type's block is a value."""
+    if method := QUANT_METHODS.get(dtype):
+        return method.block_size, method.block_bytes
+    return _GGML_BLOCKS.get(dtype, (1, 1))
 
 
 def byte_size(dtype: str, values: int) -> int:
-    per_block, size = BLOCKS.get(dtype, (1, 1))
-    return values // per_block * size
+    """Return the bytes that so many values of a type take."""
+    block_size, block_bytes = block_layout(dtype)
+    return values // block_size * block_bytes
 
 
 @dataclass(frozen=True)
 class Extent:
-    """A file's bytes. Only a pickle's can be strided."""
+    """A range of a file's bytes. Only a pickle's can be strided."""
 
     offset: int
     size: int
@@ -34,12 +40,20 @@ class Extent:
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """One stored tensor. A quantized one has its dequantized shape, and carries its scales."""
+
     path: Path
     name: str
     shape: tuple[int, ...]
-    dtype: str  # in safetensors' spelling, or GGUF's
+    dtype: str  # in safetensors' or GGUF's spelling, or a `QuantMethod`'s name
     extent: Extent = Extent(0, 0)
-    scale: "TensorInfo | None" = None  # of scaled fp8
+    scale: "TensorInfo | None" = None  # one float, or one for each row
+    aux: Mapping[str, "TensorInfo"] = field(default_factory=dict, hash=False)  # its method's own
+
+    @property
+    def method(self) -> QuantMethod | None:
+        """Its quantized format, if it is in one that can be read."""
+        return QUANT_METHODS.get(self.dtype)
 
     @property
     def values(self) -> int:
@@ -47,12 +61,15 @@ class TensorInfo:
 
     @property
     def nbytes(self) -> int:
-        return byte_size(self.dtype, self.values)
+        """Its size as stored. The row scale is too small to count."""
+        return byte_size(self.dtype, self.values) + sum(each.nbytes for each in self.aux.values())
 
     def require_readable(self) -> None:
-        if self.dtype not in (known := FLOATS + FP8 + QUANTIZED):
+        """Raise `ModelError` unless a weight can be of its type."""
+        if self.dtype not in FLOATS and self.method is None:
+            known = ", ".join([*FLOATS, *QUANT_METHODS])
             raise ModelError(
-                f"{self.path}: tensor {self.name!r} is {self.dtype}, not one of {', '.join(known)}"
+                f"{self.path}: tensor {self.name!r} is {self.dtype}, not one of {known}"
             )
 
 
@@ -75,34 +92,43 @@ class CheckpointIndex:
         return self.tensors[name]
 
     def side(self, name: str, axis: int = 0) -> int:
+        """Return a tensor's length along an axis. Raise `ModelError` if it has none there."""
         shape = self[name].shape
         if not -len(shape) <= axis < len(shape) or not shape[axis]:
             raise ModelError(f"{self.path}: tensor {self.prefix + name!r} has shape {list(shape)}")
         return shape[axis]
 
     def has(self, prefix: str) -> bool:
+        """Return whether any tensor's name starts with `prefix`."""
         return any(name.startswith(prefix) for name in self.tensors)
 
     def under(self, prefix: str) -> "CheckpointIndex":
-        inside = {
-            k.removeprefix(prefix): v for k, v in self.tensors.items() if k.startswith(prefix)
+        """Return the tensors under `prefix`, named without it."""
+        tensors = {
+            name.removeprefix(prefix): stored
+            for name, stored in self.tensors.items()
+            if name.startswith(prefix)
         }
-        return replace(self, tensors=inside, prefix=self.prefix + prefix)
+        return replace(self, tensors=tensors, prefix=self.prefix + prefix)
 
     def inside(self, prefixes: Iterable[str]) -> "CheckpointIndex":
-        """What lies under the first prefix that is in use, or else everything."""
+        """Return the tensors under the first prefix that is in use, or else all of them."""
         return self.under(next(filter(self.has, prefixes), ""))
 
     def without(self, pattern: str) -> "CheckpointIndex":
+        """Return the tensors whose names do not start with a match of the regex."""
         matches = re.compile(pattern).match
-        return replace(self, tensors={k: v for k, v in self.tensors.items() if not matches(k)})
+        tensors = {name: stored for name, stored in self.tensors.items() if not matches(name)}
+        return replace(self, tensors=tensors)
 
     def count(self, prefix: str) -> int:
-        """How many numbered children `prefix` has, going by the highest number."""
+        """Return how many numbered children `prefix` has, going by the highest number."""
         numbered = re.compile(re.escape(prefix) + r"([0-9]{1,3})\.")
-        return max((int(m[1]) + 1 for m in map(numbered.match, self.tensors) if m), default=0)
+        matches = filter(None, map(numbered.match, self.tensors))
+        return max((int(match[1]) + 1 for match in matches), default=0)
 
     def refuse(self, unknown: Iterable[str]) -> None:
+        """Raise `ModelError` if there are unknown tensors, so that none is dropped unseen."""
         if names := sorted(unknown):
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             raise ModelError(f"{self.path}: unknown tensor {self.prefix + names[0]!r}{more}")
@@ -117,5 +143,5 @@ class CheckpointIndex:
 
     @property
     def compact(self) -> bool:
-        """The file was chosen for its size, so its weights must not grow in memory."""
-        return self.gguf or any(stored.dtype in FP8 for stored in self.tensors.values())
+        """Whether the file was chosen for its size, so that its weights must not grow in memory."""
+        return self.gguf or any(stored.dtype in QUANT_METHODS for stored in self.tensors.values())

@@ -4,6 +4,7 @@
 training checkpoints carry. Here each class or function that a file names is an inert stand-in.
 """
 
+import os
 import pickle
 import struct
 import zipfile
@@ -15,8 +16,8 @@ from typing import IO, Any
 from pipelines.formats.index import Extent, TensorInfo
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_WRAPPERS = ("state_dict", "params_ema", "params", "string_to_param")
-_SECTIONS = ("id_encoder", "lora_weights")  # of a PhotoMaker file
+_STATE_DICT_KEYS = ("state_dict", "params_ema", "params", "string_to_param")
+_NESTED_KEYS = ("id_encoder", "lora_weights")  # a PhotoMaker file has two state dicts
 _STORAGES = {
     "DoubleStorage": ("F64", 8),
     "FloatStorage": ("F32", 4),
@@ -42,7 +43,7 @@ class _Inert:
 
 
 class _Parameters(dict[str, Any]):
-    """The first textual inversions keep their vectors in a ParameterDict."""
+    """Stands for a ParameterDict, in which the first textual inversions keep their vectors."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.update(state["_parameters"])
@@ -55,6 +56,10 @@ class _Storage:
     itemsize: int
     length: int
 
+    @property
+    def nbytes(self) -> int:
+        return self.length * self.itemsize
+
 
 @dataclass(frozen=True)
 class _View:
@@ -64,7 +69,9 @@ class _View:
     stride: tuple[int, ...]
 
 
-class _Reader(pickle.Unpickler):
+class _Unpickler(pickle.Unpickler):
+    """Gives a `_View` for each tensor, and an inert object for anything unknown."""
+
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, encoding="utf-8", errors="replace")
         self.storages: dict[str, _Storage] = {}
@@ -91,17 +98,19 @@ class _Reader(pickle.Unpickler):
 
 
 def _read_zip(file: IO[bytes]) -> tuple[Any, dict[str, int]]:
+    """Return the pickled object, and the offset of each storage in the file."""
     archive = zipfile.ZipFile(file)
     index = next((name for name in archive.namelist() if name.endswith("data.pkl")), None)
     if index is None:
         raise ValueError("it is a zip archive of something else")
-    reader = _Reader(archive.open(index))
-    content, offsets = reader.load(), {}
+    reader = _Unpickler(archive.open(index))
+    content = reader.load()
+    offsets = {}
     for key, storage in reader.storages.items():
         entry = archive.getinfo(f"{index.removesuffix('.pkl')}/{key}")
         if entry.compress_type != zipfile.ZIP_STORED:
             raise ValueError("it was compressed again after saving")
-        if entry.file_size < storage.length * storage.itemsize:
+        if entry.file_size < storage.nbytes:
             raise ValueError("a tensor's data is cut short")
         file.seek(entry.header_offset + 26)  # to the lengths of the entry's name and extra field
         offsets[key] = entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
@@ -109,35 +118,49 @@ def _read_zip(file: IO[bytes]) -> tuple[Any, dict[str, int]]:
 
 
 def _read_legacy(file: IO[bytes]) -> tuple[Any, dict[str, int]]:
-    """The format before torch 1.6, in which the original ESRGAN models were saved."""
-    if _Reader(file).load() != _LEGACY_MAGIC:
+    """Do the same for the format before torch 1.6, which the original ESRGAN models have."""
+    if _Unpickler(file).load() != _LEGACY_MAGIC:
         raise ValueError("it is a pickle of something else")
-    _Reader(file).load(), _Reader(file).load()  # the format's version, the writer's machine
-    reader = _Reader(file)
-    content, keys, offsets = reader.load(), _Reader(file).load(), {}
+    _Unpickler(file).load()  # the format's version
+    _Unpickler(file).load()  # the writer's machine
+    reader = _Unpickler(file)
+    content = reader.load()
+    keys = _Unpickler(file).load()
+    offsets = {}
     position = file.tell()
     for key in keys:
         offsets[key] = position + 8  # each starts with its length
-        position = offsets[key] + reader.storages[key].length * reader.storages[key].itemsize
-    if position > file.seek(0, 2):
+        position = offsets[key] + reader.storages[key].nbytes
+    if position > file.seek(0, os.SEEK_END):
         raise ValueError("its data is cut short")
     return content, offsets
 
 
-def read_pickle(path: Path, *, zipped: bool) -> dict[str, TensorInfo]:
-    with path.open("rb") as file:
-        content, offsets = (_read_zip if zipped else _read_legacy)(file)
+def _state_dict(content: Any) -> dict[Any, Any]:
+    """Return the flat table of tensors that a checkpoint is or holds."""
     if not isinstance(content, dict):
         raise ValueError("it holds no table of tensors")
-    content = next((content[k] for k in _WRAPPERS if isinstance(content.get(k), dict)), content)
-    for section in _SECTIONS:
-        if isinstance(inner := content.get(section), dict):
-            content |= {f"{section}.{name}": view for name, view in inner.items()}
+    for key in _STATE_DICT_KEYS:
+        if isinstance(content.get(key), dict):
+            content = content[key]
+            break
+    flat = dict(content)
+    for key in _NESTED_KEYS:
+        if isinstance(content.get(key), dict):
+            flat |= {f"{key}.{name}": view for name, view in content[key].items()}
+    return flat
+
+
+def read_pickle(path: Path, *, zipped: bool) -> dict[str, TensorInfo]:
+    """Return a checkpoint's tensors by name. A damaged file may raise any exception."""
+    with path.open("rb") as file:
+        content, offsets = _read_zip(file) if zipped else _read_legacy(file)
     tensors = {}
-    for name, view in content.items():
+    for name, view in _state_dict(content).items():
         if isinstance(name, str) and isinstance(view, _View):
-            storage, skipped = view.storage, view.start * view.storage.itemsize
-            size = storage.length * storage.itemsize - skipped
+            storage = view.storage
+            skipped = view.start * storage.itemsize
+            size = storage.nbytes - skipped
             extent = Extent(offsets[storage.key] + skipped, size, tuple(view.stride))
             tensors[name] = TensorInfo(path, name, tuple(view.shape), storage.dtype, extent)
     return tensors

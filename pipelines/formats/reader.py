@@ -10,20 +10,22 @@ from typing import Any
 from safetensors import safe_open
 
 from pipelines.errors import ModelError, one_line
-from pipelines.formats.fp8_scales import with_scales
 from pipelines.formats.gguf_file import read_gguf
 from pipelines.formats.index import CheckpointIndex, Extent, TensorInfo
 from pipelines.formats.pickle_file import read_pickle
+from pipelines.formats.quantization import detect_quantization
 
-_FOREIGN = {
+# What people often have in place of a model, by its first bytes.
+_WRONG_FILES = {
     b"version https://git-lfs": "it is a Git LFS pointer; fetch the model with `git lfs pull`",
     b"<!doctype": "it is a web page, probably saved in place of the download",
     b"<html": "it is a web page, probably saved in place of the download",
 }
-_SHARD = re.compile(r"(.*-)[0-9]{5}(-of-([0-9]{5})\..+)", re.IGNORECASE)
+_SHARD = re.compile(r"(?P<stem>.*-)[0-9]{5}(?P<ending>-of-(?P<count>[0-9]{5})\..+)", re.IGNORECASE)
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Return the object in a JSON file. Raise `ModelError` if there is none."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -38,12 +40,14 @@ def read_json(path: Path) -> dict[str, Any]:
 def _read_safetensors(path: Path) -> CheckpointIndex:
     # The library checks the file, but does not tell where its tensors lie.
     with safe_open(path, framework="numpy"), path.open("rb") as file:
-        listed = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        start = file.tell()
-    metadata, tensors = listed.pop("__metadata__", None) or {}, {}
-    for name, entry in listed.items():
-        first, last = entry["data_offsets"]
-        extent = Extent(start + first, last - first)
+        header_size = int.from_bytes(file.read(8), "little")
+        entries = json.loads(file.read(header_size))
+        data_start = file.tell()
+    metadata = entries.pop("__metadata__", None) or {}
+    tensors = {}
+    for name, entry in entries.items():
+        start, end = entry["data_offsets"]
+        extent = Extent(data_start + start, end - start)
         tensors[name] = TensorInfo(path, name, tuple(entry["shape"]), entry["dtype"], extent)
     return CheckpointIndex(path, tensors, metadata)
 
@@ -54,14 +58,14 @@ def _read_file(path: Path) -> CheckpointIndex:
             start = file.read(64)
     except OSError as error:
         raise ModelError(f"{path}: {error.strerror}") from error
-    for magic, cause in _FOREIGN.items():
+    for magic, cause in _WRONG_FILES.items():
         if start.lstrip().lower().startswith(magic):
             raise ModelError(f"{path}: {cause}")
     zipped = start.startswith(b"PK\x03\x04")
     try:
         if start.startswith(b"GGUF"):
             return read_gguf(path)
-        if start[8:9] == b"{" and start[5:8] == bytes(3):
+        if start[8:9] == b"{" and start[5:8] == bytes(3):  # a length, then a JSON object
             return _read_safetensors(path)
         if zipped or start.startswith(b"\x80"):
             return CheckpointIndex(path, read_pickle(path, zipped=zipped))
@@ -73,13 +77,16 @@ def _read_file(path: Path) -> CheckpointIndex:
 
 
 def shard_names(name: str) -> list[str]:
-    """All the files of the set that this one belongs to."""
-    if not (shard := _SHARD.fullmatch(name)) or not int(shard[3]):
+    """Return the names of all the shards in the set that this file belongs to."""
+    shard = _SHARD.fullmatch(name)
+    if not shard or not int(shard["count"]):
         return [name]
-    return [f"{shard[1]}{number:05}{shard[2]}" for number in range(1, int(shard[3]) + 1)]
+    numbers = range(1, int(shard["count"]) + 1)
+    return [f"{shard['stem']}{number:05}{shard['ending']}" for number in numbers]
 
 
 def shards_of(path: Path) -> Sequence[str]:
+    """Return the names of the files that hold the weights, given a shard or an index of shards."""
     if not path.name.lower().endswith(".index.json"):
         return shard_names(path.name)
     listed = read_json(path).get("weight_map")
@@ -89,7 +96,7 @@ def shards_of(path: Path) -> Sequence[str]:
 
 
 def read_header(path: Path) -> CheckpointIndex:
-    """Any one shard, or the shards' index, stands for them all."""
+    """Return a checkpoint's index. Any one shard, or the shards' index, stands for them all."""
     shards = [_read_file(path.parent / name) for name in shards_of(path)]
     tensors = {name: stored for shard in shards for name, stored in shard.tensors.items()}
-    return with_scales(replace(shards[0], tensors=tensors))
+    return detect_quantization(replace(shards[0], tensors=tensors))

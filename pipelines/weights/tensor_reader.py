@@ -1,4 +1,4 @@
-"""One lazy, memory-mapped view of stored tensors, whatever their file's format."""
+"""Reads stored tensors lazily, through memory maps, whatever their file's format."""
 
 from pathlib import Path
 
@@ -6,18 +6,27 @@ import torch
 from torch import Tensor
 
 from devices.memory.mmap_files import map_file
+from devices.quant.method import QuantMethod
 from devices.quant.tensor import QuantizedTensor, WeightData, to_dense
-from pipelines.formats.index import BLOCKS, TensorInfo
+from pipelines.formats.index import TensorInfo
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_AUX_DTYPES = FLOATS | {
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 
 
 class TensorReader:
+    """Maps each file once. What it returns shares the mapping, and must not be written to."""
+
     def __init__(self) -> None:
         self._mapped: dict[Path, Tensor] = {}
 
     def raw(self, stored: TensorInfo, itemsize: int = 1) -> Tensor:
-        """Its bytes, at an address where they can be viewed as items of that size."""
+        """Return a tensor's bytes, at an address where they can be viewed as items of that size."""
         if stored.path not in self._mapped:
             self._mapped[stored.path] = map_file(stored.path)
         offset = stored.extent.offset
@@ -25,20 +34,34 @@ class TensorReader:
         return data.clone() if offset % itemsize else data  # older writers do not align their data
 
     def read(self, stored: TensorInfo) -> WeightData:
+        """Return a tensor in its stored type. A quantized one stays quantized."""
         stored.require_readable()
-        scale = None
-        if stored.scale is not None:
-            scale = (
-                to_dense(self.read(stored.scale)).float().flatten().expand(stored.shape[0]).clone()
-            )
         if not stored.values:
             return torch.empty(stored.shape)
-        if stored.dtype not in FLOATS:
-            blocks = self.raw(stored).view(-1, BLOCKS[stored.dtype][1])
-            return QuantizedTensor(stored.dtype, blocks, stored.shape or (1,), scale)
-        dtype, stride = FLOATS[stored.dtype], stored.extent.stride
-        data = self.raw(stored, dtype.itemsize).view(dtype)
-        tensor = (
-            data.view(stored.shape) if stride is None else data.as_strided(stored.shape, stride)
-        )
+        if stored.method is not None:
+            return self._read_quantized(stored, stored.method)
+        tensor = self._view(stored, FLOATS[stored.dtype])
+        scale = self._read_row_scale(stored)
         return tensor if scale is None else tensor * scale.view(-1, *[1] * (tensor.ndim - 1))
+
+    def _view(self, stored: TensorInfo, dtype: torch.dtype) -> Tensor:
+        data = self.raw(stored, dtype.itemsize).view(dtype)
+        if stored.extent.stride is None:
+            return data.view(stored.shape)
+        return data.as_strided(stored.shape, stored.extent.stride)
+
+    def _read_row_scale(self, stored: TensorInfo) -> Tensor | None:
+        if stored.scale is None:
+            return None
+        scale = to_dense(self.read(stored.scale)).float().flatten()
+        return scale.expand(stored.shape[0]).clone()
+
+    def _read_quantized(self, stored: TensorInfo, method: QuantMethod) -> QuantizedTensor:
+        shape = stored.shape or (1,)
+        blocks = self.raw(stored).view(-1, method.block_bytes)
+        aux = {
+            name: self._view(each, _AUX_DTYPES.get(each.dtype, torch.uint8))
+            for name, each in stored.aux.items()
+        }
+        scale = self._read_row_scale(stored)
+        return QuantizedTensor(method.name, blocks, shape, scale, method.prepare(aux, shape))

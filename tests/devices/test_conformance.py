@@ -13,11 +13,8 @@ from devices.errors import OutOfMemoryError
 from devices.kernels import attention
 from devices.kernels.compare import MismatchError
 from devices.placement import DeviceAssignment, place
-from devices.quant.decoders import DECODERS
 from devices.quant.tensor import QuantizedTensor
 from devices.runtime import Runtime
-from pipelines.convert.writer import encode
-from pipelines.formats.index import BLOCKS
 from tests.support.machine import every_device, inventory, portable_devices
 
 pytestmark = pytest.mark.device
@@ -56,10 +53,10 @@ def test_no_tuned_kernel_fails_its_check(device, caplog):
 @pytest.mark.parametrize("kind", ["Q4_0", "Q5_1", "Q4_K", "Q6_K", "IQ4_XS", "F8_E4M3"])
 def test_quantised_weights_decode_there_exactly(device, kind):
     runtime, before = Runtime(device), fallbacks.counted()
-    blocks = encode(torch.randn(4, 256), kind).view(-1, BLOCKS[kind][1])
+    weight = QuantizedTensor.quantize(torch.randn(4, 256), kind)
     with runtime.backend.current(device), torch.inference_mode():
-        decoded = runtime.backend.download(DECODERS[kind](runtime.move(blocks)))
-    torch.testing.assert_close(decoded, DECODERS[kind](blocks), rtol=1e-6, atol=1e-7)
+        decoded = runtime.backend.download(weight.moved(runtime.move).to(torch.float32))
+    torch.testing.assert_close(decoded, weight.to(torch.float32), rtol=1e-6, atol=1e-7)
     assert fallbacks.counted() == before
 
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from pipelines.checkpoints.identify import Checkpoint
-from pipelines.formats.fp8_scales import with_scales
 from pipelines.formats.index import CheckpointIndex, TensorInfo
+from pipelines.formats.quantization import detect_quantization
 from tests.support.running import ROOT
 
 
@@ -25,7 +25,7 @@ def layout(*names, prefix=""):
             shape = tuple(4 if side == -1 else side for side in entry["shape"])  # any rank
             dtype = entry["dtype"] or "F16"
             tensors[prefix + key] = TensorInfo(path, prefix + key, shape, dtype)
-    return with_scales(CheckpointIndex(path, tensors))
+    return detect_quantization(CheckpointIndex(path, tensors))
 
 
 def source(*names, prefix="", folder_config=None):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from devices.backends import base
+from devices.backends import cpu as cpu_backend
 from devices.backends.cpu import Cpu
 from devices.kernels import activations, cpu
 from devices.native import library
@@ -170,7 +170,7 @@ def test_a_placed_network_computes_from_the_weights_that_it_was_given():
 
 def test_an_install_without_the_kernels_says_so_and_works(monkeypatch):
     monkeypatch.setattr(library, "find_spec", lambda name: None)
-    monkeypatch.setattr(base, "library", library.library.__wrapped__)
+    monkeypatch.setattr(cpu_backend, "library", library.library.__wrapped__)
     net, x, runtime = Net(), torch.randn(1, 64, 16, 16), Runtime(CPU)
     expected = net(x)[0].detach()
     assert_close(place(net, [DeviceAssignment(runtime)])(x=x)[0], expected, 1e-4)

@@ -11,8 +11,6 @@ from devices.layers.lora import LoraPatch
 from devices.placement import BlockStack, DeviceAssignment, place
 from devices.quant.tensor import QuantizedTensor, to_dense
 from devices.runtime import Runtime
-from pipelines.convert.writer import encode
-from pipelines.formats.index import BLOCKS
 from pipelines.formats.key_map import TensorSource
 from pipelines.lora.deltas import for_layer, read_delta
 from pipelines.lora.entries import LoraEntry
@@ -50,9 +48,7 @@ def placed(layer, kind="F32", residency="device", **options):
     """The runner, and the layer as it really is once stored."""
     values = layer.weight.data.half() if kind == "F16" else layer.weight.data
     if kind not in ("F32", "F16"):
-        values = QuantizedTensor(
-            kind, encode(values, kind).view(-1, BLOCKS[kind][1]), tuple(values.shape)
-        )
+        values = QuantizedTensor.quantize(values, kind)
     layer.weight.data, stored = to_dense(values).float(), copy.deepcopy(layer)
     del stored.weight
     stored.weight = values if isinstance(values, QuantizedTensor) else nn.Parameter(values)

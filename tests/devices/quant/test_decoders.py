@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
@@ -6,35 +8,27 @@ from torch import nn
 
 from devices.layers.modules import LayerConfig, replace_layers
 from devices.layers.weight import WeightStorage
-from devices.quant.decoders import DECODERS
+from devices.quant.methods import QUANT_METHODS, fp8, ggml
 from devices.quant.tensor import QuantizedTensor, to_dense
-from pipelines.convert.writer import encode
-from pipelines.formats.index import BLOCKS, FP8, QUANTIZED
 
 
 def random_bytes(*shape):
     return torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
 
-def packed(kind, *shape):
+def quantized(kind, *shape):
     torch.manual_seed(0)
-    scale = torch.rand(shape[0]) if kind in FP8 else None
-    return QuantizedTensor(
-        kind, encode(torch.randn(shape), kind).view(-1, BLOCKS[kind][1]), shape, scale
-    )
+    scale = torch.rand(shape[0]) if kind in fp8.METHODS else None
+    return replace(QuantizedTensor.quantize(torch.randn(shape), kind), scale=scale)
 
 
-def test_every_listed_type_has_a_decoder():
-    assert DECODERS.keys() == {*QUANTIZED, *FP8}
-
-
-@pytest.mark.parametrize("kind", QUANTIZED)
+@pytest.mark.parametrize("kind", ggml.METHODS)
 def test_any_bytes_decode_exactly_as_the_gguf_package_decodes_them(kind):
-    blocks = random_bytes(500, BLOCKS[kind][1])
+    blocks = random_bytes(500, QUANT_METHODS[kind].block_bytes)
     before = blocks.clone()
     with np.errstate(all="ignore"):
         expected = gguf.dequantize(blocks.numpy(), gguf.GGMLQuantizationType[kind])
-    np.testing.assert_array_equal(DECODERS[kind](blocks).numpy(), expected)
+    np.testing.assert_array_equal(QUANT_METHODS[kind].dequantize(blocks, {}).numpy(), expected)
     assert torch.equal(blocks, before)
 
 
@@ -44,14 +38,15 @@ def test_any_bytes_decode_exactly_as_the_gguf_package_decodes_them(kind):
 def test_every_fp8_number_decodes_as_torch_decodes_it(kind, dtype):
     every = torch.arange(256, dtype=torch.uint8)[:, None]
     expected = every.view(dtype).float()
-    assert torch.equal(DECODERS[kind](every)[~expected.isnan()], expected[~expected.isnan()])
+    decoded = QUANT_METHODS[kind].dequantize(every, {})
+    assert torch.equal(decoded[~expected.isnan()], expected[~expected.isnan()])
 
 
 @pytest.mark.parametrize(
     ("kind", "columns", "step"), [("Q4_K", 320, 4), ("Q8_0", 64, 1), ("F8_E4M3", 5, 1)]
 )
 def test_rows_can_be_cut_and_rolled_without_decoding(kind, columns, step):
-    weight = packed(kind, 24, columns)
+    weight = quantized(kind, 24, columns)
     assert weight.row_step == step
     assert torch.equal(to_dense(weight[8:20]), to_dense(weight)[8:20])
     assert torch.equal(to_dense(weight.rolled(12)), to_dense(weight).roll(12, 0))
@@ -71,7 +66,7 @@ def test_rows_can_be_cut_and_rolled_without_decoding(kind, columns, step):
 @torch.no_grad()
 def test_a_layer_computes_with_exactly_the_decoded_weight(layer, x, kind, residency):
     plain = layer()
-    weight = packed(kind, *plain.weight.shape)
+    weight = quantized(kind, *plain.weight.shape)
     plain.weight.copy_(to_dense(weight))
     expected = plain(x)
     del plain.weight

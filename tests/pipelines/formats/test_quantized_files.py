@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import replace
+from unittest.mock import patch
 
 import gguf
 import pytest
@@ -9,10 +10,10 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.reference import psnr
+from devices.quant.methods import QUANT_METHODS, ggml
 from devices.quant.tensor import to_dense
 from pipelines.checkpoints.identify import UNET, identify
 from pipelines.errors import ModelError
-from pipelines.formats.index import QUANTIZED
 from pipelines.formats.reader import read_header
 from pipelines.weights.tensor_reader import TensorReader
 from tests.support import tiny, tiny_dits
@@ -28,7 +29,7 @@ def saved(tensors, path):
     return path
 
 
-@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", *QUANTIZED])
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", *ggml.METHODS])
 def test_a_file_reads_exactly_as_the_gguf_package_reads_it(kind, tmp_path):
     tensors = {
         "matrix": torch.randn(6, 512),
@@ -180,7 +181,8 @@ def test_other_schemes_are_refused_by_name(tensors, message, tmp_path):
 
 
 def test_a_gguf_type_without_a_decoder_is_refused_by_name(dits, tmp_path):
-    write_gguf(tmp_path / "a", tiny_dits.part_tensors("chroma")["t5xxl"], "TQ2_0")
+    with patch.dict(QUANT_METHODS, TQ2_0=ggml.GgmlMethod("TQ2_0", fallback=None)):
+        write_gguf(tmp_path / "a", tiny_dits.part_tensors("chroma")["t5xxl"], "TQ2_0")
     with pytest.raises(ModelError, match=r"is TQ2_0, not one of .*Q4_K"):
         load(dits.model("chroma", t5xxl=tmp_path / "a"))
 
