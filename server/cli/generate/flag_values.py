@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from pipelines.checkpoints import hub
 from pipelines.checkpoints.file_index import FileIndex
 from pipelines.errors import AdapterError
 from server.api.enlarging import native_upscaler
@@ -88,8 +89,7 @@ def _use_named_files(flags: Flags, fields: dict[str, Any], settings: Flags) -> N
     if "taesd" in settings and not flags["taesd_preview_only"]:
         fields.setdefault("decoder", "tiny")
     if upscaler := settings.get("upscaler"):
-        is_hub_id = "/" in upscaler and "models_dir" not in settings
-        if is_hub_id or Path(upscaler).expanduser().exists():
+        if _names_a_file(upscaler, has_models_dir="models_dir" in settings):
             fields.setdefault("repeats", 1)  # asks for the default upscaler, which this one is
         else:
             fields["upscaler"] = settings.pop("upscaler")
@@ -97,6 +97,13 @@ def _use_named_files(flags: Flags, fields: dict[str, Any], settings: Flags) -> N
         if Path(settings.setdefault("upscaler", str(path))).resolve() != path.resolve():
             raise UsageError("for two upscalers, put them in --models-dir and give their names")
         fields["hires_upscaler"] = path.stem
+
+
+def _names_a_file(upscaler: str, *, has_models_dir: bool) -> bool:
+    """Return whether `--upscaler` is a path or a hub id, rather than a name such as `lanczos`."""
+    if Path(upscaler).expanduser().exists():
+        return True
+    return not has_models_dir and ("/" in upscaler or upscaler.lower().endswith(hub.SUFFIXES))
 
 
 def _hires_upscaler_file(name: str | None, folder: Path | None) -> Path | None:

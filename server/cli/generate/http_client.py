@@ -127,7 +127,10 @@ class HttpClient:
             return _RetryLaterError(problem.detail, _seconds_to_wait(retry_after), is_busy=is_busy)
         if problem.status == HTTPStatus.UNAUTHORIZED:
             return ServerError(f"{self._name} needs a valid key: --api-key, or LATENTD_API_KEY")
-        if problem.status in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+        if problem.status == HTTPStatus.NOT_FOUND:
+            advice = "--url is the server's own address, without a route such as /v1"
+            return ServerError(f"{self._name} answered 404: {problem.detail}; {advice}")
+        if problem.status == HTTPStatus.FORBIDDEN:
             return ServerError(f"{self._name} answered {problem.status}: {problem.detail}")
         return RequestFailedError(problem)
 

@@ -62,7 +62,7 @@ class RunLoop:
                 replaced = image.path.is_file()
                 image.write(generated.data)
             except (BadInputError, RequestFailedError) as error:
-                self._console.finish(image)
+                self._console.finish(image, failed=True)
                 self._report_failure(image, error)
             else:
                 self._console.finish(image)

@@ -78,6 +78,7 @@ def test_rows_run_at_the_same_time(cli, server, rows):
     [
         ((200, "<html>", {"Content-Type": "text/html"}), "does not answer as a latentd server"),
         ((307, "", {"Location": "/elsewhere"}), "redirects to /elsewhere"),
+        ((404, ""), "without a route such as /v1"),
     ],
 )
 def test_another_kind_of_server_gets_one_line(cli, server, reply, message):
