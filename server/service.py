@@ -12,7 +12,7 @@ import numpy as np
 
 from devices.device import DeviceInventory
 from pipelines.errors import ModelError
-from pipelines.request.params import Img2Vid, MediaRequest
+from pipelines.request.params import MediaRequest
 from pipelines.tasks import LANCZOS, Format, UpscaleTask
 from server.admission import admit
 from server.config.settings import Settings
@@ -21,7 +21,7 @@ from server.metrics import Metrics
 from server.planning.planner import WorkerPlan
 from server.pool.discovery import find_devices
 from server.pool.pool import Pool, PoolConfig
-from server.registry.model_plans import plan_for, with_model_plan
+from server.registry import model_plans
 from server.registry.model_registry import ModelRegistry, RegistryEntry
 from server.registry.served_model import ServedModel, with_tokenizer
 from server.requests import LOCAL_CALLER, Caller, GenerationRequest, ResolvedRequest
@@ -104,7 +104,6 @@ class GenerationService:
         Without a `file_format`, the request's own is used, or else PNG (MP4 for a video).
         """
         served = await self.served_model(getattr(params, "model", None))
-        file_format = file_format or params.format or _default_format(params)
         return await asyncio.to_thread(admit, params, served, file_format)
 
     def submit(
@@ -166,8 +165,8 @@ class GenerationService:
             if served is None:
                 assert entry.served is not None
                 served = with_tokenizer(entry.served)
-                plans = self._limit_workers(plan_for(served, self.inventory))
-                served = with_model_plan(served, plans, warm_up=self._warm_up)
+                plans = self._limit_workers(model_plans.plan_for(served, self.inventory))
+                served = model_plans.with_model_plan(served, plans, warm_up=self._warm_up)
                 self._planned[entry.name] = (entry, served)
             return served
 
@@ -197,10 +196,6 @@ class GenerationService:
     async def _abandon_unfinished(self) -> None:
         for task in self.pool.tasks:
             task.fail("unavailable", "the server is stopping")
-
-
-def _default_format(params: MediaRequest) -> Format:
-    return "mp4" if isinstance(params, Img2Vid) else "png"
 
 
 async def _run_in_daemon_thread(function: Callable[[], T]) -> T:

@@ -1,99 +1,136 @@
-"""A picture's settings, as the text that A1111 stores and many programs read."""
+"""Writes and reads infotext: A1111's text of an image's settings, kept as its PNG parameters."""
 
 import json
-from collections.abc import Mapping
+import re
+from contextlib import suppress
 
-from pipelines.sampling.names import SAMPLERS, SCHEDULERS
+from PIL import ExifTags, Image
+from pydantic import BaseModel
+
+from pipelines.request.field_rules import Fields
+from pipelines.request.field_types import STRENGTH_KEY
+from pipelines.request.params import Img2Img, Img2Vid
+from pipelines.request.png_keys import keyed_fields
+from pipelines.request.task_fields import task_settings
 from pipelines.specs.model import ModelSpec
-from pipelines.tasks import ImageTask, Lora, VideoTask
+from pipelines.tasks import ImageTask, Lora
 from pipelines.version import VERSION
 
-_UPSCALER_LABELS = {
-    "latent": "Latent",
-    "latent_bicubic": "Latent (bicubic)",
-    "latent_nearest": "Latent (nearest-exact)",
-    "lanczos": "Lanczos",
-    "nearest": "Nearest",
-}
+_PAIR = re.compile(r'(?:^|,) *(\w[\w /-]{0,60}): *("(?:\\.|[^\\"])*"|[^,]*)')
+_NEGATIVE_PROMPT = re.compile(r"(?:^|\n)Negative prompt: ?")
+_MIN_PAIRS = 3  # a last line with fewer is part of the prompt
+_CHARSET_BYTES = 8  # an EXIF comment starts with the name of its character set
 
 
-def _quoted(value: object) -> str:
-    text = str(value).encode(errors="replace").decode()  # a file's name need not be UTF-8
-    return json.dumps(text, ensure_ascii=False) if any(mark in text for mark in ",:\n") else text
+def infotext(task: ImageTask, model: ModelSpec, schema: type[BaseModel] | None = None) -> str:
+    """Return the prompts, then a line with each field of `schema` that declares a `PngKey`.
+
+    `schema` is the class of the task's request. The default is img2img's, or img2vid's for a video.
+    """
+    schema = schema or (Img2Img if task.frames is None else Img2Vid)
+    lines = []
+    if "prompt" in schema.model_fields:
+        lines.append(" ".join([task.prompt, *map(_lora_tag, task.loras)]))
+    if task.negative_prompt:
+        lines.append(f"Negative prompt: {task.negative_prompt}")
+    pairs = _pairs(task_settings(task, schema) | {"model": model.name}, schema)
+    pairs += model.part_names  # as in stable-diffusion.cpp, each text encoder has a TE of its own
+    pairs.append(("Version", f"latentd {VERSION}"))
+    lines.append(", ".join(f"{name}: {_quote(text)}" for name, text in pairs))
+    return "\n".join(lines)
 
 
-def _tag(lora: Lora) -> str:
+def _pairs(settings: Fields, schema: type[BaseModel]) -> list[tuple[str, str]]:
+    written = []
+    for keyed in keyed_fields(schema):
+        values = settings if keyed.group is None else settings.get(keyed.group)
+        if values is None:
+            continue
+        key = keyed.key
+        # A1111 has one strength, which is the hires fix's unless there is a source image.
+        if (keyed.group, keyed.field) == ("hires", "strength") and "strength" not in settings:
+            key = STRENGTH_KEY
+        written += [(key.position, pair) for pair in key.write(keyed.field, values).items()]
+    written.sort(key=lambda each: each[0])
+    return [pair for _, pair in written]
+
+
+def _valid_utf8(text: str) -> str:
+    """Replace what cannot be encoded: a file's name need not be UTF-8."""
+    return text.encode(errors="replace").decode()
+
+
+def _quote(text: str) -> str:
+    text = _valid_utf8(text)
+    if any(mark in text for mark in ",:\n"):
+        return json.dumps(text, ensure_ascii=False)
+    return text
+
+
+def _lora_tag(lora: Lora) -> str:
     weights = dict.fromkeys(f"{weight:.15g}" for weight in (lora.text_weight, lora.weight))
-    return f"<lora:{lora.file.name.encode(errors='replace').decode()}:{':'.join(weights)}>"
+    return f"<lora:{_valid_utf8(lora.file.name)}:{':'.join(weights)}>"
 
 
-def _last_line(pairs: Mapping[str, object], model: ModelSpec) -> str:
-    # As in stable-diffusion.cpp, each text encoder has a TE of its own.
-    listed = (*pairs.items(), *model.part_names, ("Version", f"latentd {VERSION}"))
-    return ", ".join(f"{k}: {_quoted(v)}" for k, v in listed if v is not None)
+def read_infotext(image: Image.Image) -> str:
+    """Return the text in an image's PNG parameters or EXIF comment, or else an empty string."""
+    if "parameters" in image.info:
+        return str(image.info["parameters"])
+    comment = None
+    with suppress(Exception):  # Pillow raises many kinds on damaged EXIF
+        comment = image.getexif().get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.UserComment]
+    if isinstance(comment, str):
+        return comment
+    if not isinstance(comment, bytes):
+        return ""
+    encoding = "utf-16-be" if comment.startswith(b"UNICODE") else "utf-8"
+    return comment[_CHARSET_BYTES:].decode(encoding, "replace")
 
 
-def infotext(task: ImageTask, model: ModelSpec) -> str:
-    hires, sampler = task.hires, SAMPLERS[task.sampler]
-    pairs = {
-        "Steps": task.steps,
-        "Sampler": sampler.label,
-        "Schedule type": SCHEDULERS[task.scheduler],
-        "CFG scale": f"{task.cfg_scale:.15g}",
-        "Distilled CFG Scale": task.guidance,
-        "Seed": task.seed,
-        "Size": f"{task.width}x{task.height}",
-        "Model": model.name,
-        "Flow shift": task.flow_shift,
-        "Denoising strength": hires.strength if hires and task.image is None else task.strength,
-        "Clip skip": task.clip_skip if task.clip_skip > 1 else None,
-        "RNG": "NV" if task.rng == "cuda" else "CPU",
-        "Eta": None if task.eta == sampler.eta else task.eta,
-    }
-    if hires:
-        pairs |= {
-            "Hires resize": f"{hires.width}x{hires.height}",
-            "Hires steps": hires.steps,
-            "Hires upscaler": _UPSCALER_LABELS.get(hires.upscaler, hires.upscaler),
-            "Hires strength": None if task.image is None else hires.strength,
-        }
-    if slg := task.slg:
-        pairs |= {
-            "SLG scale": slg.scale,
-            "Skip layers": str(list(slg.layers)),
-            "Skip layer start": slg.start,
-            "Skip layer end": slg.end,
-        }
-    for index, control in enumerate(task.controls):
-        pairs[f"ControlNet {index}"] = (
-            f"Module: {'canny' if control.canny else 'none'}, Model: {control.file.name}, "
-            f"Weight: {control.strength}, Guidance Start: {control.start}, "
-            f"Guidance End: {control.end}"
-        )
-    pairs |= {
-        "PhotoMaker": task.identity and task.identity.file.name,
-        "Preset": None if task.preset == "exact" else task.preset,
-        "VAE Decoder": task.decoder and task.decoder.name,
-        "VAE tiling": task.vae_tiling or None,
-    }
-    negative = [f"Negative prompt: {task.negative_prompt}"] if task.negative_prompt else []
-    prompt = " ".join([task.prompt, *map(_tag, task.loras)])
-    return "\n".join([prompt, *negative, _last_line(pairs, model)])
+def _parse_pairs(line: str) -> dict[str, str]:
+    pairs = {}
+    for key, value in _PAIR.findall(line):
+        pairs[key] = value.strip()
+        if value.startswith('"'):
+            with suppress(ValueError):
+                pairs[key] = json.loads(value)
+    return pairs
 
 
-def video_infotext(task: VideoTask, model: ModelSpec) -> str:
-    pairs = {
-        "Steps": task.steps,
-        "Sampler": SAMPLERS[task.sampler].label,
-        "CFG scale": f"{task.cfg_scale:.15g}",
-        "Min CFG scale": f"{task.min_cfg_scale:.15g}",
-        "Seed": task.seed,
-        "Size": f"{task.width}x{task.height}",
-        "Model": model.name,
-        "Frames": task.frames,
-        "FPS": task.fps,
-        "Motion": task.motion,
-        "Augmentation": task.augmentation,
-        "RNG": "NV" if task.rng == "cuda" else "CPU",
-    }
-    return _last_line(pairs, model)
+def parse_infotext(text: str) -> dict[str, str]:
+    """Return an infotext's values by A1111's keys, `Prompt` and `Negative prompt` included."""
+    if not text:
+        return {}
+    prompts, _, last_line = text.rstrip().rpartition("\n")
+    pairs = _parse_pairs(last_line)
+    if len(pairs) < _MIN_PAIRS:
+        prompts = text
+        pairs = {}
+    prompt, *negative = _NEGATIVE_PROMPT.split(prompts, maxsplit=1)
+    return {"Prompt": prompt, "Negative prompt": "".join(negative)} | pairs
+
+
+def infotext_to_fields(text: str, schema: type[BaseModel] = Img2Img) -> Fields:
+    """Return the request that an infotext describes.
+
+    It leaves out what latentd does not know, and what would need the original's images.
+    """
+    pairs = parse_infotext(text)
+    if not pairs:
+        return {}
+    fields: Fields = {"prompt": pairs["Prompt"], "negative_prompt": pairs["Negative prompt"]}
+    for keyed in keyed_fields(schema):
+        if keyed.key.name not in pairs:
+            continue
+        try:
+            values = keyed.key.read(keyed.field, pairs[keyed.key.name])
+        except ValueError:
+            continue
+        if keyed.group is None:
+            fields.update(values)
+        elif values:
+            fields.setdefault(keyed.group, {}).update(values)
+    # A1111 has one strength, which is the hires fix's unless that has a key of its own.
+    if "hires" in fields and "strength" in fields and "strength" not in fields["hires"]:
+        fields["hires"]["strength"] = fields.pop("strength")
+    return {name: value for name, value in fields.items() if value is not None}

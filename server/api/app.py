@@ -1,4 +1,4 @@
-"""Puts the routes together."""
+"""Builds the FastAPI app from the routes, the middleware and the web page."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,8 @@ from starlette.exceptions import HTTPException
 from pipelines.checkpoints import demo
 from server import VERSION
 from server.api.compat import openai, sdcpp
-from server.api.compat.a1111 import lists, routes
+from server.api.compat.a1111 import lists as a1111_lists
+from server.api.compat.a1111 import routes as a1111
 from server.api.errors import error_response
 from server.api.middleware import AuthMiddleware
 from server.api.routes import generation, jobs, models, status
@@ -22,22 +23,24 @@ _PAGE = Path(__file__).parent.parent / "web"
 _PAGE_POLICY = "default-src 'self'; img-src 'self' data: blob:; frame-ancestors 'none'"
 
 
-class _Page(StaticFiles):
+class _RevalidatedFiles(StaticFiles):
+    """Has browsers check their cache each time, or an upgrade would mix old and new modules."""
+
     def file_response(self, *arguments: Any, **options: Any) -> Response:
         response = super().file_response(*arguments, **options)
-        response.headers["Cache-Control"] = (
-            "no-cache"  # or an upgrade would mix old and new modules
-        )
+        response.headers["Cache-Control"] = "no-cache"
         return response
 
 
-async def _unrouted(request: Request, error: Exception) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
+    """Answer an error that arose outside any route, such as an unknown path or method."""
     if request.method == "OPTIONS":  # SillyTavern pings with it
         return Response(status_code=204)
     return error_response(request.url.path, error)
 
 
 def create_app(service: JobService) -> FastAPI:
+    """Return the app that serves every API from `service`. It does not start the service."""
     description = "Image generation on a pool of devices."
     if service.settings.serves_demo and not service.settings.models_dir:
         description += f" This server runs the demo, {demo.DESCRIPTION}."
@@ -46,24 +49,23 @@ def create_app(service: JobService) -> FastAPI:
         version=VERSION,
         description=description,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        exception_handlers={HTTPException: _unrouted, Exception: _unrouted},
+        exception_handlers={HTTPException: _handle_error, Exception: _handle_error},
     )
     app.state.service = service
     app.add_middleware(AuthMiddleware, settings=service.settings)
     if origins := service.settings.cors_origins:
-        shown = ["Location", "Retry-After", "X-Request-Id", "X-Seed"]
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=shown,
+            expose_headers=["Location", "Retry-After", "X-Request-Id", "X-Seed"],
         )
     for native in (generation, jobs, models, status):
         app.include_router(native.router)
-    for dialect in (routes, lists, openai, sdcpp):
-        app.include_router(dialect.router, include_in_schema=False)
-    app.mount("/page", _Page(directory=_PAGE))
+    for compatible in (a1111, a1111_lists, openai, sdcpp):
+        app.include_router(compatible.router, include_in_schema=False)
+    app.mount("/page", _RevalidatedFiles(directory=_PAGE))
 
     @app.get("/", include_in_schema=False)
     async def home() -> Response:

@@ -1,13 +1,16 @@
 """OpenAPI descriptions for the routes that read their own bodies."""
 
 import base64
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from PIL import Image
+from pydantic import BaseModel
 
 from pipelines.media.image_files import encode_image
-from pipelines.request.params import Body, Img2Img, Img2Vid, Txt2Img, Upscale
+from pipelines.request.field_types import Body, image_fields
+from pipelines.request.params import Img2Img, Img2Vid, Txt2Img, Upscale
 from pipelines.tasks import OutputOptions
 from server.api.errors import PROBLEM_MEDIA_TYPE
 from server.api.responses import EVENT_STREAM, media_types
@@ -20,19 +23,21 @@ _ERRORS = {
     413: "The body is too large",
     422: "A field is not valid",
     429: "The queue is full",
-    500: "The picture failed",
+    500: "Generation failed",
     503: "No worker can start",
     507: "The device ran out of memory",
 }
 
 
-def _square(colour: str, background: str) -> str:
-    picture = Image.new("RGB", (64, 64), background)
-    picture.paste(colour, (16, 16, 48, 48))
-    return base64.b64encode(encode_image(picture, OutputOptions())).decode()
+def _square(color: str, background: str) -> str:
+    """Return a small PNG in base64, for the examples."""
+    image = Image.new("RGB", (64, 64), background)
+    image.paste(color, (16, 16, 48, 48))
+    return base64.b64encode(encode_image(image, OutputOptions())).decode()
 
 
-_IMAGE, _MASK = _square("blue", "white"), _square("white", "black")
+_IMAGE = _square("blue", "white")
+_MASK = _square("white", "black")
 _EXAMPLES: dict[type[Body], dict[str, dict[str, Any]]] = {
     Txt2Img: {
         "Plain": {"prompt": "a red circle"},
@@ -47,7 +52,7 @@ _EXAMPLES: dict[type[Body], dict[str, dict[str, Any]]] = {
         "Hires fix": {"prompt": "a blue square", "hires": {"scale": 1.5, "steps": 10}},
     },
     Img2Img: {
-        "Redraw": {"prompt": "a red square", "image": _IMAGE, "strength": 0.9},
+        "Plain": {"prompt": "a red square", "image": _IMAGE, "strength": 0.9},
         "Inpaint": {"prompt": "a red circle", "image": _IMAGE, "mask": _MASK, "strength": 1},
     },
     Img2Vid: {"Plain": {"image": _IMAGE}, "Short": {"image": _IMAGE, "frames": 14, "motion": 60}},
@@ -56,13 +61,46 @@ _EXAMPLES: dict[type[Body], dict[str, dict[str, Any]]] = {
 }
 
 
-def _self_contained(schema: dict[str, Any]) -> Any:
-    """A schema's `$defs` cannot be referred to from inside an OpenAPI document."""
+def describe_body(body: type[Body]) -> dict[str, Any]:
+    """Return the decorator arguments that describe a route's body and its errors."""
+    return _route_arguments(_request_content(body))
+
+
+def describe(body: type[Body]) -> dict[str, Any]:
+    """Return the decorator arguments of a generation route: its body, errors and replies."""
+    arguments = describe_body(body)
+    reply_types = (*media_types(body), EVENT_STREAM)
+    arguments["responses"][200] = {
+        "description": "JSON, or the bare file (its seed in X-Seed) if Accept names its type",
+        "content": {media_type: {"schema": _FILE} for media_type in reply_types},
+    }
+    return arguments | {"response_model": Reply}
+
+
+def describe_any(kinds: Mapping[str, type[Body]]) -> dict[str, Any]:
+    """Return the decorator arguments of a route that takes any of these bodies, by `kind`."""
+    schemas_by_media_type = defaultdict(list)
+    for kind, body in kinds.items():
+        for media_type, description in _request_content(body).items():
+            schema = description["schema"]
+            schema["properties"]["kind"] = {"const": kind}
+            schemas_by_media_type[media_type].append(schema)
+    content: dict[str, Any] = {
+        media_type: {"schema": {"anyOf": schemas}}
+        for media_type, schemas in schemas_by_media_type.items()
+    }
+    content["application/json"]["examples"] = _examples(Txt2Img)
+    return _route_arguments(content)
+
+
+def _inlined_schema(model: type[BaseModel]) -> Any:
+    """Return a JSON schema without `$defs`, which cannot be referred to in an OpenAPI document."""
+    schema = model.model_json_schema()
     definitions = schema.pop("$defs", {})
 
     def inline(node: Any) -> Any:
         if isinstance(node, list):
-            return list(map(inline, node))
+            return [inline(item) for item in node]
         if not isinstance(node, dict):
             return node
         if "$ref" in node:
@@ -72,53 +110,30 @@ def _self_contained(schema: dict[str, Any]) -> Any:
     return inline(schema)
 
 
-def _content(body: type[Body]) -> dict[str, Any]:
-    schema = _self_contained(body.model_json_schema())
-    examples = {name: {"value": value} for name, value in _EXAMPLES[body].items()}
-    files = {
-        name: _FILE for name in ("image", "mask", "control_image") if name in body.model_fields
-    }
+def _examples(body: type[Body]) -> dict[str, Any]:
+    return {name: {"value": value} for name, value in _EXAMPLES[body].items()}
+
+
+def _request_content(body: type[Body]) -> dict[str, Any]:
+    """Describe a body as JSON, and as a form in which each single image is a file."""
+    schema = _inlined_schema(body)
+    form_properties = dict(schema["properties"])
+    for name in image_fields(body):
+        if form_properties[name].get("type") != "array":
+            form_properties[name] = _FILE
     return {
-        "application/json": {"schema": schema, "examples": examples},
-        "multipart/form-data": {"schema": schema | {"properties": schema["properties"] | files}},
+        "application/json": {"schema": schema, "examples": _examples(body)},
+        "multipart/form-data": {"schema": schema | {"properties": form_properties}},
     }
 
 
-def _described(content: dict[str, Any]) -> dict[str, Any]:
-    problem = _self_contained(ProblemDetails.model_json_schema())
+def _route_arguments(content: dict[str, Any]) -> dict[str, Any]:
+    problem = {PROBLEM_MEDIA_TYPE: {"schema": _inlined_schema(ProblemDetails)}}
     responses = {
-        status: {"description": description, "content": {PROBLEM_MEDIA_TYPE: {"schema": problem}}}
+        status: {"description": description, "content": problem}
         for status, description in _ERRORS.items()
     }
     return {
         "responses": responses,
         "openapi_extra": {"requestBody": {"required": True, "content": content}},
     }
-
-
-def describe_body(body: type[Body]) -> dict[str, Any]:
-    """Arguments for a route's decorator, as the next two give."""
-    return _described(_content(body))
-
-
-def describe(body: type[Body]) -> dict[str, Any]:
-    described = describe_body(body)
-    described["responses"][200] = {
-        "description": "JSON, or the bare picture (its seed in X-Seed) if Accept names its type",
-        "content": {
-            media_type: {"schema": _FILE} for media_type in (*media_types(body), EVENT_STREAM)
-        },
-    }
-    return described | {"response_model": Reply}
-
-
-def describe_any(kinds: Mapping[str, type[Body]]) -> dict[str, Any]:
-    content: dict[str, Any] = {}
-    for kind, body in kinds.items():
-        for media_type, each in _content(body).items():
-            each["schema"]["properties"]["kind"] = {"const": kind}
-            content.setdefault(media_type, {"schema": {"anyOf": []}})["schema"]["anyOf"].append(
-                each["schema"]
-            )
-    content["application/json"]["examples"] = _content(Txt2Img)["application/json"]["examples"]
-    return _described(content)

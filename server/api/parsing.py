@@ -1,4 +1,4 @@
-"""Reads a request's body: multipart, or else JSON whatever its content type says."""
+"""Reads a request's body: a multipart form, or else JSON whatever its content type says."""
 
 import asyncio
 import json
@@ -10,63 +10,69 @@ from starlette.datastructures import UploadFile
 from starlette.types import Message
 
 from pipelines.errors import BadInputError
-from pipelines.request.params import Body
+from pipelines.request.field_types import Body, image_fields
+from pipelines.request.params import Img2Img
 from pipelines.request.validation import NESTED_FIELDS, validate
+from server.api.handling import service_of
 
 B = TypeVar("B", bound=Body)
 
-_FILES = ("image", "mask", "control_image", "photos", "image[]")
-_REPEATED = ("photos", "image[]")
-_MOST_VALUES = 120_000  # two prompts may be all commas
-_SMALL_BODY = 4096  # bytes that take less time to check than to hand to a thread
+_FILE_FIELDS = (*image_fields(Img2Img), "image[]")  # the last is OpenAI's
+_LIST_FIELDS = ("photos", "image[]")  # a form gives these once for each item
+_MAX_FORM_FILES = 24
+_MAX_FORM_FIELDS = 64
+# Parsing JSON holds the GIL, so its values are counted first. Two prompts may be all commas.
+_MAX_JSON_VALUES = 120_000
+_SMALL_BODY_BYTES = 4096  # these take less time to validate than to hand to a thread
 
 
-def _limited(request: Request, megabytes: int) -> Request:
-    left = megabytes * 2**20
+async def read_body(request: Request, schema: type[B]) -> B:
+    """Return the body as an instance of the schema, or raise `BadInputError`."""
+    fields = await read_fields(request)
+    length = request.headers.get("content-length")
+    if length is not None and int(length) < _SMALL_BODY_BYTES:
+        return validate(schema, fields)
+    return await asyncio.to_thread(validate, schema, fields)
+
+
+async def read_fields(request: Request) -> dict[str, Any]:
+    """Return the body's fields, not yet validated, or raise `BadInputError`."""
+    megabytes = service_of(request).settings.max_body_mb
+    request = _with_body_limit(request, megabytes)
+    if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return await _read_form(request, megabytes)
+    return _parse_json(await request.body())
+
+
+def _with_body_limit(request: Request, megabytes: int) -> Request:
+    """Return a request that raises `BadInputError` as soon as its body passes the limit.
+
+    Starlette's `max_body_size` answers in plain text, where each API has its own error format.
+    """
+    limit = megabytes * 2**20
     too_large = BadInputError("body", f"must be at most {megabytes} MB", status=413)
-    if int(request.headers.get("content-length", 0)) > left:
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
+    received = 0
 
     async def receive() -> Message:
-        nonlocal left
+        nonlocal received
         message = await request.receive()
-        left -= len(message.get("body", b""))
-        if left < 0:
+        received += len(message.get("body", b""))
+        if received > limit:
             raise too_large
         return message
 
     return Request(request.scope, receive)
 
 
-async def _read_form(request: Request, megabytes: int) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    async with request.form(max_files=24, max_fields=64, max_part_size=megabytes * 2**20) as form:
-        for name, part in form.multi_items():
-            if name in fields and name not in _REPEATED:
-                raise BadInputError(name, "must be given once")
-            value = await part.read() if isinstance(part, UploadFile) else part
-            if isinstance(value, bytes) and name not in _FILES:
-                try:
-                    value = value.decode("utf-8-sig")
-                except UnicodeDecodeError:
-                    raise BadInputError(
-                        name, "must be UTF-8 text; files are " + ", ".join(_FILES)
-                    ) from None
-            if name in NESTED_FIELDS and sum(map(value.count, ",[{")) <= _MOST_VALUES:  # type: ignore[arg-type]
-                with suppress(ValueError, RecursionError):  # validation names what it should be
-                    value = json.loads(value)
-            fields[name] = [*fields.get(name, []), value] if name in _REPEATED else value
-    return fields
+def _has_too_many_values(text: bytes) -> bool:
+    return text.count(b",") + text.count(b"[") + text.count(b"{") > _MAX_JSON_VALUES
 
 
-async def read_fields(request: Request) -> dict[str, Any]:
-    megabytes = request.app.state.service.settings.max_body_mb
-    request = _limited(request, megabytes)
-    if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        return await _read_form(request, megabytes)
-    body = await request.body()
-    if sum(map(body.count, b",[{")) > _MOST_VALUES:  # parsing holds the interpreter's lock
-        raise BadInputError("body", f"must hold at most {_MOST_VALUES} values", status=413)
+def _parse_json(body: bytes) -> dict[str, Any]:
+    if _has_too_many_values(body):
+        raise BadInputError("body", f"must hold at most {_MAX_JSON_VALUES} values", status=413)
     try:
         fields = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -77,8 +83,34 @@ async def read_fields(request: Request) -> dict[str, Any]:
     return fields
 
 
-async def read_body(request: Request, schema: type[B]) -> B:
-    fields = await read_fields(request)
-    if int(request.headers.get("content-length", _SMALL_BODY)) < _SMALL_BODY:
-        return validate(schema, fields)
-    return await asyncio.to_thread(validate, schema, fields)
+async def _read_form(request: Request, megabytes: int) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    async with request.form(
+        max_files=_MAX_FORM_FILES, max_fields=_MAX_FORM_FIELDS, max_part_size=megabytes * 2**20
+    ) as form:
+        for name, part in form.multi_items():
+            if name in _LIST_FIELDS:
+                fields.setdefault(name, []).append(await _read_part(name, part))
+            elif name in fields:
+                raise BadInputError(name, "must be given once")
+            else:
+                fields[name] = await _read_part(name, part)
+    return fields
+
+
+async def _read_part(name: str, part: UploadFile | str) -> Any:
+    """Return a form's value: an image's bytes, a nested field's JSON, or else text."""
+    if isinstance(part, str):
+        text = part
+    elif name in _FILE_FIELDS:
+        return await part.read()
+    else:
+        try:
+            text = (await part.read()).decode("utf-8-sig")
+        except UnicodeDecodeError:
+            message = f"must be UTF-8 text; files are {', '.join(_FILE_FIELDS)}"
+            raise BadInputError(name, message) from None
+    if name in NESTED_FIELDS and not _has_too_many_values(text.encode(errors="replace")):
+        with suppress(ValueError, RecursionError):  # validation says what it should have been
+            return json.loads(text)
+    return text

@@ -9,7 +9,8 @@ from typing import Any, Literal
 from fastapi import Response
 
 from pipelines.errors import BadInputError
-from pipelines.request.params import Body, Img2Vid, MediaRequest, Txt2Img
+from pipelines.request.field_types import Body
+from pipelines.request.params import Img2Vid, MediaRequest, Txt2Img
 from pipelines.tasks import Format
 from server.api.schemas import ImageReply, Reply
 from server.jobs import snapshots
@@ -19,7 +20,7 @@ from server.requests import GenerationRequest
 EVENT_STREAM = "text/event-stream"
 _ANY_TYPE = "*/*"
 _JSON_TYPES = ("application/json", _ANY_TYPE)
-# In each of these the first is the default.
+# In each of these, the first is what a wildcard gets.
 _IMAGE_TYPES: dict[str, Format] = {"image/png": "png", "image/jpeg": "jpeg", "image/webp": "webp"}
 _VIDEO_TYPES: dict[str, Format] = {"video/mp4": "mp4", "image/webp": "webp"}
 
@@ -34,18 +35,17 @@ def media_types(schema: type[Body]) -> dict[str, Format]:
 def negotiate(accept: str, params: MediaRequest) -> tuple[Format, ResponseMode]:
     """Choose the file format, and how to send it, from the Accept header and the request."""
     formats = dict(media_types(type(params)))
-    default_format = next(iter(formats.values()))
     for media_type, file_format in list(formats.items()):
         formats.setdefault(_wildcard(media_type), file_format)
     accepted = _parse_accept(accept, (*formats, *_JSON_TYPES, EVENT_STREAM)) or [_ANY_TYPE]
     preferred = accepted[0]
 
     if preferred == EVENT_STREAM:
-        return params.format or default_format, "events"
+        return params.format or params.default_format, "events"
     if isinstance(params, Txt2Img) and params.previews:
         raise BadInputError("previews", f"needs the header Accept: {EVENT_STREAM}")
     if preferred in _JSON_TYPES:
-        return params.format or default_format, "json"
+        return params.format or params.default_format, "json"
 
     if isinstance(params, Txt2Img) and params.count > 1:
         raise BadInputError("count", "must be 1 when Accept asks for a bare image")

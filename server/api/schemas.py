@@ -1,17 +1,21 @@
-"""The replies of the native API."""
+"""The native API's replies, and the one body that is not a generation request."""
 
 from typing import Any
 
 from pydantic import BaseModel, Field
 
-from pipelines.request.params import Body, Upload
+from pipelines.request.field_types import Body, Upload
 
 
 class Parameters(Body):
+    """An image whose generation parameters are to be read."""
+
     image: Upload
 
 
 class ImageReply(BaseModel):
+    """One image or video."""
+
     data: str = Field(description="The file, in base64.")
     seed: int | None
     width: int
@@ -19,6 +23,8 @@ class ImageReply(BaseModel):
 
 
 class Reply(BaseModel):
+    """The result of a request."""
+
     images: list[ImageReply]
     settings: dict[str, Any] = Field(description="The request with every default filled in.")
     timings: dict[str, float] = Field(description="Seconds: in all, and the slowest per stage.")

@@ -31,8 +31,8 @@ def finished(record: JobRecord, fields: Fields, files: Files, ttl: float) -> Job
     """End a job with `fields`, and keep it and its `files` for `ttl` seconds."""
     now = time.time()
     size = RECORD_BYTES + len(json.dumps(record.settings)) + sum(map(len, files.values()))
-    ending = {"finished": now, "due": now + ttl, "size": size, "position": None, "previews": {}}
-    return record.model_copy(update=fields | ending)
+    ending = {"finished": now, "due": now + ttl, "size": size, "position": None}
+    return record.model_copy(update=fields | ending | {"previews": {}})
 
 
 def expired(record: JobRecord, ttl: float) -> JobRecord:

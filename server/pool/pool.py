@@ -59,9 +59,6 @@ class Pool:
         """The queued tasks, and then the running ones."""
         return self.queue + self._running_tasks()
 
-    takes_jobs = accepts_tasks  # TEMPORARY
-    jobs = tasks  # TEMPORARY
-
     async def start(self, model_plan: ModelPlan, *, wait: bool = True) -> None:
         """Start the workers and `wait` until one is ready. Raise `StartupError` if none can be."""
         self.workers = [

@@ -65,10 +65,6 @@ class Worker:
         self._supervision = asyncio.create_task(self._supervise(None))
 
     @property
-    def jobs(self) -> dict[int, PoolTask]:  # TEMPORARY
-        return self.tasks
-
-    @property
     def worker_config(self) -> messages.WorkerConfig:
         return self.model_plan.worker_configs[self.index]
 

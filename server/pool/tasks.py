@@ -28,10 +28,6 @@ class TaskResult:
     image: EncodedImage
     timings: dict[str, float]
 
-    @property
-    def picture(self) -> EncodedImage:  # TEMPORARY
-        return self.image
-
 
 @dataclass(eq=False)
 class PoolTask:

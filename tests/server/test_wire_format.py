@@ -105,6 +105,14 @@ def test_metrics(front):
     assert_keys([name.removeprefix("latentd_") for name in names], METRICS)
 
 
+def test_openapi_names(front):
+    document = front.http.get("/openapi.json").json()
+    schemas = document["components"]["schemas"]
+    assert_keys(schemas, "Reply ImageReply JobSummary JobStatus JobList ProblemDetails FieldError")
+    assert_keys(schemas, "ModelList ModelStatus Status DeviceStatus WorkerStatus Seat")
+    assert document["paths"]["/txt2img"]["post"]["tags"] == ["pictures"]
+
+
 def test_top_level_settings():
     assert_keys(Settings.model_fields, f"{MODEL_SETTINGS} {SERVER_SETTINGS}")
 

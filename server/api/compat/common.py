@@ -1,4 +1,4 @@
-"""What the dialects share: their clients send every field, whatever the model can use."""
+"""What the compatibility APIs share. Their clients send every field, whatever the model can use."""
 
 import base64
 import io
@@ -12,105 +12,114 @@ from pydantic import ConfigDict
 
 from pipelines.errors import BadInputError, FieldError
 from pipelines.media.image_files import encode_image
-from pipelines.request.params import Body, Img2Img, Txt2Img
+from pipelines.request.field_rules import Fields, unsupported_fields
+from pipelines.request.field_types import Body
+from pipelines.request.output_size import round_down
+from pipelines.request.params import Img2Img, Txt2Img
 from pipelines.request.validation import validate
-from pipelines.sampling.names import SAMPLERS, sampler_name, scheduler_name
-from pipelines.specs.family import FlowSchedule
+from pipelines.sampling.names import sampler_name
+from pipelines.specs.model import ModelSpec
 from pipelines.tasks import EncodedImage, ImageTask, OutputOptions, Task
-from server.admission import admit_drawing
+from server.admission import admit
 from server.errors import TaskError
 from server.registry.served_model import ServedModel
 from server.requests import ResolvedRequest
 
-Fields = dict[str, Any]
+# For each field that latentd cannot honor, the values at which it changes nothing.
+NeutralValues = Mapping[str, Collection[Any]]
+
+_EMPTY_VALUES: tuple[Any, ...] = (None, "", [], {})
 
 
-class Lenient(Body):
-    """Fields that it does not declare are kept aside, and never shown: some hold passwords."""
+class LenientBody(Body):
+    """A body that accepts undeclared fields. They are never echoed: some hold passwords."""
 
     model_config = ConfigDict(extra="allow", allow_inf_nan=False, coerce_numbers_to_str=True)
 
-    def refuse_changed(self, neutral: Mapping[str, Collection[Any]], prefix: str = "") -> None:
-        refuse_changed(self.model_extra or {}, neutral, prefix)
+    def refuse_unsupported(self, neutral: NeutralValues, prefix: str = "") -> None:
+        """Raise `BadInputError` if one of these undeclared fields is neither empty nor neutral."""
+        given = self.model_extra or {}
+        for name, values in neutral.items():
+            if _as_number(given.get(name)) not in (*_EMPTY_VALUES, *values):
+                raise BadInputError(prefix + name, "is not supported, and would change the picture")
 
 
-def refuse_changed(given: Fields, neutral: Mapping[str, Collection[Any]], prefix: str = "") -> None:
-    """`neutral` has, for fields that we cannot honour, the values that change nothing."""
-    for name, harmless in neutral.items():
-        value = given.get(name)
-        if isinstance(value, str):
-            with suppress(ValueError):
-                value = float({"true": "1", "false": "0"}.get(value.lower(), value))
-        if value not in (None, "", [], {}, *harmless):
-            raise BadInputError(prefix + name, "is not supported, and would change the picture")
+def _as_number(value: Any) -> Any:
+    """Convert a number or a boolean that was sent as text. Other values pass through."""
+    if isinstance(value, str):
+        if value.lower() in ("true", "false"):
+            return value.lower() == "true"
+        with suppress(ValueError):
+            return float(value)
+    return value
 
 
 @contextmanager
-def renaming(names: Mapping[str, str]) -> Iterator[None]:
-    """Errors name a native field, or the start of one, as the client spells it."""
-
-    def spelt(field: str) -> str:
-        known = (name for name in names if f"{field}.".startswith(f"{name}."))
-        name = max(known, key=len, default=None)
-        return field if name is None else names[name] + field.removeprefix(name)
-
+def renaming_errors(names: Mapping[str, str]) -> Iterator[None]:
+    """Make errors name fields as the client does. `names` is keyed by native field."""
     try:
         yield
     except TaskError as error:
-        error.field = spelt(error.field)
+        error.field = _client_name(error.field, names)
         raise
     except BadInputError as error:
-        first, *more = (FieldError(field=spelt(e.field), message=e.message) for e in error.errors)
+        first, *more = (
+            FieldError(field=_client_name(each.field, names), message=each.message)
+            for each in error.errors
+        )
         raise BadInputError(first.field, first.message, *more, status=error.status) from error
 
 
-def rounded(side: float, served: ServedModel) -> int:
-    """Down, as A1111 does."""
-    multiple = served.model.family.size_multiple
-    return max(1, int(side) // multiple) * multiple
+def _client_name(field: str, names: Mapping[str, str]) -> str:
+    """Replace the longest start of a dotted path that `names` has."""
+    prefixes = [name for name in names if field == name or field.startswith(f"{name}.")]
+    if not prefixes:
+        return field
+    prefix = max(prefixes, key=len)
+    return names[prefix] + field.removeprefix(prefix)
 
 
-def as_upload(picture: Image.Image) -> bytes:
-    file = io.BytesIO()
-    Image.frombytes(picture.mode, picture.size, picture.tobytes()).save(file, "tiff")
-    return file.getvalue()
+def without_none(fields: Fields) -> Fields:
+    """Return the fields that are set."""
+    return {name: value for name, value in fields.items() if value is not None}
 
 
-def in_base64(data: bytes) -> str:
+def to_base64(data: bytes) -> str:
+    """Encode a file for a JSON reply."""
     return base64.b64encode(data).decode()
 
 
-def enlarged_preview(preview: EncodedImage, task: Task) -> bytes:
-    """At the size and in the format that the finished picture would have."""
+def full_size_preview(preview: EncodedImage, task: Task) -> bytes:
+    """Return a preview at the size, and in the format, that the finished image will have."""
     assert isinstance(task, ImageTask)
-    picture = Image.open(io.BytesIO(preview.data)).resize(
-        task.output_size, Image.Resampling.BILINEAR
-    )
-    return encode_image(picture, OutputOptions(task.output.format, task.output.quality))
+    image = Image.open(io.BytesIO(preview.data))
+    image_at_size = image.resize(task.output_size, Image.Resampling.BILINEAR)
+    return encode_image(image_at_size, OutputOptions(task.output.format, task.output.quality))
 
 
 def admit_leniently(fields: Fields, served: ServedModel) -> ResolvedRequest:
-    """Rounds the sizes, and drops what this model or sampler has no use for."""
-    model, fields = served.model, {k: v for k, v in fields.items() if v is not None}
-    for table in (fields, fields.get("hires")):
-        for side in ("width", "height"):
-            if isinstance(table, dict) and isinstance(table.get(side), int) and table[side] > 0:
-                table[side] = rounded(table[side], served)
-    sampler = sampler_name(
-        str(fields.get("sampler") or served.table.defaults.sampler or model.defaults.sampler)
-    )
-    useless = {
-        "eta": sampler in SAMPLERS and SAMPLERS[sampler].eta is None,
-        "guidance": model.defaults.guidance is None,
-        "flow_shift": not isinstance(model.family.noise, FlowSchedule),
-        "slg": not model.family.skips_layers,
-        "clip_skip": model.family.video or model.max_clip_skip == 1,
-        "scheduler": scheduler_name(str(fields.get("scheduler"))) == "ays" and not model.family.ays,
-    }
-    kept = {name: value for name, value in fields.items() if not useless.get(name)}
-    request = validate(Img2Img if "image" in kept else Txt2Img, kept)
-    return admit_drawing(request, served, request.format or "png")
+    """Resolve native fields, after rounding sizes and dropping what the model has no use for."""
+    model = served.model
+    fields = _with_rounded_size(without_none(fields), model)
+    if isinstance(fields.get("hires"), dict):
+        fields["hires"] = _with_rounded_size(fields["hires"], model)
+    schema = Img2Img if "image" in fields else Txt2Img
+    sampler = fields.get("sampler") or served.table.defaults.sampler or model.defaults.sampler
+    for name in unsupported_fields(schema, fields, model, sampler_name(str(sampler))):
+        del fields[name]
+    return admit(validate(schema, fields), served)
+
+
+def _with_rounded_size(fields: Fields, model: ModelSpec) -> Fields:
+    """Round the sides down, as A1111 does. Invalid ones are left for validation to report."""
+    rounded = dict(fields)
+    for name in ("width", "height"):
+        side = fields.get(name)
+        if isinstance(side, int) and side > 0:
+            rounded[name] = round_down(side, model)
+    return rounded
 
 
 def with_tasks_changed(resolved: ResolvedRequest, **changes: Any) -> ResolvedRequest:
+    """Set attributes of every task. This is for what no native field can express."""
     return replace(resolved, tasks=[replace(task, **changes) for task in resolved.tasks])

@@ -5,12 +5,14 @@ from pathlib import PurePath
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
+from pipelines.request.field_rules import Fields
+from pipelines.request.params import DEFAULT_STRENGTH
+from pipelines.request.upscalers import LATENT_LABELS
 from pipelines.request.validation import validate
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS
-from server.admission import usual_fields
-from server.api.compat.common import Fields, admit_leniently, in_base64, renaming
-from server.api.compat.sdcpp_fields import NAMES, Generation, native_fields
-from server.api.enlarging import LATENT_LABELS, upscaler_names
+from server.admission import default_fields, upscaler_names
+from server.api.compat.common import admit_leniently, renaming_errors, to_base64
+from server.api.compat.sdcpp_fields import CLIENT_NAMES, Generation, native_fields
 from server.api.handling import Route, service_of
 from server.api.responses import as_json
 from server.api.stored_jobs import find_job, submit_job
@@ -21,120 +23,155 @@ from server.requests import ResolvedRequest
 
 router = APIRouter(prefix="/sdcpp/v1", route_class=Route)
 
-_STATES = {"running": "generating", "done": "completed"}
-_FORMATS = ["png", "jpeg", "webp"]
+_STATE_NAMES = {"running": "generating", "done": "completed"}  # the others are the same
+_DEFAULT_GUIDANCE = 3.5  # its clients expect a number, even for a model that takes none
+
+
+@router.post("/img_gen")
+async def submit(request: Request) -> Response:
+    """Queue a request as a job."""
+
+    async def resolve(fields: Fields) -> ResolvedRequest:
+        body = await asyncio.to_thread(validate, Generation, fields)
+        served = await service_of(request).served_model(body.model)
+        return await asyncio.to_thread(_admit, body, served)
+
+    record = await submit_job(request, resolve)
+    accepted = {
+        "id": record.id,
+        "kind": "img_gen",
+        "status": "queued",
+        "created": int(record.created),
+        "poll_url": f"/sdcpp/v1/jobs/{record.id}",
+    }
+    return as_json(accepted, 202)
+
+
+@router.post("/vid_gen")
+async def refuse_video() -> Response:
+    """Point to the native route for videos."""
+    raise HTTPException(400, "vid_gen is not supported; video models are at /img2vid")
+
+
+@router.get("/jobs/{job_id}")
+async def status(request: Request, job_id: str) -> Response:
+    """Get a job's state, and its images once it is done."""
+    manager, record = await find_job(request, job_id)
+    files = await read_images(manager, record)
+    return await asyncio.to_thread(_status_reply, record, files)
+
+
+@router.post("/jobs/{job_id}/cancel")
+async def cancel(request: Request, job_id: str) -> Response:
+    """Cancel a job, and return its state."""
+    manager, _ = await find_job(request, job_id)
+    await manager.cancel(job_id)
+    return await status(request, job_id)
+
+
+@router.get("/capabilities")
+async def capabilities(request: Request) -> Response:
+    """Describe the default model, with its defaults, features and limits."""
+    served = await service_of(request).served_model()
+    return as_json(await asyncio.to_thread(_capabilities, served))
 
 
 def _admit(body: Generation, served: ServedModel) -> ResolvedRequest:
-    with renaming(NAMES):
+    with renaming_errors(CLIENT_NAMES):
         resolved = admit_leniently(native_fields(body), served)
     return resolved if body.embed_image_metadata else resolved.without_parameters()
 
 
-def _status(record: JobRecord, files: list[bytes]) -> Response:
-    times = {"created": record.created, "started": record.started, "completed": record.finished}
-    error = record.error and {"code": "generation_failed", "message": record.error["detail"]}
+def _whole_seconds(moment: float | None) -> int | None:
+    return None if moment is None else int(moment)
+
+
+def _status_reply(record: JobRecord, files: list[bytes]) -> Response:
+    result = None
+    if files:
+        images = [{"index": index, "b64_json": to_base64(data)} for index, data in enumerate(files)]
+        result = {"output_format": record.settings["format"], "images": images}
+    error = None
     if record.state == "cancelled":
         error = {"code": "cancelled", "message": "the job was cancelled"}
-    images = [{"index": index, "b64_json": in_base64(data)} for index, data in enumerate(files)]
+    elif record.error:
+        error = {"code": "generation_failed", "message": record.error["detail"]}
     return as_json(
         {
             "id": record.id,
             "kind": "img_gen",
-            "status": _STATES.get(record.state, record.state),
-            **{name: moment and int(moment) for name, moment in times.items()},
+            "status": _STATE_NAMES.get(record.state, record.state),
+            "created": _whole_seconds(record.created),
+            "started": _whole_seconds(record.started),
+            "completed": _whole_seconds(record.finished),
             "queue_position": record.position or 0,
-            "result": {"output_format": record.settings["format"], "images": images}
-            if images
-            else None,
+            "result": result,
             "error": error,
         }
     )
 
 
-@router.post("/img_gen")
-async def submit(request: Request) -> Response:
-    async def admit(fields: Fields) -> ResolvedRequest:
-        body = await asyncio.to_thread(validate, Generation, fields)
-        return await asyncio.to_thread(
-            _admit, body, await service_of(request).served_model(body.model)
-        )
-
-    job = await submit_job(request, admit)
-    accepted = {"id": job.id, "kind": "img_gen", "status": "queued", "created": int(job.created)}
-    return as_json(accepted | {"poll_url": f"/sdcpp/v1/jobs/{job.id}"}, 202)
-
-
-@router.post("/vid_gen")
-async def refuse_video() -> Response:
-    raise HTTPException(400, "vid_gen is not supported; Stable Video Diffusion is at /img2vid")
-
-
-@router.get("/jobs/{job_id}")
-async def status(request: Request, job_id: str) -> Response:
-    job_manager, record = await find_job(request, job_id)
-    return await asyncio.to_thread(_status, record, await read_images(job_manager, record))
-
-
-@router.post("/jobs/{job_id}/cancel")
-async def cancel(request: Request, job_id: str) -> Response:
-    job_manager, _ = await find_job(request, job_id)
-    await job_manager.cancel(job_id)
-    return await status(request, job_id)
-
-
-def _capabilities(served: ServedModel) -> Response:
-    usual, limits, name = usual_fields(served), served.settings, served.model.name
-    guidance = {"txt_cfg": usual["cfg_scale"], "distilled_guidance": usual.get("guidance", 3.5)}
-    defaults = {
+def _default_request(served: ServedModel) -> Fields:
+    defaults = default_fields(served)
+    return {
         "prompt": "",
-        "negative_prompt": usual.get("negative_prompt", ""),
+        "negative_prompt": defaults.get("negative_prompt", ""),
         "clip_skip": -1,
-        "width": usual["width"],
-        "height": usual["height"],
-        "strength": 0.75,
+        "width": defaults["width"],
+        "height": defaults["height"],
+        "strength": DEFAULT_STRENGTH,
         "seed": -1,
         "batch_count": 1,
         "output_format": "png",
         "sample_params": {
-            "sample_method": usual["sampler"],
-            "scheduler": usual.get("scheduler", "default"),
-            "sample_steps": usual["steps"],
-            "guidance": guidance,
+            "sample_method": defaults["sampler"],
+            "scheduler": defaults.get("scheduler", "default"),
+            "sample_steps": defaults["steps"],
+            "guidance": {
+                "txt_cfg": defaults["cfg_scale"],
+                "distilled_guidance": defaults.get("guidance", _DEFAULT_GUIDANCE),
+            },
         },
     }
-    features = dict.fromkeys(("init_image", "mask_image", "lora", "vae_tiling", "hires"), True)
-    features |= {
+
+
+def _capabilities(served: ServedModel) -> Fields:
+    name = served.model.name
+    defaults = _default_request(served)
+    formats = ["png", "jpeg", "webp"]
+    features = {
+        "init_image": True,
+        "mask_image": True,
+        "lora": True,
+        "vae_tiling": True,
+        "hires": True,
         "control_image": bool(served.controlnets.files()),
         "ref_images": False,
         "cache": False,
+        "cancel_queued": True,
+        "cancel_generating": True,
     }
-    features |= {"cancel_queued": True, "cancel_generating": True}
-    loras = [{"name": PurePath(f.name).name, "path": f.name} for f in served.loras.files()]
-    for_pictures = {"defaults": defaults, "features": features, "output_formats": _FORMATS}
-    return as_json(
-        {
-            "model": {"name": name, "stem": name, "path": name},
-            "current_mode": "img_gen",
-            "supported_modes": ["img_gen"],
-            **for_pictures,
-            **{f"{key}_by_mode": {"img_gen": value} for key, value in for_pictures.items()},
-            "samplers": list(SAMPLERS),
-            "schedulers": list(SCHEDULERS),
-            "loras": loras,
-            "upscalers": [{"name": each} for each in (*LATENT_LABELS, *upscaler_names(served))],
-            "limits": {
-                **{
-                    f"min_{side}": served.model.family.size_multiple for side in ("width", "height")
-                },
-                **{f"max_{side}": limits.max_size for side in ("width", "height")},
-                "max_batch_count": limits.max_count,
-                "max_queue_size": limits.max_queue,
-            },
-        }
-    )
-
-
-@router.get("/capabilities")
-async def capabilities(request: Request) -> Response:
-    return await asyncio.to_thread(_capabilities, await service_of(request).served_model())
+    loras = [{"name": PurePath(file.name).name, "path": file.name} for file in served.loras.files()]
+    return {
+        "model": {"name": name, "stem": name, "path": name},
+        "current_mode": "img_gen",
+        "supported_modes": ["img_gen"],
+        "defaults": defaults,
+        "features": features,
+        "output_formats": formats,
+        "defaults_by_mode": {"img_gen": defaults},
+        "features_by_mode": {"img_gen": features},
+        "output_formats_by_mode": {"img_gen": formats},
+        "samplers": list(SAMPLERS),
+        "schedulers": list(SCHEDULERS),
+        "loras": loras,
+        "upscalers": [{"name": each} for each in (*LATENT_LABELS, *upscaler_names(served))],
+        "limits": {
+            "min_width": served.model.family.size_multiple,
+            "min_height": served.model.family.size_multiple,
+            "max_width": served.settings.max_size,
+            "max_height": served.settings.max_size,
+            "max_batch_count": served.settings.max_count,
+            "max_queue_size": served.settings.max_queue,
+        },
+    }

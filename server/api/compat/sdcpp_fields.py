@@ -1,4 +1,4 @@
-"""stable-diffusion.cpp's request, as native fields."""
+"""stable-diffusion.cpp's request, and its translation into native fields."""
 
 import json
 from typing import Any
@@ -6,13 +6,16 @@ from typing import Any
 from pydantic import Field
 
 from pipelines.errors import BadInputError
+from pipelines.request.field_rules import Fields
+from pipelines.request.upscalers import upscaler_name
 from pipelines.request.validation import validate
-from server.api.compat.common import Fields, Lenient
-from server.api.enlarging import native_upscaler
+from server.api.compat.common import LenientBody, without_none
 
-_MOST_EXTRA_CHARACTERS = 50_000
-_UNSET = ("", "default")
-NAMES = {
+EXTRA_ARGS_START = "<sd_cpp_extra_args>"
+_EXTRA_ARGS_END = "</sd_cpp_extra_args>"
+_MAX_EXTRA_ARGS_CHARACTERS = 50_000
+_UNSET_NAMES = ("", "default")
+CLIENT_NAMES = {
     "image": "init_image",
     "mask": "mask_image",
     "count": "batch_count",
@@ -27,26 +30,28 @@ NAMES = {
 }
 
 
-class Lora(Lenient):
+class Lora(LenientBody):
+    """A LoRA. Its server takes the same list in its A1111 and OpenAI routes, and so do we."""
+
     path: str
     multiplier: float = 1
     is_high_noise: bool = False
 
 
-class _SkipLayers(Lenient):
+class _SkipLayers(LenientBody):
     scale: float = 0
     layers: list[int] | None = None
     layer_start: float | None = None
     layer_end: float | None = None
 
 
-class _Guidance(Lenient):
+class _Guidance(LenientBody):
     txt_cfg: float | None = None
     distilled_guidance: float | None = None
     slg: _SkipLayers = Field(default_factory=_SkipLayers)
 
 
-class _Sampling(Lenient):
+class _Sampling(LenientBody):
     sample_method: str = ""
     scheduler: str = ""
     sample_steps: int | None = None
@@ -55,7 +60,7 @@ class _Sampling(Lenient):
     guidance: _Guidance = Field(default_factory=_Guidance)
 
 
-class _Hires(Lenient):
+class _Hires(LenientBody):
     enabled: bool = False
     upscaler: str = "Latent"
     scale: float | None = None
@@ -65,11 +70,13 @@ class _Hires(Lenient):
     denoising_strength: float | None = None
 
 
-class _Tiling(Lenient):
+class _Tiling(LenientBody):
     enabled: bool | None = None
 
 
-class Generation(Lenient):
+class Generation(LenientBody):
+    """The body of /img_gen. A size or a clip_skip of -1 is unset."""
+
     model: str | None = None
     prompt: str | None = None
     negative_prompt: str | None = None
@@ -92,86 +99,112 @@ class Generation(Lenient):
     vae_tiling_params: _Tiling = Field(default_factory=_Tiling)
 
 
-def loras(given: list[Lora] | None) -> list[Fields] | None:
-    if any(each.is_high_noise for each in given or ()):
-        raise BadInputError("lora.is_high_noise", "is for Wan, which is not supported")
-    return [{"name": each.path, "weight": each.multiplier} for each in given or ()] or None
+def native_loras(given: list[Lora] | None) -> list[Fields] | None:
+    """Return the native field `loras`, or None for no LoRAs."""
+    if not given:
+        return None
+    if any(lora.is_high_noise for lora in given):
+        message = "is for models with a high-noise expert, which are not supported"
+        raise BadInputError("lora.is_high_noise", message)
+    return [{"name": lora.path, "weight": lora.multiplier} for lora in given]
 
 
-def _hires(given: _Hires) -> Fields:
-    given.refuse_changed({"custom_sigmas": ()}, "hires.")
-    size = {"width": given.target_width or None, "height": given.target_height or None}
-    return (size if any(size.values()) else {"scale": given.scale}) | {
+def native_quality(output_compression: int | None) -> int | None:
+    """Return the native field `quality`, which starts at 1 and not at 0."""
+    return None if output_compression is None else max(1, output_compression)
+
+
+def _native_hires(given: _Hires) -> Fields | None:
+    if not given.enabled:
+        return None
+    given.refuse_unsupported({"custom_sigmas": ()}, "hires.")
+    fields: Fields = {
         "steps": given.steps or None,
         "strength": given.denoising_strength,
-        "upscaler": native_upscaler(given.upscaler),
+        "upscaler": upscaler_name(given.upscaler),
     }
+    if given.target_width or given.target_height:
+        fields["width"] = given.target_width or None
+        fields["height"] = given.target_height or None
+    else:
+        fields["scale"] = given.scale
+    return fields
+
+
+def _native_skip_layers(given: _SkipLayers) -> Fields | None:
+    if not given.scale:
+        return None
+    return {
+        "scale": given.scale,
+        "layers": given.layers,
+        "start": given.layer_start,
+        "end": given.layer_end,
+    }
+
+
+def _if_positive(value: int) -> int | None:
+    return value if value > 0 else None
 
 
 def native_fields(body: Generation) -> Fields:
-    """Only those that it sets."""
-    sampling, guidance = body.sample_params, body.sample_params.guidance
-    body.refuse_changed({"ref_images": (), "cache_mode": ("disabled",), "ip_adapter_image": ()})
-    sampling.refuse_changed({"custom_sigmas": (), "shifted_timestep": (0,)}, "sample_params.")
-    slg = guidance.slg
-    skipping = {
-        "scale": slg.scale,
-        "layers": slg.layers,
-        "start": slg.layer_start,
-        "end": slg.layer_end,
-    }
-    fields = {
+    """Return the native fields that a request sets."""
+    sampling = body.sample_params
+    body.refuse_unsupported({"ref_images": (), "cache_mode": ("disabled",), "ip_adapter_image": ()})
+    sampling.refuse_unsupported({"custom_sigmas": (), "shifted_timestep": (0,)}, "sample_params.")
+    fields: Fields = {
         "prompt": body.prompt,
         "negative_prompt": body.negative_prompt,
-        **{
-            name: value
-            for name in ("clip_skip", "width", "height")
-            if (value := getattr(body, name)) > 0
-        },
-        "seed": body.seed and max(-1, body.seed),
+        "clip_skip": _if_positive(body.clip_skip),
+        "width": _if_positive(body.width),
+        "height": _if_positive(body.height),
+        "seed": None if body.seed is None else max(-1, body.seed),  # any negative one is random
         "count": body.batch_count,
-        "loras": loras(body.lora),
+        "loras": native_loras(body.lora),
         "format": body.output_format,
-        "quality": None if body.output_compression is None else max(1, body.output_compression),
-        "sampler": None if sampling.sample_method in _UNSET else sampling.sample_method,
-        "scheduler": None if sampling.scheduler in _UNSET else sampling.scheduler,
+        "quality": native_quality(body.output_compression),
+        "sampler": None if sampling.sample_method in _UNSET_NAMES else sampling.sample_method,
+        "scheduler": None if sampling.scheduler in _UNSET_NAMES else sampling.scheduler,
         "steps": sampling.sample_steps,
         "eta": sampling.eta,
         "flow_shift": sampling.flow_shift or None,
-        "cfg_scale": guidance.txt_cfg,
-        "guidance": guidance.distilled_guidance,
-        "slg": skipping if slg.scale else None,
-        "hires": _hires(body.hires) if body.hires.enabled else None,
+        "cfg_scale": sampling.guidance.txt_cfg,
+        "guidance": sampling.guidance.distilled_guidance,
+        "slg": _native_skip_layers(sampling.guidance.slg),
+        "hires": _native_hires(body.hires),
         "vae_tiling": body.vae_tiling_params.enabled,
     }
-    if body.mask_image and not body.init_image:
-        raise BadInputError("mask_image", "needs an init_image")
     if body.init_image:
-        fields |= {
-            "image": body.init_image,
-            "mask": body.mask_image or None,
-            "strength": body.strength,
-        }
+        fields["image"] = body.init_image
+        fields["mask"] = body.mask_image or None
+        fields["strength"] = body.strength
+    elif body.mask_image:
+        raise BadInputError("mask_image", "needs an init_image")
     if body.control_image:
-        fields |= {
-            "control_image": body.control_image,
-            "controlnets": [{"strength": body.control_strength}],
-        }
-    return {name: value for name, value in fields.items() if value is not None}
+        fields["control_image"] = body.control_image
+        fields["controlnets"] = [{"strength": body.control_strength}]
+    return without_none(fields)
 
 
 def prompt_fields(prompt: str) -> Fields:
-    """The prompt, and the settings that its compatibility APIs take inside one."""
-    before, _, rest = prompt.partition("<sd_cpp_extra_args>")
-    inside, closed, after = rest.partition("</sd_cpp_extra_args>")
-    if not closed:
+    """Return the prompt, and the native fields of any <sd_cpp_extra_args> block inside it.
+
+    This is how stable-diffusion.cpp takes its own settings through the other two APIs.
+    """
+    before, _, rest = prompt.partition(EXTRA_ARGS_START)
+    inside, end_tag, after = rest.partition(_EXTRA_ARGS_END)
+    if not end_tag:
         return {"prompt": prompt}
-    try:
-        given: Any = json.loads(inside if len(inside) <= _MOST_EXTRA_CHARACTERS else "")
-    except (ValueError, RecursionError) as error:
-        raise BadInputError(
-            "prompt", "its sd_cpp_extra_args must be a short JSON object"
-        ) from error
-    if (body := validate(Generation, given)).model:
+    body = validate(Generation, _parse_extra_args(inside))
+    if body.model:
         raise BadInputError("prompt", "its sd_cpp_extra_args must not name a model")
     return native_fields(body) | {"prompt": before + after}
+
+
+def _parse_extra_args(text: str) -> Any:
+    malformed = BadInputError("prompt", "its sd_cpp_extra_args must be a short JSON object")
+    if len(text) > _MAX_EXTRA_ARGS_CHARACTERS:
+        raise malformed
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise malformed from error

@@ -18,7 +18,8 @@ from server.api.handling import (
 from server.api.parsing import read_body
 from server.api.responses import as_file, as_json, negotiate, result_of
 
-router = APIRouter(tags=["generation"], route_class=Route)
+# Clients that are generated from the OpenAPI document name a class after the tag.
+router = APIRouter(tags=["pictures"], route_class=Route)
 
 
 @router.post("/txt2img", **openapi.describe(Txt2Img))

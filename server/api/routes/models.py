@@ -8,22 +8,24 @@ from pydantic import BaseModel, Field
 
 from pipelines.checkpoints import demo
 from pipelines.request import uploads
+from pipelines.request.infotext import infotext_to_fields, read_infotext
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS
-from server.admission import usual_fields
+from server.admission import default_fields, upscaler_names
 from server.api import openapi
-from server.api.enlarging import upscaler_names
 from server.api.handling import Route, service_of
-from server.api.parameters import as_request, stored_text
 from server.api.parsing import read_body
 from server.api.responses import as_json
 from server.api.schemas import Parameters
 from server.registry.model_registry import RegistryEntry
+from server.registry.served_model import ServedModel
 from server.service import GenerationService
 
 router = APIRouter(tags=["models"], route_class=Route)
 
 
 class ModelStatus(BaseModel):
+    """A model that requests may name, or a file that cannot be used as one."""
+
     name: str
     error: str | None = Field(None, description="Why it cannot be used. It then has nothing else.")
     family: str | None = None
@@ -37,58 +39,74 @@ class ModelStatus(BaseModel):
 
 
 class ModelList(BaseModel):
+    """The models, samplers and schedulers that requests may name."""
+
     models: list[ModelStatus]
     samplers: dict[str, str] = Field(description="With their labels.")
     schedulers: dict[str, str]
 
 
-def _status(listed: RegistryEntry, default: bool, service: GenerationService) -> ModelStatus:
-    if (served := listed.served) is None:
-        return ModelStatus(name=listed.name, error=listed.error)
-    family, ready = served.model.family, service.pool.ready_workers
-    return ModelStatus(
-        name=listed.name,
-        family=family.name,
-        description=f"The demo, {demo.DESCRIPTION}"
-        if served.settings.serves_demo
-        else family.label,
-        default=default,
-        workers=[each.index for each in ready if each.worker_config.model.name == listed.name],
-        parts=[name for _, name in served.model.part_names],
-        size_multiple=family.size_multiple,
-        defaults=usual_fields(served),
-        pinned=served.table.pinned.model_dump(exclude_none=True),
-    )
-
-
 @router.get("/models", response_model=ModelList)
 async def models(request: Request) -> Response:
-    """The models, the default first, as the folder holds them now."""
+    """List the models that the folder holds now, the default first."""
     service = service_of(request)
-    found = [_status(each, not i, service) for i, each in enumerate(await service.listing())]
+    statuses = [
+        _model_status(entry, service, is_default=index == 0)
+        for index, entry in enumerate(await service.listing())
+    ]
     samplers = {name: spec.label for name, spec in SAMPLERS.items()}
-    return as_json(ModelList(models=found, samplers=samplers, schedulers=SCHEDULERS).model_dump())
+    listing = ModelList(models=statuses, samplers=samplers, schedulers=SCHEDULERS)
+    return as_json(listing.model_dump())
 
 
 @router.get("/adapters")
 async def adapters(request: Request) -> Response:
-    """The LoRAs, embeddings, ControlNets, decoders, PhotoMakers and upscalers, by name."""
+    """List the LoRAs, embeddings, ControlNets, decoders, PhotoMakers and upscalers, by name."""
     served = await service_of(request).served_model()
-
-    def names() -> dict[str, list[str]]:
-        found = {kind: [f.name for f in each.files()] for kind, each in served.libraries.items()}
-        return found | {"upscalers": upscaler_names(served)}
-
-    return as_json(await asyncio.to_thread(names))
+    return as_json(await asyncio.to_thread(_adapter_names, served))
 
 
 @router.post("/parameters", **openapi.describe_body(Parameters))
 async def parameters(request: Request) -> Response:
-    """The settings that a picture carries: as text, and as a request that would draw it again."""
-    body, limits = await read_body(request, Parameters), service_of(request).settings
+    """Read the settings that an image carries: as text, and as a request that would repeat it."""
+    body = await read_body(request, Parameters)
+    megapixels = service_of(request).settings.max_megapixels
 
     def read() -> Response:
-        text = stored_text(uploads.decode(body.image, "image", limits.max_megapixels))
-        return as_json({"text": text, "request": as_request(text)})
+        text = read_infotext(uploads.decode(body.image, "image", megapixels))
+        return as_json({"text": text, "request": infotext_to_fields(text)})
 
     return await asyncio.to_thread(read)
+
+
+def _model_status(
+    entry: RegistryEntry, service: GenerationService, *, is_default: bool
+) -> ModelStatus:
+    served = entry.served
+    if served is None:
+        return ModelStatus(name=entry.name, error=entry.error)
+    family = served.model.family
+    description = f"The demo, {demo.DESCRIPTION}" if served.settings.serves_demo else family.label
+    workers = [
+        worker.index
+        for worker in service.pool.ready_workers
+        if worker.worker_config.model.name == entry.name
+    ]
+    return ModelStatus(
+        name=entry.name,
+        family=family.name,
+        description=description,
+        default=is_default,
+        workers=workers,
+        parts=[name for _, name in served.model.part_names],
+        size_multiple=family.size_multiple,
+        defaults=default_fields(served),
+        pinned=served.table.pinned.model_dump(exclude_none=True),
+    )
+
+
+def _adapter_names(served: ServedModel) -> dict[str, list[str]]:
+    names = {
+        kind: [file.name for file in index.files()] for kind, index in served.libraries.items()
+    }
+    return names | {"upscalers": upscaler_names(served)}

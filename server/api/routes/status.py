@@ -12,7 +12,8 @@ from server.pool.supervisor import Worker
 router = APIRouter(tags=["status"], route_class=Route)
 
 
-class PlacedComponent(BaseModel):
+# Clients that are generated from the OpenAPI document depend on these classes' names.
+class Seat(BaseModel):
     """One worker's component on a device."""
 
     worker: int
@@ -26,7 +27,7 @@ class DeviceStatus(BaseModel):
     description: str
     memory: int = Field(description="In bytes.")
     software: bool = Field(description="Its driver computes on the CPU.")
-    components: list[PlacedComponent]
+    components: list[Seat]
 
 
 class WorkerStatus(BaseModel):
@@ -143,7 +144,7 @@ def _device_status(device: Device, workers: list[WorkerStatus]) -> DeviceStatus:
     for worker in workers:
         for component, names in worker.placement.items():
             if worker.state != "idle" and device.name in names.split("+"):
-                components.append(PlacedComponent(worker=worker.id, component=component))
+                components.append(Seat(worker=worker.id, component=component))
     return DeviceStatus(
         name=device.name,
         description=device.description,

@@ -6,7 +6,7 @@ from typing import Any
 from pipelines.checkpoints import hub
 from pipelines.checkpoints.file_index import FileIndex
 from pipelines.errors import AdapterError
-from server.api.enlarging import native_upscaler
+from pipelines.request.upscalers import upscaler_name
 from server.cli.generate import sdcpp_options
 from server.cli.generate.console import Console
 from server.cli.generate.failures import UsageError
@@ -35,7 +35,7 @@ def split_flags(flags: Flags, console: Console) -> tuple[Values, Flags]:
     fields = _from_sdcpp_flags(flags, console) | sdcpp_options.without_unset(fields)
     settings = sdcpp_options.without_unset(settings)
     if "hires_upscaler" in fields:
-        fields["hires_upscaler"] = native_upscaler(fields["hires_upscaler"])
+        fields["hires_upscaler"] = upscaler_name(fields["hires_upscaler"])
     if flags["url"]:
         _move_settings_to_request(flags, fields, settings)
     else:

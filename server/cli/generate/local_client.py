@@ -77,7 +77,7 @@ class LocalClient:
         assert self._service is not None
         resolved = await self._service.resolve(params)
         if not self._with_metadata:
-            resolved = resolved.unlabelled()
+            resolved = resolved.without_parameters()
         request = self._service.submit(resolved, watched=True)
         try:
             async for change in request.changes(_POLL_SECONDS):

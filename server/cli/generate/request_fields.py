@@ -41,7 +41,8 @@ class RequestField:
 @cache
 def request_kinds() -> dict[str, type[MediaRequest]]:
     """Return the request classes, by the name of their route."""
-    schemas = (Txt2Img, Img2Img, *get_args(MediaRequest))  # the union leaves out the subclass
+    # The union leaves out the subclass.
+    schemas: list[type[MediaRequest]] = [Txt2Img, Img2Img, *get_args(MediaRequest)]
     return {schema.__name__.lower(): schema for schema in schemas}
 
 

@@ -1,4 +1,4 @@
-"""A1111's options, and the lists that its clients read."""
+"""The routes for A1111's options, and for the lists that its clients read."""
 
 import asyncio
 from collections.abc import Callable
@@ -7,14 +7,16 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from devices import host
+from pipelines.request.field_rules import Fields
+from pipelines.request.upscalers import LATENT_LABELS
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS
 from pipelines.tasks import LANCZOS, NEAREST
-from server.api.compat.a1111 import scripts
-from server.api.compat.a1111.callers import keep_options, options_of
-from server.api.compat.a1111.generation import check_options
-from server.api.compat.a1111.schemas import Overrides
-from server.api.compat.common import renaming
-from server.api.enlarging import LATENT_LABELS, upscaler_names
+from server.admission import upscaler_names
+from server.api.compat.a1111.callers import load_options, save_options
+from server.api.compat.a1111.schemas import Overrides, without_hash
+from server.api.compat.a1111.scripts import PREPROCESSORS
+from server.api.compat.a1111.unsupported import check_options
+from server.api.compat.common import renaming_errors
 from server.api.handling import Route, service_of
 from server.api.parsing import read_body
 from server.api.responses import as_json
@@ -22,90 +24,116 @@ from server.registry.served_model import ServedModel
 
 router = APIRouter(route_class=Route)
 
-_EMPTY = ("sd-vae", "sd-modules", "prompt-styles", "face-restorers", "hypernetworks",
-          "realesrgan-models", "script-info", "extensions")  # fmt: skip
-_REFRESHED = ("checkpoints", "vae", "embeddings", "loras")
 
-
-def _upscalers(served: ServedModel) -> list[dict[str, Any]]:
-    networks = (name for name in upscaler_names(served) if name not in (LANCZOS, NEAREST))
-    unknown = dict.fromkeys(("model_name", "model_path", "model_url"))
+def _upscalers(served: ServedModel) -> list[Fields]:
+    networks = [name for name in upscaler_names(served) if name not in (LANCZOS, NEAREST)]
     return [
-        {"name": name, "scale": 4} | unknown for name in ("None", "Lanczos", "Nearest", *networks)
+        {"name": name, "scale": 4, "model_name": None, "model_path": None, "model_url": None}
+        for name in ("None", "Lanczos", "Nearest", *networks)
     ]
 
 
-def _memory(_: ServedModel) -> dict[str, Any]:
-    free, total = host.free_memory(), host.memory_limit()
+def _loras(served: ServedModel) -> list[Fields]:
+    return [
+        {"name": file.name, "alias": file.name, "path": file.name, "metadata": {}}
+        for file in served.loras.files()
+    ]
+
+
+def _embeddings(served: ServedModel) -> Fields:
+    words = [file.name.rpartition("/")[2] for file in served.embeddings.files()]
+    return {"loaded": {word: {} for word in words}, "skipped": {}}
+
+
+def _controlnets(served: ServedModel) -> Fields:
+    return {"model_list": [file.name for file in served.controlnets.files()]}
+
+
+def _memory(_: ServedModel) -> Fields:
+    free = host.free_memory()
+    total = host.memory_limit()
     return {
         "ram": {"free": free, "used": total - free, "total": total},
         "cuda": {"error": "see /devices"},
     }
 
 
-_LISTS: dict[str, Callable[[ServedModel], Any]] = {
-    **{f"/sdapi/v1/{name}": lambda _: [] for name in _EMPTY},
-    "/sdapi/v1/samplers": lambda _: [
-        {"name": facts.label, "aliases": [name], "options": {}} for name, facts in SAMPLERS.items()
+_COMPUTED_LISTS: dict[str, Callable[[ServedModel], Any]] = {
+    "/sdapi/v1/upscalers": _upscalers,
+    "/sdapi/v1/loras": _loras,
+    "/sdapi/v1/embeddings": _embeddings,
+    "/sdapi/v1/memory": _memory,
+    "/controlnet/model_list": _controlnets,
+}
+_FIXED_LISTS: dict[str, Any] = {
+    "/sdapi/v1/samplers": [
+        {"name": spec.label, "aliases": [name], "options": {}} for name, spec in SAMPLERS.items()
     ],
-    "/sdapi/v1/schedulers": lambda _: [
+    "/sdapi/v1/schedulers": [
         {"name": name, "label": label, "aliases": [], "default_rho": -1, "need_inner_model": False}
         for name, label in ({"automatic": "Automatic"} | SCHEDULERS).items()
     ],
-    "/sdapi/v1/upscalers": _upscalers,
-    "/sdapi/v1/latent-upscale-modes": lambda _: [{"name": name} for name in LATENT_LABELS],
-    "/sdapi/v1/loras": lambda served: [
-        {"name": f.name, "alias": f.name, "path": f.name, "metadata": {}}
-        for f in served.loras.files()
-    ],
-    "/sdapi/v1/embeddings": lambda served: {
-        "loaded": {file.name.rpartition("/")[2]: {} for file in served.embeddings.files()},
-        "skipped": {},
-    },
-    "/sdapi/v1/scripts": lambda _: {"txt2img": ["controlnet"], "img2img": ["controlnet"]},
-    "/sdapi/v1/cmd-flags": lambda _: {},
-    "/sdapi/v1/memory": _memory,
-    "/controlnet/version": lambda _: {"version": 2},
-    "/controlnet/model_list": lambda served: {
-        "model_list": [f.name for f in served.controlnets.files()]
-    },
-    "/controlnet/module_list": lambda _: {"module_list": scripts.MODULES, "module_detail": {}},
+    "/sdapi/v1/latent-upscale-modes": [{"name": name} for name in LATENT_LABELS],
+    "/sdapi/v1/scripts": {"txt2img": ["controlnet"], "img2img": ["controlnet"]},
+    "/sdapi/v1/cmd-flags": {},
+    "/sdapi/v1/sd-vae": [],
+    "/sdapi/v1/sd-modules": [],
+    "/sdapi/v1/prompt-styles": [],
+    "/sdapi/v1/face-restorers": [],
+    "/sdapi/v1/hypernetworks": [],
+    "/sdapi/v1/realesrgan-models": [],
+    "/sdapi/v1/script-info": [],
+    "/sdapi/v1/extensions": [],
+    "/controlnet/version": {"version": 2},
+    "/controlnet/module_list": {"module_list": PREPROCESSORS, "module_detail": {}},
 }
 
 
-async def _listed(request: Request) -> Response:
+async def _get_list(request: Request) -> Response:
+    path = request.scope["route"].path
     served = await service_of(request).served_model()
-    return as_json(await asyncio.to_thread(_LISTS[request.scope["route"].path], served))
+    if path in _FIXED_LISTS:
+        return as_json(_FIXED_LISTS[path])
+    return as_json(await asyncio.to_thread(_COMPUTED_LISTS[path], served))
 
 
-async def _already_fresh() -> Response:
+for _path in (*_COMPUTED_LISTS, *_FIXED_LISTS):
+    router.add_api_route(_path, _get_list)
+
+
+@router.post("/sdapi/v1/refresh-checkpoints")
+@router.post("/sdapi/v1/refresh-vae")
+@router.post("/sdapi/v1/refresh-embeddings")
+@router.post("/sdapi/v1/refresh-loras")
+async def refresh() -> Response:
+    """Do nothing, because the folders are read again for every request."""
     return as_json(None)
-
-
-for _path in _LISTS:
-    router.add_api_route(_path, _listed)
-for _kind in _REFRESHED:
-    router.add_api_route(f"/sdapi/v1/refresh-{_kind}", _already_fresh, methods=["POST"])
 
 
 @router.get("/sdapi/v1/sd-models")
 async def models(request: Request) -> Response:
-    usable = (each for each in await service_of(request).listing() if each.served)
-    unknown = dict.fromkeys(("hash", "sha256", "config"))
+    """List the models that can be used."""
+    unknown = {"hash": None, "sha256": None, "config": None}
     return as_json(
-        [{"title": m.title, "model_name": m.name, "filename": m.title} | unknown for m in usable]
+        [
+            {"title": entry.title, "model_name": entry.name, "filename": entry.title, **unknown}
+            for entry in await service_of(request).listing()
+            if entry.served
+        ]
     )
 
 
 @router.get("/sdapi/v1/options")
 async def options(request: Request) -> Response:
-    own, default = await options_of(request), await service_of(request).find(None)
+    """Get the caller's options."""
+    saved = await load_options(request)
+    default_model = await service_of(request).find(None)
     return as_json(
         {
-            "sd_model_checkpoint": own.sd_model_checkpoint or default.title,
+            "sd_model_checkpoint": saved.sd_model_checkpoint or default_model.title,
             "sd_vae": "Automatic",
-            "CLIP_stop_at_last_layers": own.CLIP_stop_at_last_layers or 1,
-            "randn_source": own.randn_source or "GPU",
+            "CLIP_stop_at_last_layers": saved.CLIP_stop_at_last_layers or 1,
+            "randn_source": saved.randn_source or "GPU",
             "samples_format": "png",
         }
     )
@@ -113,12 +141,12 @@ async def options(request: Request) -> Response:
 
 @router.post("/sdapi/v1/options")
 async def set_options(request: Request) -> Response:
-    service, given = service_of(request), await read_body(request, Overrides)
-    check_options(given, "")
+    """Change some of the caller's options."""
+    given = await read_body(request, Overrides)
+    check_options(given)
     if given.sd_model_checkpoint:
-        with renaming({"model": "sd_model_checkpoint"}):
-            given.sd_model_checkpoint = (
-                await service.find(scripts.without_hash(given.sd_model_checkpoint))
-            ).title
-    await keep_options(request, await options_of(request, given))
+        with renaming_errors({"model": "sd_model_checkpoint"}):
+            entry = await service_of(request).find(without_hash(given.sd_model_checkpoint))
+        given.sd_model_checkpoint = entry.title
+    await save_options(request, await load_options(request, given))
     return as_json(None)

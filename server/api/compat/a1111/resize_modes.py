@@ -1,4 +1,4 @@
-"""A1111's rules for fitting a source and its mask to the size that is drawn."""
+"""A1111's rules for fitting a source image and its mask to the size that is generated."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,103 +6,136 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 
+from pipelines.request.field_rules import Fields
 from pipelines.tasks import Canvas
 from server.api.compat.a1111.schemas import Img2Img
-from server.api.compat.common import Fields
 
 Size = tuple[int, int]
-Box = tuple[int, int, int, int]
+Box = tuple[int, int, int, int]  # left, top, right, bottom
 
-STRETCH, CROP, EXTEND, AS_LATENT = range(4)
-_SMOOTH = Image.Resampling.LANCZOS
-_STARTS = {2: "noise", 3: "zero"}
+# The values of `resize_mode`
+STRETCH = 0
+CROP = 1
+EXTEND = 2  # by repeating the edges
+AS_LATENT = 3  # stretched after it is encoded
+
+# The values of `inpainting_fill`. All but the original first fill the mask with nearby colors.
+_FILL_ORIGINAL = 1
+_MASKED_START_BY_FILL = {0: "image", 2: "noise", 3: "zero"}
 
 
 @dataclass(frozen=True)
-class Framed:
+class FittedSource:
+    """A source image and its mask, at the size that is generated."""
+
     image: Image.Image
     mask: Image.Image | None = None
-    region: Box | None = None  # of the source, where only a part of it is drawn
-    task_changes: Fields = field(default_factory=dict)
+    region: Box | None = None  # of the source, where only the part around the mask is generated
+    task_changes: Fields = field(default_factory=dict)  # what no native field can express
 
 
-def fitted(picture: Image.Image, size: Size, mode: int) -> Image.Image:
+def fit_image(image: Image.Image, size: Size, mode: int) -> Image.Image:
+    """Resize an image in one of A1111's modes."""
     if mode == CROP:
-        return ImageOps.fit(picture, size, _SMOOTH)
-    if mode != EXTEND:
-        return picture.resize(size, _SMOOTH)
-    shrink = min(size[0] / picture.width, size[1] / picture.height)
-    width, height = (max(1, round(side * shrink)) for side in picture.size)
-    inner = np.asarray(picture.resize((width, height), _SMOOTH))
+        return ImageOps.fit(image, size, Image.Resampling.LANCZOS)
+    if mode == EXTEND:
+        return _extend_edges(image, size)
+    return image.resize(size, Image.Resampling.LANCZOS)
+
+
+def _extend_edges(image: Image.Image, size: Size) -> Image.Image:
+    """Scale an image to fit inside the size, and fill the margins by repeating its edges."""
+    scale = min(size[0] / image.width, size[1] / image.height)
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    pixels = np.asarray(image.resize((width, height), Image.Resampling.LANCZOS))
     margins = [(spare // 2, spare - spare // 2) for spare in (size[1] - height, size[0] - width)]
-    return Image.fromarray(np.pad(inner, margins + [(0, 0)] * (inner.ndim - 2), "edge"))
+    if pixels.ndim == 3:
+        margins.append((0, 0))
+    return Image.fromarray(np.pad(pixels, margins, "edge"))
 
 
-def centred_crop(drawn: Size, kept: Size) -> Canvas:
-    left, top = ((want - have) // 2 for want, have in zip(kept, drawn, strict=True))
-    return Canvas(kept, (left, top, left + drawn[0], top + drawn[1]))
+def center_crop(generated: Size, kept: Size) -> Canvas:
+    """Return the canvas that keeps only the middle of a generated image."""
+    left = (kept[0] - generated[0]) // 2
+    top = (kept[1] - generated[1]) // 2
+    return Canvas(kept, (left, top, left + generated[0], top + generated[1]))
 
 
-def _mask(marked: Image.Image, size: Size, body: Img2Img) -> Image.Image:
-    """Any transparency makes the opaque part the mask, whatever the colours."""
-    if marked.mode == "RGBA" and np.asarray(alpha := marked.getchannel("A")).min() < 255:
-        marked = alpha.point(lambda level: 255 * (level > 128))
-    mask = Image.fromarray(np.asarray(marked.convert("RGB")).max(axis=2)).resize(
-        size, Image.Resampling.BILINEAR
-    )
-    mask = ImageOps.invert(mask) if body.inpainting_mask_invert else mask
-    across, down = (
-        body.mask_blur if r is None else r for r in (body.mask_blur_x, body.mask_blur_y)
-    )
-    return mask.filter(ImageFilter.GaussianBlur((across, down)))
+def fit_source(
+    source: Image.Image, mask_image: Image.Image | None, size: Size, body: Img2Img
+) -> FittedSource:
+    """Fit a source and its mask to the size, by the request's resize and inpainting fields."""
+    mask = _prepare_mask(mask_image, source.size, body) if mask_image else None
+    region = None
+    if mask and body.inpaint_full_res:
+        if masked_box := mask.getbbox():
+            region = _region_around(masked_box, body.inpaint_full_res_padding, source.size, size)
+        else:
+            mask = None  # as in A1111, a blank mask then means plain img2img
 
-
-def _region(marked: Box, padding: int, whole: Size, drawn: Size) -> Box:
-    """The padded box, widened to the shape that is drawn as far as the picture allows."""
-    spans = [(max(0, marked[i] - padding), min(whole[i], marked[i + 2] + padding)) for i in (0, 1)]
-    zoom = max((end - start) / side for (start, end), side in zip(spans, drawn, strict=True))
-    edges = []
-    for (start, end), side, limit in zip(spans, drawn, whole, strict=True):
-        length = min(limit, max(end - start, round(side * zoom)))
-        first = min(max(0, (start + end - length) // 2), limit - length)
-        edges.append((first, first + length))
-    return edges[0][0], edges[1][0], edges[0][1], edges[1][1]
-
-
-def _filled(picture: Image.Image, mask: Image.Image) -> Image.Image:
-    """Spreads the colours around the mask into it, the nearer ones over the farther."""
-    known = picture.convert("RGBA")
-    known.putalpha(ImageOps.invert(mask))
-    result = Image.new("RGBA", picture.size, "grey")
-    for power in range(math.ceil(math.log2(max(picture.size))), 0, -1):
-        coarse = tuple(math.ceil(side / 2**power) for side in picture.size)
-        layer = known.resize((coarse[0], coarse[1]), Image.Resampling.BOX)
-        layer.putalpha(layer.getchannel("A").point(lambda level: min(255, 8 * level)))
-        result.alpha_composite(layer.resize(picture.size, Image.Resampling.BILINEAR))
-    return Image.composite(result.convert("RGB"), picture, mask)
-
-
-def frame(source: Image.Image, marked: Image.Image | None, size: Size, body: Img2Img) -> Framed:
-    mask = marked and _mask(marked, source.size, body)
-    box, region, changes = mask and mask.getbbox(), None, Fields()
-    if mask and box and body.inpaint_full_res:
-        region = _region(box, body.inpaint_full_res_padding, source.size, size)
-        changes["canvas"] = Canvas(
-            source.size, region, np.asarray(source), np.asarray(mask.crop(region))
-        )
-        image, mask = (fitted(each.crop(region), size, STRETCH) for each in (source, mask))
+    changes: Fields = {}
+    if mask and region:
+        mask = mask.crop(region)
+        changes["canvas"] = Canvas(source.size, region, np.asarray(source), np.asarray(mask))
+        image = fit_image(source.crop(region), size, STRETCH)
+        mask = fit_image(mask, size, STRETCH)
     else:
+        image = fit_image(source, size, body.resize_mode)
+        mask = fit_image(mask, size, body.resize_mode) if mask else None
         if body.resize_mode == AS_LATENT:
             small = source.copy()
             small.thumbnail(size)  # a larger latent would only be shrunk again
             changes["latent_source"] = np.asarray(small)
-        image = fitted(source, size, body.resize_mode)
-        mask = (
-            fitted(mask, size, body.resize_mode)
-            if mask and (box or not body.inpaint_full_res)
-            else None
-        )
-    if mask and body.inpainting_fill != 1:
-        changes["masked_start"] = _STARTS.get(body.inpainting_fill, "image")
-        image = _filled(image, mask)
-    return Framed(image, mask, region, changes)
+
+    if mask and body.inpainting_fill != _FILL_ORIGINAL:
+        changes["masked_start"] = _MASKED_START_BY_FILL[body.inpainting_fill]
+        image = _fill_masked(image, mask)
+    return FittedSource(image, mask, region, changes)
+
+
+def _prepare_mask(mask_image: Image.Image, size: Size, body: Img2Img) -> Image.Image:
+    """Return a grayscale mask of the given size, inverted and blurred as the request asks."""
+    if mask_image.mode == "RGBA":
+        # Any transparency makes the opaque part the mask, whatever the colors.
+        alpha = mask_image.getchannel("A")
+        if np.asarray(alpha).min() < 255:
+            mask_image = alpha.point(lambda level: 255 if level > 128 else 0)
+    brightest_channel = np.asarray(mask_image.convert("RGB")).max(axis=2)
+    mask = Image.fromarray(brightest_channel).resize(size, Image.Resampling.BILINEAR)
+    if body.inpainting_mask_invert:
+        mask = ImageOps.invert(mask)
+    blur_x = body.mask_blur if body.mask_blur_x is None else body.mask_blur_x
+    blur_y = body.mask_blur if body.mask_blur_y is None else body.mask_blur_y
+    return mask.filter(ImageFilter.GaussianBlur((blur_x, blur_y)))
+
+
+def _region_around(box: Box, padding: int, source_size: Size, size: Size) -> Box:
+    """Pad a box, and widen it to the shape of `size` as far as the source allows."""
+    left = max(0, box[0] - padding)
+    top = max(0, box[1] - padding)
+    right = min(source_size[0], box[2] + padding)
+    bottom = min(source_size[1], box[3] + padding)
+    scale = max((right - left) / size[0], (bottom - top) / size[1])
+    left, right = _widen(left, right, round(size[0] * scale), limit=source_size[0])
+    top, bottom = _widen(top, bottom, round(size[1] * scale), limit=source_size[1])
+    return left, top, right, bottom
+
+
+def _widen(start: int, end: int, length: int, limit: int) -> tuple[int, int]:
+    """Grow a span about its middle to a length, keeping it between 0 and the limit."""
+    length = min(limit, max(end - start, length))
+    start = min(max(0, (start + end - length) // 2), limit - length)
+    return start, start + length
+
+
+def _fill_masked(image: Image.Image, mask: Image.Image) -> Image.Image:
+    """Spread the colors around the mask into it, from coarse to fine, so the nearer ones win."""
+    known = image.convert("RGBA")
+    known.putalpha(ImageOps.invert(mask))
+    result = Image.new("RGBA", image.size, "gray")
+    for power in range(math.ceil(math.log2(max(image.size))), 0, -1):
+        width, height = (math.ceil(side / 2**power) for side in image.size)
+        layer = known.resize((width, height), Image.Resampling.BOX)
+        layer.putalpha(layer.getchannel("A").point(lambda level: min(255, 8 * level)))
+        result.alpha_composite(layer.resize(image.size, Image.Resampling.BILINEAR))
+    return Image.composite(result.convert("RGB"), image, mask)

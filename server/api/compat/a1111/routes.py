@@ -1,24 +1,18 @@
-"""A1111's routes that make pictures, and those that watch or stop them."""
+"""A1111's routes that make images, and those that watch or stop them."""
 
 import asyncio
 import html
-import json
-import time
 from collections.abc import Callable
-from dataclasses import replace
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
 from pipelines.request import uploads
-from pipelines.sampling.names import SAMPLERS
-from pipelines.tasks import ImageTask, Task
-from server import VERSION
-from server.admission import at_most
-from server.api import parameters
-from server.api.compat.a1111 import extras, generation, schemas
-from server.api.compat.a1111.callers import WAITED_FOR, keep_options, options_of, runs_of
-from server.api.compat.a1111.scripts import without_hash
-from server.api.compat.common import Fields, enlarged_preview, in_base64, renaming
+from pipelines.request.infotext import parse_infotext, read_infotext
+from server.api.compat.a1111 import extras, generation, replies, schemas
+from server.api.compat.a1111.callers import OPEN_REQUESTS, load_options, open_requests, save_options
+from server.api.compat.a1111.unsupported import check_options
+from server.api.compat.common import full_size_preview, renaming_errors, to_base64
 from server.api.handling import (
     Route,
     require_room,
@@ -35,173 +29,129 @@ from server.requests import GenerationRequest, ResolvedRequest
 router = APIRouter(prefix="/sdapi/v1", route_class=Route)
 
 
-async def _run(
-    request: Request, model: str | None, admit: Callable[[ServedModel], ResolvedRequest]
-) -> GenerationRequest:
-    service = service_of(request)
-
-    async def make() -> GenerationRequest:
-        require_room(request)
-        resolved = await asyncio.to_thread(
-            admit, await service.served_model(model and without_hash(model))
-        )
-        WAITED_FOR.append(run := start_request(request, resolved, watched=True))
-        try:
-            return await wait_until_done(run)
-        finally:
-            WAITED_FOR.remove(run)
-
-    return await while_connected(request, make())
-
-
-def _pictures(run: GenerationRequest) -> list[tuple[Task, bytes]]:
-    """An interrupted picture is as far as its last preview got."""
-    found = []
-    for index, job in enumerate(run.tasks):
-        if job.succeeded:
-            found.append((job.task, job.outcome.result().picture.data))
-        elif (told := run.previews.get(index)) and told.preview:
-            found.append((job.task, enlarged_preview(told.preview, job.task)))
-    return found
-
-
-def _reply(body: schemas.Txt2Img, run: GenerationRequest) -> Response:
-    pictures, used = _pictures(run), run.settings
-    tasks = [task for task, _ in pictures if isinstance(task, ImageTask)]
-    info = {name: used[name] for name in ("prompt", "negative_prompt", "seed", "width", "height")}
-    info |= {name: used[name] for name in ("cfg_scale", "steps", "clip_skip")}
-    info |= {
-        "all_prompts": [task.prompt for task in tasks],
-        "all_negative_prompts": [task.negative_prompt for task in tasks],
-        "all_seeds": [task.seed for task in tasks],
-        "subseed": -1,
-        "all_subseeds": [-1] * len(tasks),
-        "subseed_strength": 0,
-        "sampler_name": SAMPLERS[used["sampler"]].label,
-        "batch_size": body.batch_size,
-        "restore_faces": False,
-        "sd_model_name": used["model"],
-        "sd_model_hash": None,
-        "denoising_strength": used.get("strength", used.get("hires", {}).get("strength")),
-        "extra_generation_params": {},
-        "index_of_first_image": 0,
-        "infotexts": [task.output.parameters for task in tasks],
-        "styles": [],
-        "job_timestamp": time.strftime("%Y%m%d%H%M%S", time.gmtime(run.created)),
-        "version": f"latentd {VERSION}",
-    }
-    nested = {"override_settings", "alwayson_scripts", "lora"}  # they may hold what we never read
-    echoed = body.model_dump(include=type(body).model_fields.keys() - nested)
-    images = [in_base64(data) for _, data in pictures if body.send_images]
-    return as_json({"images": images, "parameters": echoed, "info": json.dumps(info)})
-
-
-async def _draw(request: Request, schema: type[schemas.Txt2Img]) -> Response:
-    require_room(request)
-    body = await read_body(request, schema)
-    generation.check_options(body.override_settings, "override_settings.")
-    options = await options_of(request, body.override_settings)
-    model = body.model or options.sd_model_checkpoint or None
-    with renaming({} if body.model else {"model": "sd_model_checkpoint"}):
-        run = await _run(request, model, lambda served: generation.admit(body, options, served))
-    if not body.override_settings_restore_afterwards:
-        await keep_options(request, options)
-    return await asyncio.to_thread(_reply, body, run)
-
-
 @router.post("/txt2img")
 async def txt2img(request: Request) -> Response:
-    return await _draw(request, schemas.Txt2Img)
+    """Generate images from a prompt."""
+    return await _generate(request, schemas.Txt2Img)
 
 
 @router.post("/img2img")
 async def img2img(request: Request) -> Response:
-    return await _draw(request, schemas.Img2Img)
-
-
-async def _enlarge(
-    request: Request, body: schemas.Extras, files: list[bytes]
-) -> tuple[list[str], Fields]:
-    def admit(served: ServedModel) -> ResolvedRequest:
-        at_most("imageList", len(files), served.settings.max_count)
-        uploads.require_total(files, served.settings.max_megapixels, "imageList")
-        each = [extras.admit(body, data, served) for data in files]
-        pixels = sum(resolved.tasks[0].width * resolved.tasks[0].height for resolved in each)
-        at_most("the megapixels of the results", pixels // 10**6, served.settings.max_megapixels)
-        return replace(each[0], tasks=[resolved.tasks[0] for resolved in each])
-
-    run = await _run(request, None, admit)
-    images = await asyncio.to_thread(lambda: [in_base64(data) for _, data in _pictures(run)])
-    return images, {
-        "html_info": f"<p>Postprocess upscaler: {html.escape(run.settings['upscaler'])}</p>"
-    }
+    """Generate images from source images, or inpaint them."""
+    return await _generate(request, schemas.Img2Img)
 
 
 @router.post("/extra-single-image")
 async def upscale_one(request: Request) -> Response:
-    body = await read_body(request, schemas.ExtrasOfOne)
-    images, info = await _enlarge(request, body, [body.image])
-    return as_json({"image": "".join(images)} | info)
+    """Upscale an image."""
+    body = await read_body(request, schemas.ExtrasSingleImage)
+    images, html_info = await _upscale(request, body, [body.image])
+    image = images[0] if images else ""  # there is none after an interrupt
+    return as_json({"image": image, "html_info": html_info})
 
 
 @router.post("/extra-batch-images")
 async def upscale_many(request: Request) -> Response:
-    body = await read_body(request, schemas.ExtrasOfMany)
-    images, info = await _enlarge(request, body, [each.data for each in body.imageList])
-    return as_json({"images": images} | info)
+    """Upscale several images alike."""
+    body = await read_body(request, schemas.ExtrasBatchImages)
+    images, html_info = await _upscale(request, body, [file.data for file in body.imageList])
+    return as_json({"images": images, "html_info": html_info})
 
 
 @router.post("/png-info")
 async def png_info(request: Request) -> Response:
-    body, limits = await read_body(request, schemas.PngInfo), service_of(request).settings
+    """Read the generation parameters, and any other text, that an image carries."""
+    body = await read_body(request, schemas.PngInfo)
+    megapixels = service_of(request).settings.max_megapixels
 
     def read() -> Response:
-        picture = uploads.decode(body.image, "image", limits.max_megapixels)
-        items = {k: v for k, v in picture.info.items() if isinstance(v, str) and k != "parameters"}
-        text = parameters.stored_text(picture)
-        return as_json({"info": text, "items": items, "parameters": parameters.parse(text)})
+        image = uploads.decode(body.image, "image", megapixels)
+        items = {
+            key: value
+            for key, value in image.info.items()
+            if isinstance(value, str) and key != "parameters"
+        }
+        text = read_infotext(image)
+        return as_json({"info": text, "items": items, "parameters": parse_infotext(text)})
 
     return await asyncio.to_thread(read)
 
 
 @router.get("/progress")
 async def progress(request: Request, skip_current_image: bool = False) -> Response:
-    runs = runs_of(request)
-    state: Fields = {
-        "skipped": False,
-        "interrupted": False,
-        "stopping_generation": False,
-        "job": "",
-    }
-    state |= {"job_count": sum(len(run.tasks) for run in runs), "job_timestamp": "0", "job_no": 0}
-    state |= {"sampling_step": 0, "sampling_steps": 0}
-    told: Fields = {"progress": 0.0, "eta_relative": 0.0, "current_image": None, "textinfo": None}
-    if runs:
-        run = runs[0]
-        done, elapsed = max(0.01, run.fraction), time.time() - (run.started or time.time())
-        told |= {"progress": done, "eta_relative": elapsed / done - elapsed}
-        told["textinfo"] = run.position and f"Waiting at place {run.position} of the queue"
-        state |= {"job": run.id, "job_no": len(run.results)}
-        if run.progress:
-            last = run.progress[index := max(run.progress)]
-            state |= {"sampling_step": last.step, "sampling_steps": last.steps}
-            if not skip_current_image and (seen := run.previews.get(index)) and seen.preview:
-                data = await asyncio.to_thread(
-                    enlarged_preview, seen.preview, run.tasks[index].task
-                )
-                told["current_image"] = in_base64(data)
-    return as_json(told | {"state": state})
+    """Report on the caller's oldest open request."""
+    runs = open_requests(request)
+    reply = replies.progress_reply(runs)
+    if runs and not skip_current_image:
+        reply["current_image"] = await _current_image(runs[0])
+    return as_json(reply)
 
 
 @router.post("/interrupt")
 async def interrupt(request: Request) -> Response:
-    for run in runs_of(request):
+    """Stop the caller's open requests. Each is answered with what it has so far."""
+    for run in open_requests(request):
         run.cancel()
     return as_json({})
 
 
 @router.post("/skip")
 async def skip(request: Request) -> Response:
-    for run in runs_of(request):
-        run.cancel([job for job in run.tasks if job.worker is not None])
+    """Stop the caller's images that are being generated, and go on to those that wait."""
+    for run in open_requests(request):
+        run.cancel([task for task in run.tasks if task.worker is not None])
     return as_json(None)
+
+
+async def _run(
+    request: Request, model: str | None, admit: Callable[[ServedModel], ResolvedRequest]
+) -> GenerationRequest:
+    """Admit a request and wait for it to end, while /progress and /interrupt can reach it."""
+
+    async def admit_and_wait() -> GenerationRequest:
+        require_room(request)
+        served = await service_of(request).served_model(model)
+        resolved = await asyncio.to_thread(admit, served)
+        run = start_request(request, resolved, watched=True)
+        OPEN_REQUESTS.append(run)
+        try:
+            return await wait_until_done(run)
+        finally:
+            OPEN_REQUESTS.remove(run)
+
+    return await while_connected(request, admit_and_wait())
+
+
+async def _generate(request: Request, schema: type[schemas.Txt2Img]) -> Response:
+    require_room(request)
+    body = await read_body(request, schema)
+    check_options(body.override_settings, "override_settings.")
+    options = await load_options(request, body.override_settings)
+    title = body.model or options.sd_model_checkpoint
+    model = schemas.without_hash(title) if title else None
+    with renaming_errors({"model": "model" if body.model else "sd_model_checkpoint"}):
+        run = await _run(request, model, partial(generation.admit, body, options))
+    if not body.override_settings_restore_afterwards:
+        await save_options(request, options)
+    return await asyncio.to_thread(lambda: as_json(replies.generation_reply(body, run)))
+
+
+async def _upscale(
+    request: Request, body: schemas.Extras, files: list[bytes]
+) -> tuple[list[str], str]:
+    """Return the upscaled images in base64, and the reply's `html_info`."""
+    run = await _run(request, None, partial(extras.admit_batch, body, files))
+    images = await asyncio.to_thread(
+        lambda: [to_base64(data) for _, data in replies.images_of(run)]
+    )
+    return images, f"<p>Postprocess upscaler: {html.escape(run.settings['upscaler'])}</p>"
+
+
+async def _current_image(run: GenerationRequest) -> str | None:
+    """Return the latest preview of the last image that has started, in base64."""
+    index = max(run.progress, default=0)
+    latest = run.previews.get(index)
+    if latest is None or latest.preview is None:
+        return None
+    data = await asyncio.to_thread(full_size_preview, latest.preview, run.tasks[index].task)
+    return to_base64(data)

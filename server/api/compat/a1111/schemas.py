@@ -1,51 +1,68 @@
 """A1111's requests. What a client leaves out is the model's default, not A1111's."""
 
+import re
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
-from pipelines.request.params import Upload
-from server.api.compat.common import Lenient
+from pipelines.request.field_types import Upload
+from server.api.compat.common import LenientBody
 from server.api.compat.sdcpp_fields import Lora
 
 
-def _seed(given: Any) -> int:
-    """Whatever is not a number means a random one."""
+def without_hash(title: str) -> str:
+    """Return a file's name from its title in A1111, such as `name [a1b2c3d4]`."""
+    return re.sub(r" \[[0-9a-f]{8,12}\]$", "", title)
+
+
+def _parse_seed(given: Any) -> int:
+    """Return a seed, or -1 (random) for anything that is negative or not a number."""
     try:
         return max(-1, int(given))
     except (ValueError, TypeError, OverflowError):
         return -1
 
 
-def _whole(given: Any) -> Any:
-    return int(given) if isinstance(given, str) and given.isdecimal() and len(given) < 3 else given
+def _parse_choice(given: Any) -> Any:
+    """Convert the index of a choice that was sent as text, which `Literal` would refuse."""
+    if isinstance(given, str) and given.isdecimal() and len(given) <= 2:
+        return int(given)
+    return given
 
 
-def _picture(given: Any) -> Any:
-    return (given.get("image") if isinstance(given, dict) else given) or None
+def _unwrap_image(given: Any) -> Any:
+    """Accept `{"image": ...}` for an image, and an empty string for none."""
+    image = given.get("image") if isinstance(given, dict) else given
+    return image or None
 
 
 Side = Annotated[int, Field(ge=0, le=2**16)]
-MaybeUpload = Annotated[Upload | None, BeforeValidator(_picture)]
-Choice = Annotated[Literal[0, 1, 2, 3], BeforeValidator(_whole)]
+MaybeUpload = Annotated[Upload | None, BeforeValidator(_unwrap_image)]
+Choice = Annotated[Literal[0, 1, 2, 3], BeforeValidator(_parse_choice)]
 
 
-class Overrides(Lenient):
+class Overrides(LenientBody):
+    """The options that latentd honors, in /options or in a request's `override_settings`."""
+
     sd_model_checkpoint: str | None = None
     sd_vae: str | None = None
     CLIP_stop_at_last_layers: int | None = None
     randn_source: Literal["GPU", "NV", "CPU"] | None = None
 
 
-class Script(Lenient):
+class Script(LenientBody):
+    """An entry of `alwayson_scripts`."""
+
     args: list[Any] = Field([])
 
 
-class Txt2Img(Lenient):
+class Txt2Img(LenientBody):
+    """The body of /txt2img. A zero or an empty string is unset."""
+
     prompt: str = ""
     negative_prompt: str | None = None
     model: str | None = None
-    seed: Annotated[int, BeforeValidator(_seed)] = -1
+    seed: Annotated[int, BeforeValidator(_parse_seed)] = -1
     sampler_name: str = ""
     sampler_index: str = ""
     scheduler: str = ""
@@ -76,6 +93,8 @@ class Txt2Img(Lenient):
 
 
 class Img2Img(Txt2Img):
+    """The body of /img2img. Its images are left out when it is echoed."""
+
     init_images: list[Upload] = Field(min_length=1, exclude=True)
     mask: MaybeUpload = Field(None, exclude=True)
     resize_mode: Choice = 0
@@ -88,40 +107,50 @@ class Img2Img(Txt2Img):
     inpainting_mask_invert: bool = False
 
 
-class ControlUnit(Lenient):
+class ControlUnit(LenientBody):
+    """One of the ControlNet script's arguments. A negative threshold is unset."""
+
     enabled: bool = True
     image: MaybeUpload = None
     input_image: MaybeUpload = None
     module: str = "none"
     model: str = "None"
     weight: float = 1
-    resize_mode: Annotated[int | str, BeforeValidator(_whole)] = 1
+    resize_mode: Annotated[int | str, BeforeValidator(_parse_choice)] = 1
     threshold_a: float = -1
     threshold_b: float = -1
     guidance_start: float = 0
     guidance_end: float = 1
 
 
-class Extras(Lenient):
+class Extras(LenientBody):
+    """How to upscale: by a factor, or with a `resize_mode` of 1 to a size."""
+
     upscaler_1: str = "None"
-    resize_mode: Annotated[Literal[0, 1], BeforeValidator(_whole)] = 0
+    resize_mode: Annotated[Literal[0, 1], BeforeValidator(_parse_choice)] = 0
     upscaling_resize: float = Field(2, gt=0, le=16)
     upscaling_resize_w: Side = 512
     upscaling_resize_h: Side = 512
     upscaling_crop: bool = True
 
 
-class ExtrasOfOne(Extras):
+class ExtrasSingleImage(Extras):
+    """The body of /extra-single-image."""
+
     image: Upload
 
 
-class _Named(Lenient):
+class _File(LenientBody):
     data: Upload
 
 
-class ExtrasOfMany(Extras):
-    imageList: list[_Named] = Field(min_length=1)
+class ExtrasBatchImages(Extras):
+    """The body of /extra-batch-images."""
+
+    imageList: list[_File] = Field(min_length=1)
 
 
-class PngInfo(Lenient):
+class PngInfo(LenientBody):
+    """The body of /png-info."""
+
     image: Upload

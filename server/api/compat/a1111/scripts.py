@@ -1,99 +1,136 @@
-"""`alwayson_scripts`: ControlNet's units are honoured, and other scripts that are on refused."""
+"""Translates ControlNet's units in `alwayson_scripts`, and refuses any other script that is on."""
 
-import re
-from typing import Any
-
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
 from pipelines.errors import BadInputError
 from pipelines.media.image_files import remove_alpha
 from pipelines.request import uploads
+from pipelines.request.context import at_most
+from pipelines.request.field_rules import Fields
+from pipelines.request.options import CANNY_THRESHOLDS
 from pipelines.request.validation import validate
-from server.api.compat.a1111.resize_modes import CROP, EXTEND, STRETCH, Framed, Size, fitted
-from server.api.compat.a1111.schemas import ControlUnit, Script
-from server.api.compat.common import Fields, as_upload, renaming
+from server.api.compat.a1111.resize_modes import (
+    CROP,
+    EXTEND,
+    STRETCH,
+    FittedSource,
+    Size,
+    fit_image,
+)
+from server.api.compat.a1111.schemas import ControlUnit, Script, without_hash
+from server.api.compat.common import NeutralValues, renaming_errors
 from server.registry.served_model import ServedModel
 
-FIELD = "alwayson_scripts.controlnet.args"
-MODULES = ("none", "canny", "invert")
-_RESIZE_MODES: dict[int | str, int] = {mode: mode for mode in (STRETCH, CROP, EXTEND)} | {
+CONTROLNET_FIELD = "alwayson_scripts.controlnet.args"
+PREPROCESSORS = ("none", "canny", "invert")  # which A1111's extension calls modules
+
+_LONGEST_SCRIPT_NAME = 40  # in an error, as it is the caller's own text
+_RESIZE_MODES: dict[int | str, int] = {
+    STRETCH: STRETCH,
+    CROP: CROP,
+    EXTEND: EXTEND,
     "Just Resize": STRETCH,
     "Crop and Resize": CROP,
     "Scale to Fit (Inner Fit)": CROP,
     "Resize and Fill": EXTEND,
     "Envelope (Outer Fit)": EXTEND,
 }
-_NEUTRAL = {
+_NEUTRAL_UNIT_FIELDS: NeutralValues = {
     "mask": (),
     "mask_image": (),
     "effective_region_mask": (),
     "advanced_weighting": (),
     "control_mode": (0, "Balanced"),
-    "guess_mode": (0,),
-    "guessmode": (0,),
+    "guess_mode": (False,),
+    "guessmode": (False,),
 }
 
 
-def without_hash(title: str) -> str:
-    return re.sub(r" \[[0-9a-f]{8,12}\]$", "", title)
-
-
 def _is_on(script: Script) -> bool:
-    first: Any = script.args[0] if script.args else False
-    return bool(
-        first.get("enabled", first.get("enable", True)) if isinstance(first, dict) else first
-    )
+    """Say whether a script would run. By convention, its first argument is or holds the switch."""
+    if not script.args:
+        return False
+    first = script.args[0]
+    if isinstance(first, dict):
+        return bool(first.get("enabled", first.get("enable", True)))
+    return bool(first)
 
 
-def units_of(scripts: dict[str, Script], served: ServedModel) -> list[ControlUnit]:
+def controlnet_units(scripts: dict[str, Script], served: ServedModel) -> list[ControlUnit]:
+    """Return the ControlNet units that are on, or raise `BadInputError` for another script."""
     units = []
     for name, script in scripts.items():
-        if name.lower() != "controlnet":
-            if _is_on(script):
-                raise BadInputError(f"alwayson_scripts.{name[:40]}", "is not supported")
-            continue
-        for index, given in enumerate(script.args):
-            with renaming({each: f"{FIELD}.{index}.{each}" for each in ControlUnit.model_fields}):
-                unit = validate(ControlUnit, given)
-            if unit.enabled and (unit.model.lower(), unit.module.lower()) != ("none", "none"):
-                units.append(unit)
-    if len(units) > (most := served.settings.max_controlnets):
-        raise BadInputError(FIELD, f"must be at most {most}, not {len(units)}")
+        if name.lower() == "controlnet":
+            units += _enabled_units(script)
+        elif _is_on(script):
+            field = f"alwayson_scripts.{name[:_LONGEST_SCRIPT_NAME]}"
+            raise BadInputError(field, "is not supported")
+    at_most(CONTROLNET_FIELD, len(units), served.settings.max_controlnets)
     return units
 
 
-def control(
+def _enabled_units(script: Script) -> list[ControlUnit]:
+    units = []
+    for index, given in enumerate(script.args):
+        full_names = {key: f"{CONTROLNET_FIELD}.{index}.{key}" for key in ControlUnit.model_fields}
+        with renaming_errors(full_names):
+            unit = validate(ControlUnit, given)
+        is_blank = unit.model.lower() == "none" and unit.module.lower() == "none"
+        if unit.enabled and not is_blank:
+            units.append(unit)
+    return units
+
+
+def native_controlnet(
     index: int,
     unit: ControlUnit,
     size: Size,
     hires: bool,
-    framed: Framed | None,
+    source: FittedSource | None,
     served: ServedModel,
 ) -> Fields:
-    field, module = f"{FIELD}.{index}.", unit.module.lower().partition(" (")[0]
-    unit.refuse_changed(_NEUTRAL | ({"hr_option": ("Both", 0)} if hires else {}), field)
-    if module not in MODULES:
-        raise BadInputError(f"{field}module", f"must be one of: {', '.join(MODULES)}")
+    """Return a unit as an item of the native `controlnets`, with its image fitted to the size.
+
+    In img2img, a unit without an image uses the `source`.
+    """
+    prefix = f"{CONTROLNET_FIELD}.{index}."
+    unit.refuse_unsupported(_NEUTRAL_UNIT_FIELDS, prefix)
+    if hires:
+        unit.refuse_unsupported({"hr_option": ("Both", 0)}, prefix)
+    preprocessor, _, _ = unit.module.lower().partition(" (")  # a remark may follow the name
+    if preprocessor not in PREPROCESSORS:
+        raise BadInputError(f"{prefix}module", f"must be one of: {', '.join(PREPROCESSORS)}")
     if unit.resize_mode not in _RESIZE_MODES:
-        raise BadInputError(f"{field}resize_mode", "must be 0, 1 or 2")
-    picture = framed.image if framed else None
+        raise BadInputError(f"{prefix}resize_mode", "must be 0, 1 or 2")
+
     if data := unit.image or unit.input_image:
-        opened = uploads.open_picture(data, served.settings.max_megapixels, f"{field}image")
-        picture = remove_alpha(opened, "black" if module == "none" else "white")
-        if framed and framed.region:
-            picture = picture.resize(framed.task_changes["canvas"].size).crop(framed.region)
-        picture = fitted(picture, size, _RESIZE_MODES[unit.resize_mode])
-    if picture is None:
-        raise BadInputError(f"{field}image", "is needed")
-    given = zip((unit.threshold_a, unit.threshold_b), (100, 200), strict=True)
-    return {
+        image = uploads.open_image(data, served.settings.max_megapixels, f"{prefix}image")
+        image = remove_alpha(image, "black" if preprocessor == "none" else "white")
+        image = fit_image(_crop_like(image, source), size, _RESIZE_MODES[unit.resize_mode])
+    elif source:
+        image = source.image
+    else:
+        raise BadInputError(f"{prefix}image", "is needed")
+
+    fields: Fields = {
         "name": without_hash(unit.model),
-        "image": as_upload(ImageOps.invert(picture) if module == "invert" else picture),
-        "preprocessor": "canny" if module == "canny" else "none",
-        "thresholds": [
-            usual if own < 0 or module != "canny" else round(own) for own, usual in given
-        ],
+        "image": ImageOps.invert(image) if preprocessor == "invert" else image,
         "strength": unit.weight,
         "start": unit.guidance_start,
         "end": unit.guidance_end,
     }
+    if preprocessor == "canny":
+        low, high = CANNY_THRESHOLDS
+        fields["preprocessor"] = "canny"
+        fields["thresholds"] = [
+            low if unit.threshold_a < 0 else round(unit.threshold_a),
+            high if unit.threshold_b < 0 else round(unit.threshold_b),
+        ]
+    return fields
+
+
+def _crop_like(image: Image.Image, source: FittedSource | None) -> Image.Image:
+    """Crop a control image to the region of the source that is generated, if there is one."""
+    if source is None or source.region is None:
+        return image
+    return image.resize(source.task_changes["canvas"].size).crop(source.region)

@@ -86,15 +86,15 @@ def test_each_fill_and_the_latent_resize_start_from_something_else(api):
 def test_framing_rules():
     wide = Image.new("RGB", (8, 4), "red")
     wide.paste("blue", (0, 0, 2, 4))
-    assert resize_modes.fitted(wide, (4, 4), resize_modes.CROP).getpixel((1, 0))[0] > 240
-    extended = np.asarray(resize_modes.fitted(wide, (8, 8), resize_modes.EXTEND))
+    assert resize_modes.fit_image(wide, (4, 4), resize_modes.CROP).getpixel((1, 0))[0] > 240
+    extended = np.asarray(resize_modes.fit_image(wide, (8, 8), resize_modes.EXTEND))
     assert np.array_equal(extended, np.repeat(np.asarray(wide)[:1], 8, 0))
     dark_on_clear = Image.new("RGBA", (8, 4), "#ffffff00")
     dark_on_clear.paste("black", (6, 0, 8, 2))
     body = schemas.Img2Img(init_images=[b""], mask_blur=0, inpaint_full_res_padding=1)
-    assert resize_modes.frame(wide, dark_on_clear, (8, 8), body).region == (5, 0, 8, 3)
+    assert resize_modes.fit_source(wide, dark_on_clear, (8, 8), body).region == (5, 0, 8, 3)
     inverted = body.model_copy(update={"inpainting_mask_invert": True, "inpaint_full_res": False})
-    framed = resize_modes.frame(wide, dark_on_clear, (8, 4), inverted)
+    framed = resize_modes.fit_source(wide, dark_on_clear, (8, 4), inverted)
     assert (framed.mask.getpixel((0, 0)), framed.mask.getpixel((7, 0))) == (255, 0)
     assert framed.image.getpixel((0, 0))[0] > 200  # the blue is filled from the red that is kept
 

@@ -6,7 +6,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 
 from benchmarks.reference import psnr
 from pipelines.errors import BadInputError
-from pipelines.request.uploads import open_mask, open_picture
+from pipelines.request.uploads import open_image, open_mask
 from tests.support.drawing import opened, photo, saved
 
 CLEAN = photo(96, 64)
@@ -33,14 +33,14 @@ PICTURES = {
 @pytest.mark.parametrize("name", PICTURES)
 def test_pictures(name):
     data, expected = PICTURES[name]
-    assert psnr(open_picture(data, 1), expected.convert("RGB")) > 33
+    assert psnr(open_image(data, 1), expected.convert("RGB")) > 33
 
 
 @pytest.mark.parametrize("mode", ["P", "L", "RGB"])
 def test_a_transparent_colour_becomes_alpha(mode):
     picture = Image.frombytes("L", (2, 1), bytes([0, 9])).convert(mode)
     data = saved(picture, transparency=picture.getpixel((1, 0)), icc_profile=SRGB)
-    assert np.asarray(open_picture(data, 1))[0, :, 3].tolist() == [255, 0]
+    assert np.asarray(open_image(data, 1))[0, :, 3].tolist() == [255, 0]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_masks(mode, keep, repaint):
 @pytest.mark.parametrize("side", [1001, 20_000])
 def test_too_many_pixels_are_refused(side):
     with pytest.raises(BadInputError, match="1 megapixels"):
-        open_picture(saved(Image.new("1", (side, side))), 1)
+        open_image(saved(Image.new("1", (side, side))), 1)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -74,8 +74,8 @@ def test_every_orientation_is_applied_once(orientation, file_format):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = orientation
     data = saved(photo(6, 4), file_format, exif=exif)
-    assert np.array_equal(open_picture(data, 1), ImageOps.exif_transpose(opened(data)))
+    assert np.array_equal(open_image(data, 1), ImageOps.exif_transpose(opened(data)))
 
 
 def test_unreadable_exif_is_no_reason_to_refuse_a_picture():
-    assert open_picture(saved(photo(6, 4), exif=b"Exif\0\0nonsense"), 1).size == (6, 4)
+    assert open_image(saved(photo(6, 4), exif=b"Exif\0\0nonsense"), 1).size == (6, 4)

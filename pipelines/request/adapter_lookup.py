@@ -1,0 +1,173 @@
+"""Finds the adapters that a request names, and checks by their headers that they suit the model."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from pipelines.checkpoints.diffusers_folder import read_component
+from pipelines.configs import aux_configs, controlnets
+from pipelines.errors import AdapterError, BadInputError, attributed_to
+from pipelines.families.registry import TINY_DECODERS
+from pipelines.media.image_files import remove_alpha
+from pipelines.request import uploads
+from pipelines.request.context import ResolveContext, as_bad_input, at_most
+from pipelines.request.options import ControlOptions, PhotoMakerOptions
+from pipelines.request.params import Img2Img, Txt2Img
+from pipelines.request.prompt_checks import RequestedLoras
+from pipelines.request.uploads import ImageSource
+from pipelines.tasks import WHEN_CHEAP, Control, ImageTask, Lora, NamedFile, PhotoMakerInput, Pixels
+from pipelines.text import prompts
+
+_PHOTO_SIDE = 1024  # more than the encoder takes, and little enough to send to a worker
+
+
+def _find_loras(requested: RequestedLoras, context: ResolveContext) -> tuple[Lora, ...]:
+    at_most("loras", len(requested), context.limits.max_loras)
+    loras = []
+    for field, options in requested:
+        with as_bad_input(field):
+            file = context.adapters.loras.find(options.name)
+        text_weight = options.weight if options.text_weight is None else options.text_weight
+        loras.append(Lora(file, options.weight, text_weight))
+    return tuple(loras)
+
+
+def _find_embeddings(task: ImageTask, context: ResolveContext) -> tuple[tuple[str, NamedFile], ...]:
+    """Return the textual inversions whose names occur as words in either prompt."""
+    if not context.model.supports("embeddings"):
+        return ()
+    files = context.adapters.embeddings.files()
+    files_by_word = {file.name.rpartition("/")[2].lower(): file for file in files}
+    found = {}
+    for field, prompt in (("prompt", task.prompt), ("negative_prompt", task.negative_prompt)):
+        for word in prompts.words_in(prompt, files_by_word):
+            file = files_by_word[word]
+            with as_bad_input(field), attributed_to(field, file):
+                aux_configs.embedding(read_component(file.path)[0], context.model)
+            found[word] = file
+    return tuple(found.items())
+
+
+def _check_union_mode(field: str, mode: int | None, mode_count: int | None) -> None:
+    if mode_count is None:
+        if mode is not None:
+            raise BadInputError(field, "is only for a union ControlNet")
+    elif mode is None or mode >= mode_count:
+        raise BadInputError(field, f"must be between 0 and {mode_count - 1}")
+
+
+def _find_control(
+    field: str, options: ControlOptions, default_image: ImageSource | None, context: ResolveContext
+) -> Control:
+    with as_bad_input(f"{field}.name"):
+        file = context.adapters.controlnets.find(options.name)
+        with attributed_to(field, file):
+            component = controlnets.controlnet(*read_component(file.path), context.model)
+    _check_union_mode(f"{field}.mode", options.mode, component.config.get("num_mode"))
+    if options.start >= options.end:
+        raise BadInputError(f"{field}.end", f"must be above the start, which is {options.start}")
+    source = options.image or default_image
+    if source is None:
+        raise BadInputError(f"{field}.image", "is needed, unless there is a control_image")
+    image = uploads.open_image(source, context.limits.max_megapixels, f"{field}.image")
+    canny = options.thresholds if options.preprocessor == "canny" else None
+    return Control(
+        file=file,
+        image=np.asarray(remove_alpha(image, "white" if canny else "black")),
+        strength=options.strength,
+        start=options.start,
+        end=options.end,
+        canny=canny,
+        mode=options.mode,
+    )
+
+
+def _find_controls(params: Txt2Img, context: ResolveContext) -> tuple[Control, ...]:
+    at_most("controlnets", len(params.controlnets), context.limits.max_controlnets)
+    units = params.controlnets
+    if params.control_image and not units:
+        units = [ControlOptions()]
+    source_image = params.image if isinstance(params, Img2Img) else None
+    default_image = params.control_image or source_image
+    return tuple(
+        _find_control(f"controlnets.{index}", unit, default_image, context)
+        for index, unit in enumerate(units)
+    )
+
+
+def _published_name(file: NamedFile) -> str | None:
+    """Return the tiny decoder that a file is named after. Their shapes do not tell them apart."""
+    name = re.sub(r"_decoder$", "", file.name.lower().rpartition("/")[2])
+    return name if name in TINY_DECODERS else None
+
+
+def _find_tiny_decoder(field: str, name: str | None, context: ResolveContext) -> NamedFile:
+    """Return the named tiny decoder, or with no name the one for the model's VAE."""
+    decoders = context.adapters.decoders
+    needed = context.model.family.vae.tiny_decoder
+    with as_bad_input(field):
+        if name:
+            file = decoders.find(name)
+        elif needed is None:
+            raise AdapterError(f"{context.model.family.label} has no tiny decoder")
+        else:
+            matching = (file.name for file in decoders.files() if _published_name(file) == needed)
+            file = decoders.find(next(matching, None))
+            if _published_name(file) not in (None, needed):
+                raise AdapterError(f"{file.name!r} is for another family; this one needs {needed}")
+        with attributed_to(field, file):
+            aux_configs.tiny_decoder(read_component(file.path)[0], context.model)
+    return file
+
+
+def _open_photo(source: ImageSource, field: str, context: ResolveContext) -> Pixels:
+    image = remove_alpha(uploads.open_image(source, context.limits.max_megapixels, field))
+    image.thumbnail((_PHOTO_SIDE, _PHOTO_SIDE))
+    return np.asarray(image)
+
+
+def _find_photomaker(
+    params: Txt2Img, prompt: str, context: ResolveContext
+) -> PhotoMakerInput | None:
+    if not params.photos:
+        if params.photomaker:
+            raise BadInputError("photos", "must hold at least one picture for photomaker")
+        return None
+    options = params.photomaker or PhotoMakerOptions()
+    with as_bad_input("photomaker.name"):
+        file = context.adapters.photomakers.find(options.name)
+        with attributed_to("photomaker", file):
+            aux_configs.photomaker(read_component(file.path)[0], context.model)
+    if not prompts.has_one_trigger(prompt):
+        raise BadInputError("prompt", 'must hold "img" once, after a word such as "man" or "woman"')
+    photos = tuple(
+        _open_photo(source, f"photos.{index}", context)
+        for index, source in enumerate(params.photos)
+    )
+    return PhotoMakerInput(file, photos, options.start)
+
+
+def with_adapters(
+    task: ImageTask, params: Txt2Img, loras: RequestedLoras, context: ResolveContext
+) -> ImageTask:
+    """Return the task with its LoRAs, embeddings, ControlNets, PhotoMaker and tiny decoders."""
+    decoder = None
+    if params.decoder != "vae":
+        name = None if params.decoder == "tiny" else params.decoder
+        decoder = _find_tiny_decoder("decoder", name, context)
+    previewer = decoder if params.previews else None
+    if params.previews and not decoder and context.adapters.decoders:
+        with suppress(BadInputError):  # previews can do without
+            previewer = _find_tiny_decoder("previews", None, context)
+    return replace(
+        task,
+        loras=_find_loras(loras, context),
+        embeddings=_find_embeddings(task, context),
+        controls=_find_controls(params, context),
+        identity=_find_photomaker(params, task.prompt, context),
+        decoder=decoder,
+        previewer=previewer,
+        previews=WHEN_CHEAP if params.previews == "auto" else params.previews,
+    )

@@ -1,0 +1,65 @@
+"""What a request is resolved against: a model, the limits, and the files that it may name."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from pipelines.checkpoints.file_index import FileIndex
+from pipelines.errors import AdapterError, BadInputError
+from pipelines.specs.model import ModelSpec, UpscalerSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """The most that one request may ask for. The server's settings have the same names."""
+
+    max_count: int = 64
+    max_steps: int = 250
+    max_size: int = 4096
+    max_native_size: int | None = None  # larger images are generated smaller, then upscaled
+    max_megapixels: int = 72
+    max_prompt_chunks: int = 128
+    max_loras: int = 16
+    max_controlnets: int = 3
+    max_frames: int = 50
+
+
+_NO_FILES = FileIndex("the `adapters` of `resolve`")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterFiles:
+    """The files that a request may name, by kind."""
+
+    loras: FileIndex = _NO_FILES
+    embeddings: FileIndex = _NO_FILES
+    controlnets: FileIndex = _NO_FILES
+    decoders: FileIndex = _NO_FILES
+    photomakers: FileIndex = _NO_FILES
+    upscalers: FileIndex = _NO_FILES
+    upscaler: UpscalerSpec | None = None  # the one that is always loaded, and so the default
+
+
+@dataclass(frozen=True)
+class ResolveContext:
+    """What every step of resolving one request is given."""
+
+    model: ModelSpec
+    limits: Limits
+    adapters: AdapterFiles
+
+
+def at_most(field: str, value: int, limit: int) -> int:
+    """Return the value, or raise `BadInputError` for the field if it is above the limit."""
+    if value > limit:
+        raise BadInputError(field, f"must be at most {limit}, not {value}")
+    return value
+
+
+@contextmanager
+def as_bad_input(field: str) -> Iterator[None]:
+    """Report a file that is missing or unusable as a `BadInputError` for the field."""
+    try:
+        yield
+    except AdapterError as error:
+        raise BadInputError(field, str(error)) from error

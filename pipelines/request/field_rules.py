@@ -1,0 +1,95 @@
+"""Annotations that say which models a request field is for, and the code that reads them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel
+
+from pipelines.families.registry import labels_supporting
+from pipelines.sampling.names import SAMPLERS, SamplerSpec
+from pipelines.specs.model import ModelSpec
+
+T = TypeVar("T")
+Fields = dict[str, Any]
+
+
+class Requirement:
+    """Marks a field that not every model or sampler can honor.
+
+    The native API refuses such a field where it does not apply. The compatibility APIs drop it,
+    because their clients send every field whatever the model.
+    """
+
+    def problem(self, value: Any, model: ModelSpec, sampler: str) -> str | None:
+        """Return why the value cannot be honored, or None. It may not be validated yet."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class NeedsFeature(Requirement):
+    """The field is for models that support a feature. See `ModelSpec.supports`.
+
+    The message may use `{value}`, `{family}`, and `{supported}` for the families that do.
+    """
+
+    feature: str
+    message: str = "is for {supported}, not for {family}"
+    when: Callable[[Any], bool] = lambda value: True  # whether a value uses the feature
+
+    def problem(self, value: Any, model: ModelSpec, sampler: str) -> str | None:
+        if model.supports(self.feature) or not self.when(value):
+            return None
+        return self.message.format(
+            value=value, family=model.family.label, supported=labels_supporting(self.feature)
+        )
+
+
+@dataclass(frozen=True)
+class NeedsSampler(Requirement):
+    """The field is for samplers with a capability. The message lists those that have it."""
+
+    capability: Callable[[SamplerSpec], bool]
+
+    def problem(self, value: Any, model: ModelSpec, sampler: str) -> str | None:
+        # An unknown sampler is left for validation to report.
+        if sampler not in SAMPLERS or self.capability(SAMPLERS[sampler]):
+            return None
+        names = ", ".join(name for name, spec in SAMPLERS.items() if self.capability(spec))
+        return f"is only for the samplers {names}"
+
+
+def annotated_fields(schema: type[BaseModel], kind: type[T]) -> list[tuple[str, T]]:
+    """Return a schema's annotations of one kind, each with the name of its field."""
+    return [
+        (name, annotation)
+        for name, info in schema.model_fields.items()
+        for annotation in info.metadata
+        if isinstance(annotation, kind)
+    ]
+
+
+@cache
+def nested_schemas(schema: type[BaseModel]) -> dict[str, type[BaseModel]]:
+    """Return the fields that hold an object or a list of objects, with the objects' schema."""
+    return {
+        name: inner
+        for name, info in schema.model_fields.items()
+        for inner in get_args(info.annotation)
+        if isinstance(inner, type) and issubclass(inner, BaseModel)
+    }
+
+
+def unsupported_fields(
+    schema: type[BaseModel], fields: Fields, model: ModelSpec, sampler: str
+) -> dict[str, str]:
+    """Return the given fields that the model or the sampler cannot honor, each with the reason."""
+    problems = {}
+    for name, requirement in annotated_fields(schema, Requirement):
+        value = fields.get(name)
+        if value is None or value == schema.model_fields[name].default:
+            continue
+        if problem := requirement.problem(value, model, sampler):
+            problems[name] = problem
+    return problems

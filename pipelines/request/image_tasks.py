@@ -1,0 +1,138 @@
+"""Resolves txt2img and img2img requests into one task for each image."""
+
+from dataclasses import replace
+
+import numpy as np
+from PIL import Image
+
+from pipelines.errors import BadInputError
+from pipelines.media.image_files import parameters_fit, remove_alpha
+from pipelines.request import uploads
+from pipelines.request.adapter_lookup import with_adapters
+from pipelines.request.context import ResolveContext, at_most
+from pipelines.request.infotext import infotext
+from pipelines.request.options import HiresOptions, SkipLayerOptions
+from pipelines.request.output_size import default_side, longest_side, resolve_size
+from pipelines.request.params import DEFAULT_STRENGTH, Img2Img, Txt2Img
+from pipelines.request.prompt_checks import check_prompt, split_lora_tags
+from pipelines.request.task_fields import matching_fields, sampling_fields
+from pipelines.request.upscalers import find_upscaler
+from pipelines.sampling.names import SAMPLERS
+from pipelines.specs.model import ModelSpec
+from pipelines.tasks import LATENT_UPSCALERS, Format, Hires, ImageTask, OutputOptions, SkipLayers
+
+_DEFAULT_HIRES_SCALE = 2
+
+
+def resolve_images(
+    params: Txt2Img, context: ResolveContext, file_format: Format
+) -> list[ImageTask]:
+    """Return a task for each image. They differ only in their seeds."""
+    model = context.model
+    at_most("count", params.count, context.limits.max_count)
+    check_makes_images(model)
+    if isinstance(params, Img2Img):
+        first = _img2img_task(params, context)
+    else:
+        first = _base_task(params, context, source=None)
+
+    tasks = []
+    for index in range(params.count):
+        task = replace(first, seed=first.seed + index)
+        output = OutputOptions(file_format, params.quality, infotext(task, model, type(params)))
+        if not parameters_fit(output):
+            raise BadInputError("format", "must be png or webp: JPEG cannot hold so long a prompt")
+        tasks.append(replace(task, output=output))
+    return tasks
+
+
+def check_makes_images(model: ModelSpec) -> None:
+    """Raise `BadInputError` for a model that makes only videos."""
+    if "image" not in model.family.tasks:
+        routes = " and ".join(f"/{task}" for task in sorted(model.family.tasks))
+        raise BadInputError("model", f"is {model.family.label}, which only {routes} can use")
+
+
+def _img2img_task(params: Img2Img, context: ResolveContext) -> ImageTask:
+    megapixels = context.limits.max_megapixels
+    source = remove_alpha(uploads.open_image(params.image, megapixels))
+    task = _base_task(params, context, source)
+    mask = None
+    default_strength = DEFAULT_STRENGTH
+    if params.mask is not None:
+        opened = uploads.open_mask(params.mask, megapixels)
+        mask = np.asarray(opened.resize(task.final_size, Image.Resampling.BOX))
+        if context.model.inpaints:
+            default_strength = 1.0
+    return replace(
+        task,
+        image=np.asarray(source.resize(task.final_size, Image.Resampling.LANCZOS)),
+        mask=mask,
+        strength=default_strength if params.strength is None else params.strength,
+    )
+
+
+def _base_task(params: Txt2Img, context: ResolveContext, source: Image.Image | None) -> ImageTask:
+    """Return the first image's task, with everything resolved but img2img's own fields."""
+    model, limits = context.model, context.limits
+    fields = sampling_fields(params, model)
+    fields.setdefault("scheduler", SAMPLERS[fields["sampler"]].scheduler)
+    fields["slg"] = resolve_skip_layers(params.slg, model)
+
+    fields["prompt"], loras = split_lora_tags(params)
+    check_prompt("prompt", fields["prompt"], context)
+    check_prompt("negative_prompt", params.negative_prompt, context)
+
+    size = _first_pass_size(params, context, source)
+    fields["width"], fields["height"] = size
+    steps = params.steps or min(model.defaults.steps, limits.max_steps)
+    fields["steps"] = at_most("steps", steps, limits.max_steps)
+    clip_skip = max(params.clip_skip or 1, model.family.clip_skip)
+    fields["clip_skip"] = at_most("clip_skip", clip_skip, model.max_clip_skip)
+    if params.hires:
+        fields["hires"] = _resolve_hires(params.hires, size, steps, context)
+    return with_adapters(ImageTask(**fields), params, loras, context)
+
+
+def _first_pass_size(
+    params: Txt2Img, context: ResolveContext, source: Image.Image | None
+) -> tuple[int, int]:
+    if source is None:
+        side = default_side(context.model, context.limits)
+        return resolve_size(params.width or side, params.height or side, context, like=(1, 1))
+    shrink = min(1, longest_side(context.model, context.limits) / max(source.size))
+    natural_size = (source.width * shrink, source.height * shrink)
+    return resolve_size(params.width, params.height, context, like=natural_size)
+
+
+def _resolve_hires(
+    options: HiresOptions, first_size: tuple[int, int], first_steps: int, context: ResolveContext
+) -> Hires:
+    if options.scale and (options.width or options.height):
+        raise BadInputError("hires.scale", "must be left out when width or height is given")
+    fields = matching_fields(options, Hires)
+    upscaler = find_upscaler("hires.upscaler", options.upscaler, context.adapters, LATENT_UPSCALERS)
+    fields["upscaler"] = upscaler.name
+    fields["upscaler_file"] = upscaler.file
+
+    scale = options.scale or _DEFAULT_HIRES_SCALE
+    scaled_size = (first_size[0] * scale, first_size[1] * scale)
+    fields["width"], fields["height"] = resolve_size(
+        options.width, options.height, context, like=scaled_size, prefix="hires."
+    )
+    fields["steps"] = at_most("hires.steps", options.steps or first_steps, context.limits.max_steps)
+    return Hires(**fields)
+
+
+def resolve_skip_layers(options: SkipLayerOptions | None, model: ModelSpec) -> SkipLayers | None:
+    """Return a task's skip-layer guidance, or None where it is off or its scale is zero."""
+    if options is None or not options.scale:
+        return None
+    layer_count = model.diffusion.config["num_layers"]
+    if max(options.layers) >= layer_count:
+        raise BadInputError("slg.layers", f"must be between 0 and {layer_count - 1}")
+    if options.start >= options.end:
+        raise BadInputError("slg.end", f"must be above the start, which is {options.start}")
+    fields = matching_fields(options, SkipLayers)
+    fields["layers"] = tuple(sorted(set(options.layers)))
+    return SkipLayers(**fields)

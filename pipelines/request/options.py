@@ -1,0 +1,98 @@
+"""The objects that are nested in a request's parameters.
+
+Docstrings and descriptions here are published in the OpenAPI document.
+"""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from pipelines.request.field_types import MAX_UPSCALE, Body, ImageInput, Side
+from pipelines.request.png_keys import PngKey, SizeKey, parse_number
+from pipelines.request.upscalers import upscaler_label, upscaler_name
+
+MIN_HIRES_STRENGTH = 0.01
+MAX_LORA_WEIGHT = 100
+CANNY_THRESHOLDS = (100, 200)
+
+Threshold = Annotated[int, Field(ge=0, le=2040)]
+
+
+class HiresOptions(Body):
+    """A second pass at a larger size."""
+
+    scale: Annotated[float | None, PngKey("Hires upscale", parse_number)] = Field(
+        None, ge=1, le=MAX_UPSCALE, description="Default 2. Not with a size."
+    )
+    width: Annotated[Side | None, SizeKey("Hires resize", position=140)] = Field(
+        None, description="One side alone keeps the shape."
+    )
+    height: Side | None = None
+    steps: Annotated[int | None, PngKey("Hires steps", int, position=141)] = Field(
+        None, ge=1, description="Default: as in the first pass."
+    )
+    strength: Annotated[float, PngKey("Hires strength", parse_number, position=143)] = Field(
+        0.7, ge=MIN_HIRES_STRENGTH, le=1
+    )
+    upscaler: Annotated[
+        str, PngKey("Hires upscaler", upscaler_name, format=upscaler_label, position=142)
+    ] = Field(
+        "latent", description="latent, latent_bicubic, latent_nearest, or an upscaler's name."
+    )
+
+
+def _parse_layers(text: str) -> list[int]:
+    return [int(layer) for layer in re.findall(r"[0-9]+", text)]
+
+
+class SkipLayerOptions(Body):
+    """Skip-layer guidance: steers away from a pass that leaves some layers out."""
+
+    scale: Annotated[float, PngKey("SLG scale", parse_number, position=150)] = Field(
+        2.8, ge=0, le=100
+    )
+    layers: Annotated[
+        list[Annotated[int, Field(ge=0)]],
+        PngKey("Skip layers", _parse_layers, format=lambda layers: str(list(layers)), position=151),
+    ] = Field([7, 8, 9], min_length=1, max_length=64)
+    start: Annotated[float, PngKey("Skip layer start", parse_number, position=152)] = Field(
+        0.01, ge=0, le=1, description="As a fraction of the steps."
+    )
+    end: Annotated[float, PngKey("Skip layer end", parse_number, position=153)] = Field(
+        0.2, ge=0, le=1
+    )
+
+
+class LoraOptions(Body):
+    """One LoRA, with its weights in the denoiser and in the text encoders."""
+
+    name: str = Field(description="As GET /adapters lists it.")
+    weight: float = Field(1, ge=-MAX_LORA_WEIGHT, le=MAX_LORA_WEIGHT)
+    text_weight: float | None = Field(
+        None, ge=-MAX_LORA_WEIGHT, le=MAX_LORA_WEIGHT, description="Default: the weight."
+    )
+
+
+class ControlOptions(Body):
+    """One ControlNet, with its control image and the steps that it applies to."""
+
+    name: str | None = Field(None, description="Default: the only one.")
+    image: ImageInput | None = Field(
+        None, description="Default: control_image, else img2img's image."
+    )
+    preprocessor: Literal["none", "canny"] = "none"
+    thresholds: tuple[Threshold, Threshold] = Field(CANNY_THRESHOLDS, description="For Canny.")
+    strength: float = Field(1, ge=0, le=10)
+    start: float = Field(0, ge=0, le=1, description="As a fraction of the steps.")
+    end: float = Field(1, ge=0, le=1)
+    mode: int | None = Field(None, ge=0, description="For a union ControlNet.")
+
+
+class PhotoMakerOptions(Body):
+    """The PhotoMaker file to use, and the step from which it applies."""
+
+    name: Annotated[str | None, PngKey("PhotoMaker", position=170)] = Field(
+        None, description="Default: the only one."
+    )
+    start: float = Field(0.2, ge=0, le=1, description="Steps up to here see the prompt alone.")

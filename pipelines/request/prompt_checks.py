@@ -1,0 +1,75 @@
+"""Takes the LoRA tags out of a prompt, and checks that the text encoders can read the rest."""
+
+import re
+
+from pipelines.errors import BadInputError
+from pipelines.request.context import ResolveContext
+from pipelines.request.options import MAX_LORA_WEIGHT, LoraOptions
+from pipelines.request.params import Txt2Img
+from pipelines.text import llm_tokens, prompts
+from pipelines.text.tokenizers import tokenizer_of
+
+# Each LoRA that a request asks for, with the field that names it.
+RequestedLoras = list[tuple[str, LoraOptions]]
+
+_LORA_TAG = re.compile(r"\s?<(?:lora|lyco):([^<>]*)>", re.IGNORECASE)
+_TAG_WEIGHTS = ("te", "unet")  # A1111's names, in the order that a tag gives them without names
+_MAX_EMPHASIS = 100
+
+
+def _parse_lora_tag(tag: str) -> LoraOptions:
+    """Parse A1111's `name:weight` or `name:text weight:weight`, also with `te=` and `unet=`."""
+    name, *arguments = (piece.strip() for piece in tag.split(":"))
+    positional = [argument for argument in arguments if "=" not in argument]
+    weights = dict(zip(_TAG_WEIGHTS, positional, strict=False))
+    for argument in arguments:
+        key, equals, value = argument.partition("=")
+        if equals:
+            weights[key] = value
+    malformed = BadInputError(
+        "prompt", f"write a tag as <lora:name:0.8>, with a weight within ±{MAX_LORA_WEIGHT}"
+    )
+    if len(weights) < len(arguments) or not set(weights) <= set(_TAG_WEIGHTS):
+        raise malformed
+    try:
+        text_weight = float(weights.get("te", 1.0))
+        weight = float(weights.get("unet", text_weight))
+        return LoraOptions(name=name, weight=weight, text_weight=text_weight)
+    except ValueError:  # pydantic's error is one too
+        raise malformed from None
+
+
+def split_lora_tags(params: Txt2Img) -> tuple[str, RequestedLoras]:
+    """Return the prompt without its tags, and the LoRAs of both the `loras` field and the tags."""
+    refuse_lora_tags("negative_prompt", params.negative_prompt)
+    loras = [(f"loras.{index}.name", lora) for index, lora in enumerate(params.loras)]
+    loras += [("prompt", _parse_lora_tag(tag)) for tag in _LORA_TAG.findall(params.prompt)]
+    return _LORA_TAG.sub("", params.prompt), loras
+
+
+def refuse_lora_tags(field: str, prompt: str) -> None:
+    """Raise `BadInputError` if a prompt that takes no LoRA tags holds one."""
+    if _LORA_TAG.search(prompt):
+        raise BadInputError(field, "must not hold a <lora:...> tag")
+
+
+def check_prompt(field: str, prompt: str, context: ResolveContext) -> None:
+    """Raise `BadInputError` for a prompt that is too long, or whose weights are out of range."""
+    model = context.model
+    encoders = [spec for spec, _ in model.encoders]
+    if any(spec.architecture.emphasis for spec in encoders):
+        weights = [phrase.weight for phrase in prompts.parse(prompt)]
+        if not all(abs(weight) <= _MAX_EMPHASIS for weight in weights):
+            message = f"weights must be between -{_MAX_EMPHASIS} and {_MAX_EMPHASIS}"
+            raise BadInputError(field, message)
+    if any(spec.kind == "clip" for spec in encoders):
+        count = len(prompts.chunks(prompt))
+        limit = context.limits.max_prompt_chunks
+        if count > limit:
+            unit = f"chunks of {prompts.CHUNK_TOKENS} tokens"
+            raise BadInputError(field, f"must be at most {limit} {unit}, not {count}")
+    if model.tokenizer_kind:
+        count = len(tokenizer_of(model).encode(prompt).ids)
+        if count > llm_tokens.MAX_TOKENS:
+            message = f"must be at most {llm_tokens.MAX_TOKENS} tokens, not {count}"
+            raise BadInputError(field, message)

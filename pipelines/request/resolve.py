@@ -1,0 +1,88 @@
+"""Resolves a request of any kind: fixes every default, and refuses what cannot be done."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from pipelines.request.context import AdapterFiles, Limits, ResolveContext
+from pipelines.request.field_rules import Fields
+from pipelines.request.image_tasks import resolve_images
+from pipelines.request.output_size import default_side
+from pipelines.request.params import Img2Img, MediaRequest, Txt2Img, Upscale
+from pipelines.request.task_fields import task_settings
+from pipelines.request.upscale_tasks import resolve_upscale
+from pipelines.request.video_tasks import resolve_video
+from pipelines.sampling.names import SAMPLERS
+from pipelines.specs.model import ModelSpec
+from pipelines.tasks import Format, Task
+
+
+@dataclass(frozen=True, kw_only=True)
+class FieldOverrides:
+    """An operator's choices for one model, by the name of the request field."""
+
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # for fields that a request omits
+    pinned: Mapping[str, Any] = field(default_factory=dict)  # these win over the request
+
+
+@dataclass(frozen=True)
+class Resolution:
+    """A request, ready to run."""
+
+    tasks: list[Task]  # one for each image or video
+    settings: Fields  # the request with every default filled in, and without its images
+    params: MediaRequest  # as given, but with the model's overrides applied
+
+
+def resolve(
+    params: MediaRequest,
+    model: ModelSpec,
+    limits: Limits | None = None,
+    adapters: AdapterFiles | None = None,
+    *,
+    overrides: FieldOverrides | None = None,
+    file_format: Format | None = None,
+) -> Resolution:
+    """Return the tasks for a request, or raise `BadInputError` for the field that is wrong.
+
+    It decodes images and reads the headers of adapter files, so keep it off an event loop.
+    `overrides` apply to txt2img and img2img. `file_format` wins over the request's own.
+    """
+    context = ResolveContext(model, limits or Limits(), adapters or AdapterFiles())
+    file_format = file_format or params.format or params.default_format
+    tasks: list[Task]
+    not_in_task: Fields
+    if isinstance(params, Txt2Img):
+        params = _apply_overrides(params, overrides or FieldOverrides())
+        tasks = list(resolve_images(params, context, file_format))
+        not_in_task = {"model": model.name, "count": params.count}
+    elif isinstance(params, Upscale):
+        task, scale = resolve_upscale(params, context, file_format)
+        tasks = [task]
+        not_in_task = {"scale": scale}
+    else:
+        tasks = [resolve_video(params, context, file_format)]
+        not_in_task = {"model": model.name}
+    settings = task_settings(tasks[0], type(params)) | not_in_task
+    settings |= {"format": file_format, "quality": params.quality}
+    return Resolution(tasks, settings, params)
+
+
+def _apply_overrides(params: Txt2Img, overrides: FieldOverrides) -> Txt2Img:
+    """Return the parameters with the operator's defaults filled in, and pinned values in force."""
+    given = set(params.model_fields_set)
+    if isinstance(params, Img2Img):
+        given |= {"width", "height"}  # its default size is the source image's
+    changes = {name: value for name, value in overrides.defaults.items() if name not in given}
+    changes.update(overrides.pinned)
+    pinned_sampler = overrides.pinned.get("sampler")
+    if pinned_sampler and SAMPLERS[pinned_sampler].eta is None:
+        changes["eta"] = None  # it was meant for the sampler that the request asked for
+    return params.model_copy(update=changes)
+
+
+def effective_defaults(model: ModelSpec, limits: Limits, overrides: FieldOverrides) -> Fields:
+    """Return what a request gets for the fields that it omits."""
+    side = default_side(model, limits)
+    fields = {name: value for name, value in asdict(model.defaults).items() if value is not None}
+    return {**fields, "width": side, "height": side, **overrides.defaults, **overrides.pinned}

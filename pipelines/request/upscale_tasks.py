@@ -1,0 +1,54 @@
+"""Resolves an upscaling request into a task."""
+
+import numpy as np
+
+from pipelines.errors import BadInputError
+from pipelines.media.image_files import parameters_fit
+from pipelines.request import uploads
+from pipelines.request.context import ResolveContext
+from pipelines.request.params import Upscale
+from pipelines.request.task_fields import matching_fields
+from pipelines.request.upscalers import find_upscaler
+from pipelines.tasks import Format, OutputOptions, UpscaleTask
+
+_DEFAULT_SCALE = 4  # for the upscalers that have none of their own
+_LONGEST_SIDE_BY_FORMAT = {"webp": 16383, "jpeg": 65500}
+
+
+def resolve_upscale(
+    params: Upscale, context: ResolveContext, file_format: Format
+) -> tuple[UpscaleTask, float]:
+    """Return the task, and the scale of each repeat."""
+    megapixels = context.limits.max_megapixels
+    upscaler = find_upscaler("upscaler", params.upscaler, context.adapters)
+    scale = params.scale or upscaler.scale or _DEFAULT_SCALE
+    source = uploads.open_image(params.image, megapixels)
+
+    # A network always runs at its own scale, even where the result is then made smaller.
+    peak_scale = max(scale, upscaler.scale or 0)
+    peak_pixels = source.width * source.height * peak_scale ** (2 * params.repeats)
+    if peak_pixels > megapixels * 10**6:
+        raise BadInputError(
+            "repeats" if params.repeats > 1 else "image",
+            f"the result would have {peak_pixels / 10**6:.0f} megapixels; "
+            f"the limit is {megapixels}",
+        )
+    width, height = (max(1, round(side * scale**params.repeats)) for side in source.size)
+    longest = _LONGEST_SIDE_BY_FORMAT.get(file_format)
+    if longest and max(width, height) > longest:
+        raise BadInputError("format", f"must be png for a side above {longest} pixels")
+
+    # The source's own parameters are kept, where the format has room for them.
+    output = OutputOptions(file_format, params.quality, str(source.info.get("parameters", "")))
+    if not parameters_fit(output):
+        output = OutputOptions(file_format, params.quality)
+    fields = matching_fields(params, UpscaleTask)
+    fields |= {
+        "image": np.asarray(source),
+        "upscaler": upscaler.name,
+        "upscaler_file": upscaler.file,
+        "width": width,
+        "height": height,
+        "output": output,
+    }
+    return UpscaleTask(**fields), scale

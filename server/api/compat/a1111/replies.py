@@ -1,0 +1,112 @@
+"""Builds A1111's replies: a generation's images and info, and the progress report."""
+
+import json
+import time
+
+from pipelines.request.field_rules import Fields
+from pipelines.sampling.names import SAMPLERS
+from pipelines.tasks import ImageTask, Task
+from server import VERSION
+from server.api.compat.a1111.schemas import Txt2Img
+from server.api.compat.common import full_size_preview, to_base64
+from server.requests import GenerationRequest
+
+# These may hold fields that we never read, such as a password, so they are not echoed.
+_NESTED_FIELDS = {"override_settings", "alwayson_scripts", "lora"}
+_LEAST_PROGRESS = 0.01  # to A1111's clients, zero means idle
+
+
+def images_of(run: GenerationRequest) -> list[tuple[Task, bytes]]:
+    """Return each task with its file. An interrupted one gives its last preview, if it has any."""
+    images = []
+    for index, pool_task in enumerate(run.tasks):
+        task = pool_task.task
+        progress = run.previews.get(index)
+        if pool_task.succeeded:
+            images.append((task, pool_task.outcome.result().image.data))
+        elif progress and progress.preview:
+            images.append((task, full_size_preview(progress.preview, task)))
+    return images
+
+
+def generation_reply(body: Txt2Img, run: GenerationRequest) -> Fields:
+    """Return the reply to a txt2img or img2img request that has ended."""
+    images = images_of(run)
+    tasks = [task for task, _ in images if isinstance(task, ImageTask)]
+    return {
+        "images": [to_base64(data) for _, data in images] if body.send_images else [],
+        "parameters": body.model_dump(include=type(body).model_fields.keys() - _NESTED_FIELDS),
+        "info": json.dumps(_info(body, run, tasks)),
+    }
+
+
+def _info(body: Txt2Img, run: GenerationRequest, tasks: list[ImageTask]) -> Fields:
+    settings = run.settings
+    hires_strength = settings.get("hires", {}).get("strength")
+    return {
+        "prompt": settings["prompt"],
+        "negative_prompt": settings["negative_prompt"],
+        "seed": settings["seed"],
+        "width": settings["width"],
+        "height": settings["height"],
+        "cfg_scale": settings["cfg_scale"],
+        "steps": settings["steps"],
+        "clip_skip": settings["clip_skip"],
+        "all_prompts": [task.prompt for task in tasks],
+        "all_negative_prompts": [task.negative_prompt for task in tasks],
+        "all_seeds": [task.seed for task in tasks],
+        "subseed": -1,
+        "all_subseeds": [-1] * len(tasks),
+        "subseed_strength": 0,
+        "sampler_name": SAMPLERS[settings["sampler"]].label,
+        "batch_size": body.batch_size,
+        "restore_faces": False,
+        "sd_model_name": settings["model"],
+        "sd_model_hash": None,
+        "denoising_strength": settings.get("strength", hires_strength),
+        "extra_generation_params": {},
+        "index_of_first_image": 0,
+        "infotexts": [task.output.parameters for task in tasks],
+        "styles": [],
+        "job_timestamp": time.strftime("%Y%m%d%H%M%S", time.gmtime(run.created)),
+        "version": f"latentd {VERSION}",
+    }
+
+
+def progress_reply(runs: list[GenerationRequest]) -> Fields:
+    """Return the progress of the first of a caller's open requests, without its current image."""
+    state: Fields = {
+        "skipped": False,
+        "interrupted": False,
+        "stopping_generation": False,
+        "job": "",
+        "job_count": sum(len(run.tasks) for run in runs),
+        "job_timestamp": "0",
+        "job_no": 0,
+        "sampling_step": 0,
+        "sampling_steps": 0,
+    }
+    reply: Fields = {
+        "progress": 0.0,
+        "eta_relative": 0.0,
+        "current_image": None,
+        "textinfo": None,
+        "state": state,
+    }
+    if not runs:
+        return reply
+
+    run = runs[0]
+    fraction = max(_LEAST_PROGRESS, run.fraction)
+    elapsed = time.time() - run.started if run.started else 0.0
+    reply["progress"] = fraction
+    reply["eta_relative"] = elapsed / fraction - elapsed
+    if run.position:
+        reply["textinfo"] = f"Waiting at place {run.position} of the queue"
+    state["job"] = run.id
+    state["job_no"] = len(run.results)
+    if run.progress:
+        latest = run.progress[max(run.progress)]
+        state["sampling_step"] = latest.step
+        state["sampling_steps"] = latest.steps
+    return reply

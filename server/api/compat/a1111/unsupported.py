@@ -1,0 +1,109 @@
+"""Refuses the fields, options and prompt syntax of A1111 that latentd would otherwise ignore."""
+
+import re
+
+from pipelines.errors import BadInputError
+from pipelines.request.field_types import MAX_PROMPT_CHARACTERS
+from pipelines.specs.model import ModelSpec
+from server.api.compat.a1111.schemas import Overrides, Txt2Img
+from server.api.compat.common import NeutralValues
+from server.api.compat.sdcpp_fields import EXTRA_ARGS_START
+
+_NEUTRAL_FIELDS: NeutralValues = {
+    "styles": (),
+    "script_name": (),
+    "infotext": (),
+    "extra_images": (),
+    "firstpass_image": (),
+    "latent_mask": (),
+    "s_min_uncond": (0,),
+    "subseed_strength": (0,),
+    "restore_faces": (False,),
+    "tiling": (False,),
+    "s_churn": (0,),
+    "seed_resize_from_w": (0, -1),
+    "seed_resize_from_h": (0, -1),
+    "s_noise": (1,),
+    "initial_noise_multiplier": (1,),
+    "mask_round": (True,),
+    "refiner_checkpoint": ("None",),
+}
+NEUTRAL_OPTIONS: NeutralValues = {
+    "eta_noise_seed_delta": (0,),
+    "face_restoration": (False,),
+    "tiling": (False,),
+    "s_churn": (0,),
+    "img2img_color_correction": (False,),
+    "img2img_fix_steps": (False,),
+    "img2img_extra_noise": (0,),
+    "sigma_min": (0,),
+    "sigma_max": (0,),
+    "rho": (0,),
+    "always_discard_next_to_last_sigma": (False,),
+    "initial_noise_multiplier": (1,),
+    "inpainting_mask_weight": (1,),
+    "eta_ancestral": (1,),
+    "eta_ddim": (0,),
+    "s_min_uncond": (0,),
+    "skip_early_cond": (0,),
+    "token_merging_ratio": (0,),
+    "sgm_noise_multiplier": (False,),
+    "sdxl_clip_l_skip": (False,),
+    "s_noise": (1,),
+    "sd_noise_schedule": ("Default",),
+    "upscaler_for_img2img": ("None", "Lanczos"),
+    "img2img_background_color": ("#ffffff",),
+    "forge_additional_modules": (),
+    "sd_hypernetwork": ("None",),
+    "emphasis": ("Original",),
+}
+_INNERMOST_BRACKETS = re.compile(r"(?<!\\)\[([^][]*)\]")
+_MAX_NESTING = 8
+
+
+def check_options(options: Overrides, prefix: str = "") -> None:
+    """Raise `BadInputError` for an option that cannot be honored. Its name follows `prefix`."""
+    options.refuse_unsupported(NEUTRAL_OPTIONS, prefix)
+    if options.sd_vae not in (None, "", "Automatic", "auto", "None"):
+        message = "must be Automatic; a model's VAE is a server setting"
+        raise BadInputError(f"{prefix}sd_vae", message)
+
+
+def check_request(body: Txt2Img, model: ModelSpec) -> None:
+    """Raise `BadInputError` for a field or for prompt syntax that cannot be honored."""
+    body.refuse_unsupported(_NEUTRAL_FIELDS)
+    if not model.supports("a1111_syntax"):
+        return  # to other models, brackets and AND are plain text
+    for field, prompt in (("prompt", body.prompt), ("negative_prompt", body.negative_prompt or "")):
+        text, _, _ = prompt.partition(EXTRA_ARGS_START)
+        if _has_unsupported_syntax(text[:MAX_PROMPT_CHARACTERS]):
+            raise BadInputError(field, "[a:b:0.5], [a|b], AND and hypernetworks are not supported")
+
+
+def check_hires(body: Txt2Img) -> None:
+    """Raise `BadInputError` if the hires fix is to differ from the first pass in more than size."""
+    body.refuse_unsupported(
+        {
+            "hr_prompt": (body.prompt,),
+            "hr_negative_prompt": (body.negative_prompt,),
+            "hr_sampler_name": (body.sampler_name, "Use same sampler"),
+            "hr_scheduler": (body.scheduler, "Use same scheduler"),
+            "hr_checkpoint_name": ("Use same checkpoint",),
+            "hr_cfg": (body.cfg_scale,),
+            "firstphase_width": (0,),
+            "firstphase_height": (0,),
+        }
+    )
+
+
+def _has_unsupported_syntax(prompt: str) -> bool:
+    """Say whether a prompt uses prompt editing, alternation, composition or a hypernetwork."""
+    for _ in range(_MAX_NESTING):
+        for inside in _INNERMOST_BRACKETS.findall(prompt):
+            _, colon, last = inside.rpartition(":")
+            ends_with_step = colon and last.strip().replace(".", "").isdigit()
+            if "|" in inside or ends_with_step:
+                return True
+        prompt = _INNERMOST_BRACKETS.sub("", prompt)
+    inner_words = prompt.split()[1:-1]
+    return "AND" in inner_words or "<hypernet:" in prompt

@@ -1,0 +1,35 @@
+"""Release 1's helpers of the compatibility APIs."""
+
+from pipelines.request import uploads
+from pipelines.request.field_rules import Fields
+from pipelines.request.options import CANNY_THRESHOLDS
+from pipelines.request.output_size import round_down
+from server.api.compat.a1111.resize_modes import FittedSource, Size
+from server.api.compat.a1111.schemas import ControlUnit
+from server.api.compat.a1111.scripts import native_controlnet
+from server.api.compat.common import LenientBody, NeutralValues
+from server.registry.served_model import ServedModel
+
+
+def refuse_changed(given: Fields, neutral: NeutralValues, prefix: str = "") -> None:
+    """Call `LenientBody.refuse_unsupported` on a plain dictionary."""
+    LenientBody.model_validate(given).refuse_unsupported(neutral, prefix)
+
+
+def rounded(side: float, served: ServedModel) -> int:
+    """Call `output_size.round_down`."""
+    return round_down(side, served.model)
+
+
+def control(
+    index: int,
+    unit: ControlUnit,
+    size: Size,
+    hires: bool,
+    framed: FittedSource | None,
+    served: ServedModel,
+) -> Fields:
+    """Call `scripts.native_controlnet`, and return every field, with the image as a file."""
+    fields = native_controlnet(index, unit, size, hires=hires, source=framed, served=served)
+    defaults = {"preprocessor": "none", "thresholds": list(CANNY_THRESHOLDS)}
+    return defaults | fields | {"image": uploads.to_file(fields["image"])}
