@@ -1,5 +1,6 @@
 """Module types that forward release 1's top-level names to where they are now."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
@@ -11,11 +12,15 @@ from devices.legacy.keywords import accept_keywords
 from devices.legacy.table import load_table
 from devices.legacy.warning import warn_renamed
 
+# By module and current name: the values that assignments to an old name have replaced.
+_REPLACED: defaultdict[tuple[ModuleType, str], list[Any]] = defaultdict(list)
+
 
 class ForwardingModule(ModuleType):
     """A module that still exists, though some of its names have moved or been renamed.
 
     Assignments are forwarded too, so patching an old name reaches the code that reads the new one.
+    Deleting an old name undoes the last such assignment, which is how pytest and mock end a patch.
     """
 
     def __getattr__(self, name: str) -> Any:
@@ -32,15 +37,20 @@ class ForwardingModule(ModuleType):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if target := self._target(name):
+            if hasattr(*target):
+                _REPLACED[target].append(getattr(*target))
             setattr(*target, value)
         else:
             super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
-        if target := self._target(name):
-            delattr(*target)
-        else:
+        target = self._target(name)
+        if target is None:
             super().__delattr__(name)
+        elif _REPLACED[target]:
+            setattr(*target, _REPLACED[target].pop())
+        else:
+            delattr(*target)
 
     def _target(self, name: str) -> tuple[ModuleType, str] | None:
         """Return the module and name that `name` stands for, or None if it is not an old name."""
