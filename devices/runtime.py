@@ -114,13 +114,13 @@ class Runtime:
         upcast_once = on_cpu and not compact and not native
         has_product = native or self.uses("stored_product")
         storage = WeightStorage(
-            self.move,
-            self.backend.download,
-            dtype,
-            upcast_once,
-            residency,
-            _CPU_CHUNK if on_cpu else _GPU_CHUNK,
-            self.backend.stored_product if has_product else None,
+            upload=self.move,
+            download=self.backend.download,
+            dtype=dtype,
+            upcast_once=upcast_once,
+            residency=residency,
+            chunk_values=_CPU_CHUNK if on_cpu else _GPU_CHUNK,
+            product=self.backend.stored_product if has_product else None,
         )
         if self.uses("compile"):
             storage = replace(storage, dequantize=self.compiler.dequantize)
@@ -128,9 +128,14 @@ class Runtime:
         if self.uses("winograd") and dtype == torch.float32 and conv_direct != "on":
             winograd = self.winograd_budget if upcast_once else MemoryBudget(0)
         im2col = conv_direct == "off"
-        channels_last = self.uses("channels_last") and not im2col
-        upload = partial(self.upload, dtype)
-        return LayerConfig(upload, channels_last, winograd, storage, im2col, native)
+        return LayerConfig(
+            upload=partial(self.upload, dtype),
+            channels_last=self.uses("channels_last") and not im2col,
+            winograd=winograd,
+            storage=storage,
+            im2col=im2col,
+            native=native,
+        )
 
     def free_memory(self) -> bool:
         """Drop what can be made again, and say whether a pass that ran out is worth retrying."""

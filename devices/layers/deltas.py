@@ -1,4 +1,7 @@
-"""What an adapter adds to one layer. A matrix is a weight with its later axes flattened."""
+"""What a LoRA adds to one layer's weight and bias.
+
+Each kind of delta can give itself as an fp32 matrix: a weight with its later axes flattened.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
@@ -11,21 +14,30 @@ Move = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
-class _Tensors:
+class _TensorTree:
+    """A dataclass whose fields may be tensors, or more such dataclasses."""
+
     def moved(self, move: Move) -> Self:
-        changed: dict[str, Tensor | _Tensors] = {}
-        for name, value in ((f.name, getattr(self, f.name)) for f in fields(self)):
-            if isinstance(value, Tensor | _Tensors):
-                changed[name] = move(value) if isinstance(value, Tensor) else value.moved(move)
-        return replace(self, **changed)
+        """Return a copy with each tensor passed through `move`, such as an upload."""
+        moved: dict[str, Tensor | _TensorTree] = {}
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if isinstance(value, Tensor):
+                moved[field.name] = move(value)
+            elif isinstance(value, _TensorTree):
+                moved[field.name] = value.moved(move)
+        return replace(self, **moved)
 
     @property
     def nbytes(self) -> int:
-        return sum(getattr(getattr(self, each.name), "nbytes", 0) for each in fields(self))
+        values = [getattr(self, field.name) for field in fields(self)]
+        return sum(value.nbytes for value in values if isinstance(value, Tensor | _TensorTree))
 
 
 @dataclass(frozen=True)
-class Full(_Tensors):
+class Full(_TensorTree):
+    """A delta that is stored whole."""
+
     values: Tensor
 
     def matrix(self) -> Tensor:
@@ -33,7 +45,9 @@ class Full(_Tensors):
 
 
 @dataclass(frozen=True)
-class LowRank(_Tensors):
+class LowRank(_TensorTree):
+    """A plain LoRA: the product of two thin matrices."""
+
     up: Tensor
     down: Tensor
 
@@ -42,7 +56,9 @@ class LowRank(_Tensors):
 
 
 @dataclass(frozen=True)
-class Hadamard(_Tensors):
+class Hadamard(_TensorTree):
+    """LoHa: the elementwise product of two low-rank matrices."""
+
     first: LowRank
     second: LowRank
 
@@ -51,10 +67,12 @@ class Hadamard(_Tensors):
 
 
 @dataclass(frozen=True)
-class Kronecker(_Tensors):
+class Kronecker(_TensorTree):
+    """LoKr: the Kronecker product of two matrices."""
+
     left: Full | LowRank
     right: Full | LowRank
-    rows: Tensor | None = None  # those that this layer takes, of a product made for a fused one
+    rows: Tensor | None = None  # this layer's rows, if the product is for a fused layer
 
     def matrix(self) -> Tensor:
         product = torch.kron(self.left.matrix(), self.right.matrix())
@@ -65,20 +83,23 @@ DeltaKind = Full | LowRank | Hadamard | Kronecker
 
 
 @dataclass(frozen=True)
-class WeightDelta(_Tensors):
-    form: DeltaKind | None
-    scale: float = 1.0
-    bias: Tensor | None = None
-    magnitude: Tensor | None = None  # DoRA: the new lengths of the rows [n, 1] or inputs [1, n]
+class WeightDelta(_TensorTree):
+    """One LoRA's change to one layer, at strength 1."""
 
-    def delta(self, weight: Callable[[], Tensor]) -> Tensor:
-        """In fp32. The weight is asked for only if it is needed, as it may need decoding."""
+    form: DeltaKind | None  # None if only the bias changes
+    scale: float = 1.0  # of `form`, usually alpha / rank
+    bias: Tensor | None = None
+    magnitude: Tensor | None = None  # DoRA: the new norms of the rows [n, 1] or the inputs [1, n]
+
+    def matrix(self, get_weight: Callable[[], Tensor]) -> Tensor:
+        """Return what is added to the weight. Only DoRA calls `get_weight`, which may be slow."""
         assert self.form is not None
         delta = self.form.matrix() * self.scale
         if self.magnitude is None:
             return delta
-        base = weight().float().reshape(delta.shape)
-        turned = (base + delta).view(len(base), self.magnitude.shape[1], -1)
-        lengths = turned.norm(dim=(1, 2) if self.magnitude.shape[1] == 1 else (0, 2), keepdim=True)
-        stretched = torch.mul(turned, self.magnitude[..., None] / lengths.clamp(min=1e-12))
-        return stretched.flatten(1) - base
+        base = get_weight().float().reshape(delta.shape)
+        direction = (base + delta).view(len(base), self.magnitude.shape[1], -1)
+        by_row = self.magnitude.shape[1] == 1
+        norms = direction.norm(dim=(1, 2) if by_row else (0, 2), keepdim=True)
+        rescaled = torch.mul(direction, self.magnitude[..., None] / norms.clamp(min=1e-12))
+        return rescaled.flatten(1) - base

@@ -1,4 +1,4 @@
-"""The layers that stand in for torch's: a stored weight, and a kernel for it."""
+"""The layers that replace torch's. Each holds a stored weight, and chooses a kernel for it."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -27,6 +27,7 @@ class MemoryBudget:
     remaining: int
 
     def take(self, size: int) -> bool:
+        """Spend `size` bytes if that many remain, and say whether they did."""
         if size > self.remaining:
             return False
         self.remaining -= size
@@ -35,239 +36,277 @@ class MemoryBudget:
 
 @dataclass(frozen=True)
 class LayerConfig:
-    """What the layers of one module may use."""
+    """The kernels that the layers of one module may use, and how they keep their weights."""
 
-    upload: Callable[[Tensor], Tensor]  # a stored tensor, to the module's device and precision
+    upload: Callable[[Tensor], Tensor]  # to the module's device and compute dtype
     channels_last: bool = False
-    winograd: MemoryBudget | None = None
+    winograd: MemoryBudget | None = None  # for its transformed weights; None turns it off
     storage: WeightStorage = field(default_factory=WeightStorage)
-    unfolds: bool = False
-    native: bool = False
+    im2col: bool = False
+    native: bool = False  # the C kernels for the CPU
 
     @property
     def convolution(self) -> str:
-        return "winograd" if self.winograd else "unfolded" if self.unfolds else "direct"
+        """The convolution kernel, as `/devices` names it."""
+        if self.winograd:
+            return "winograd"
+        return "unfolded" if self.im2col else "direct"
 
     def convert(self, stored: Tensor) -> Tensor:
+        """Upload a tensor for good. Its file's pages stay in memory only if they are still used."""
         converted = self.upload(stored)
-        (mmap_files.fetch if converted is stored else mmap_files.release)(stored)
+        if converted is stored:
+            mmap_files.fetch(stored)
+        else:
+            mmap_files.release(stored)
         return converted
 
 
-def _stored(source: nn.Module) -> WeightData:
+def _weight_data(source: nn.Module) -> WeightData:
     weight: Any = source.weight
     stored: WeightData = weight if isinstance(weight, QuantizedTensor) else weight.data
     return stored
 
 
 class Layer(nn.Module, ABC):
-    """A matrix, below, has any number of rows, and the weight's other axes flattened."""
+    """A linear or convolutional layer, with the operations that LoRAs need.
+
+    A "matrix" here has any number of rows, and the weight's other axes flattened into columns.
+    """
 
     BIAS_SHAPE: ClassVar[tuple[int, ...]]  # in which a bias can be added to the output
-    kept: StoredWeight | None = None  # None where the weight was converted once
+    stored_weight: StoredWeight | None = None  # None where the weight was converted at loading
 
-    def __init__(self, source: nn.Linear | nn.Conv2d, kernels: LayerConfig) -> None:
+    def __init__(self, source: nn.Linear | nn.Conv2d, config: LayerConfig) -> None:
         super().__init__()
-        self.kernels, self.shape = kernels, tuple(source.weight.shape)
-        self.bias = None if source.bias is None else kernels.upload(source.bias.data)
+        self.config = config
+        self.shape = tuple(source.weight.shape)
+        self.bias = None if source.bias is None else config.upload(source.bias.data)
 
-    def _resident(self, weight: Tensor) -> StoredWeight:
-        storage = replace(self.kernels.storage, residency="device", upload=lambda placed: placed)
+    def _as_stored_weight(self, weight: Tensor) -> StoredWeight:
+        """Wrap a weight that is on the device already."""
+        storage = replace(self.config.storage, residency="device", upload=lambda placed: placed)
         return StoredWeight(weight.contiguous(), storage)
 
     @abstractmethod
-    def dense_weight(self) -> Tensor: ...
+    def dense_weight(self) -> Tensor:
+        """Return the weight in the compute dtype, on the device."""
 
     @abstractmethod
     def project(self, x: Tensor, matrix: Tensor) -> Tensor:
-        """What the layer would give with that matrix for a weight, and no bias."""
+        """Return the layer's output with `matrix` in place of its weight, and no bias."""
 
     @abstractmethod
-    def add_expanded(self, output: Tensor, narrow: Tensor, up: Tensor) -> None:
-        """Add the second half of a low-rank product to the output."""
+    def add_up_projection(self, output: Tensor, hidden: Tensor, up: Tensor) -> None:
+        """Multiply a LoRA's down-projection by its `up` matrix, and add that to `output`."""
 
     @abstractmethod
-    def with_weight(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]: ...
+    def with_weight(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """Return a forward function that uses another weight and bias."""
 
 
 class Linear(Layer):
+    """Replaces `nn.Linear`."""
+
     BIAS_SHAPE = (-1,)
 
-    def __init__(self, source: nn.Linear, kernels: LayerConfig) -> None:
-        super().__init__(source, kernels)
-        self.in_features, self.out_features = source.in_features, source.out_features
-        stored = _stored(source)
+    def __init__(self, source: nn.Linear, config: LayerConfig) -> None:
+        super().__init__(source, config)
+        self.in_features = source.in_features
+        self.out_features = source.out_features
+        stored = _weight_data(source)
         if (
-            not kernels.native
-            and isinstance(stored, Tensor)
-            and kernels.storage.converts_once(stored)
+            isinstance(stored, Tensor)
+            and not config.native
+            and config.storage.converts_once(stored)
         ):
-            self.weight = kernels.convert(stored)
+            self.weight = config.convert(stored)
         else:
-            self.kept = StoredWeight(stored, kernels.storage)
-            self.weight = kernels.upload(torch.empty(0))  # some networks ask it for their dtype
+            self.stored_weight = StoredWeight(stored, config.storage)
+            self.weight = config.upload(torch.empty(0))  # some networks ask it for their dtype
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.kept is None:
+        if self.stored_weight is None:
             return functional.linear(x, self.weight, self.bias)
-        return self.kept.linear(x, self.bias)
+        return self.stored_weight.linear(x, self.bias)
 
     def dense_weight(self) -> Tensor:
-        return self.weight if self.kept is None else self.kept.whole()
+        return self.weight if self.stored_weight is None else self.stored_weight.dequantize()
 
     def project(self, x: Tensor, matrix: Tensor) -> Tensor:
         return functional.linear(x, matrix)
 
-    def add_expanded(self, output: Tensor, narrow: Tensor, up: Tensor) -> None:
-        output.view(-1, len(up)).addmm_(narrow.reshape(-1, up.shape[1]), up.T)
+    def add_up_projection(self, output: Tensor, hidden: Tensor, up: Tensor) -> None:
+        output.view(-1, len(up)).addmm_(hidden.reshape(-1, up.shape[1]), up.T)
 
     def with_weight(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        return partial(self._resident(weight).linear, bias=bias)
+        return partial(self._as_stored_weight(weight).linear, bias=bias)
 
 
 class Embedding(nn.Module):
-    def __init__(self, source: nn.Embedding, kernels: LayerConfig) -> None:
+    """Replaces a vocabulary's `nn.Embedding`, and dequantizes only the rows that it looks up."""
+
+    def __init__(self, source: nn.Embedding, config: LayerConfig) -> None:
         super().__init__()
-        self.table = StoredWeight(_stored(source), kernels.storage)
+        self.table = StoredWeight(_weight_data(source), config.storage)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.table.look_up(tokens.flatten()).view(*tokens.shape, -1)
 
 
 class Conv(Layer):
+    """Replaces `nn.Conv2d`. It tries the C kernels, then Winograd's method, then torch's.
+
+    An attribute `follows_doubling` on the source says that its input is upsampled 2x by nearest
+    neighbor.
+    """
+
     BIAS_SHAPE = (-1, 1, 1)
 
-    def __init__(self, source: nn.Conv2d, kernels: LayerConfig) -> None:
-        """An attribute `follows_doubling` says that its input comes from nearest upsampling."""
-        super().__init__(source, kernels)
+    def __init__(self, source: nn.Conv2d, config: LayerConfig) -> None:
+        super().__init__(source, config)
         if source.padding_mode != "zeros":
             raise NotImplementedError(f"convolution with {source.padding_mode} padding")
-        self.layout = torch.channels_last if kernels.channels_last else torch.contiguous_format
         padding: Any = source.padding
         self.geometry = (source.stride, padding, source.dilation, source.groups)
-        self.stored = _stored(source)
-        self.weight = kernels.upload(torch.empty(0))  # some networks ask it for their dtype
-        self.direct: Tensor | None = None
-        self.transformed: Tensor | None = None
-        regular = source.kernel_size == (3, 3) and self.geometry == ((1, 1), (1, 1), (1, 1), 1)
-        # Winograd's worth depends on the input's size, so such a layer waits for its first call.
-        self.allowance = kernels.winograd if regular else None
-        simple = self.geometry[2:] == ((1, 1), 1) and not isinstance(padding, str)
-        self.native = kernels.native and simple and (self.allowance is not None or not regular)
+        self.layout = torch.channels_last if config.channels_last else torch.contiguous_format
         self.follows_doubling = hasattr(source, "follows_doubling")
-        if self.native or not kernels.storage.converts_once(self.stored):
-            self.kept = StoredWeight(self.stored, kernels.storage)
-        elif self.allowance is None:
+        self.weight = config.upload(torch.empty(0))  # some networks ask it for their dtype
+
+        self.stored = _weight_data(source)
+        self.direct: Tensor | None = None  # the weight as torch's kernel takes it
+        self.transformed: Tensor | None = None  # the weight as Winograd's method takes it
+
+        plain = source.dilation == (1, 1) and source.groups == 1 and not isinstance(padding, str)
+        suits_winograd = (
+            plain and source.kernel_size == (3, 3) and source.stride == padding == (1, 1)
+        )
+        self.winograd_budget = config.winograd if suits_winograd else None
+        winograd_is_off = suits_winograd and config.winograd is None
+        self.native = config.native and plain and not winograd_is_off
+
+        if self.native or not config.storage.converts_once(self.stored):
+            self.stored_weight = StoredWeight(self.stored, config.storage)
+        elif self.winograd_budget is None:
+            # Otherwise the best form depends on the input's size, and waits for the first call.
             self.stored = self._direct_weight()
 
+    def forward(self, x: Tensor) -> Tensor:
+        if self.native and (output := self._convolve_natively(x)) is not None:
+            return output
+        if (transformed := self._winograd_weight(x)) is not None:
+            return winograd.convolve(x, transformed, self.bias)
+        if self.config.im2col:
+            return im2col.convolve(x, self._direct_weight(), self.bias, *self.geometry)
+        x = x.contiguous(memory_format=self.layout)
+        return functional.conv2d(x, self._direct_weight(), self.bias, *self.geometry)
+
+    def _convolve_natively(self, x: Tensor) -> Tensor | None:
+        assert self.stored_weight is not None
+        weight = self.stored_weight.on_device()
+        if self.winograd_budget is None:
+            stride, padding, _, _ = self.geometry
+            return native.convolve_unfolded(x, weight, self.bias, stride, padding)
+        # Upsampling to an odd size does not repeat every pixel.
+        pixels_repeat = self.follows_doubling and x.shape[2] % 2 == x.shape[3] % 2 == 0
+        return native.convolve(x, weight, self.bias, pixels_repeat)
+
     def _direct_weight(self) -> Tensor:
-        if self.kept is not None:
-            return self.kept.whole().contiguous(memory_format=self.layout)
+        if self.stored_weight is not None:
+            return self.stored_weight.dequantize().contiguous(memory_format=self.layout)
         if self.direct is None:
             assert isinstance(self.stored, Tensor)
-            self.direct = self.kernels.upload(self.stored).contiguous(memory_format=self.layout)
+            self.direct = self.config.upload(self.stored).contiguous(memory_format=self.layout)
             mmap_files.release(self.stored)
         return self.direct
 
     def _winograd_weight(self, x: Tensor) -> Tensor | None:
-        if self.allowance is None or not winograd.is_faster(self.stored.shape, x):
+        """Return the transformed weight if that is faster, and keep it if the budget allows."""
+        if self.winograd_budget is None or not winograd.is_faster(self.stored.shape, x):
             return None
-        if self.transformed is None and self.kept is None:
+        if self.transformed is None and self.stored_weight is None:
             assert isinstance(self.stored, Tensor)
-            if self.allowance.take(winograd.transformed_bytes(self.stored)):
-                self.transformed, self.direct = winograd.transform_weight(self.stored), None
+            if self.winograd_budget.take(winograd.transformed_bytes(self.stored)):
+                self.transformed = winograd.transform_weight(self.stored)
+                self.direct = None
                 mmap_files.release(self.stored)
         if self.transformed is None and winograd.is_faster_for_one_call(x):
             return winograd.transform_weight(self._direct_weight())
         return self.transformed
 
-    def _natively(self, x: Tensor, weight: WeightData) -> Tensor | None:
-        if self.allowance is not None:
-            # Upsampling to an odd size does not repeat every pixel.
-            pairs = self.follows_doubling and x.shape[2] % 2 == x.shape[3] % 2 == 0
-            return native.convolve(x, weight, self.bias, pairs)
-        return native.convolve_unfolded(x, weight, self.bias, *self.geometry[:2])
-
-    def forward(self, x: Tensor) -> Tensor:
-        if (
-            self.native
-            and self.kept
-            and (y := self._natively(x, self.kept.on_device())) is not None
-        ):
-            return y
-        if (transformed := self._winograd_weight(x)) is not None:
-            return winograd.convolve(x, transformed, self.bias)
-        if self.kernels.unfolds:
-            return im2col.convolve(x, self._direct_weight(), self.bias, *self.geometry)
-        x = x.contiguous(memory_format=self.layout)
-        return functional.conv2d(x, self._direct_weight(), self.bias, *self.geometry)
-
     def dense_weight(self) -> Tensor:
         if self.transformed is not None and isinstance(self.stored, Tensor):
-            return self.kernels.upload(self.stored)
+            return self.config.upload(self.stored)  # without keeping a second form
         return self._direct_weight()
 
     def project(self, x: Tensor, matrix: Tensor) -> Tensor:
-        convolve: Any = im2col.convolve if self.kernels.unfolds else functional.conv2d
-        projected: Tensor = convolve(x, matrix.reshape(-1, *self.shape[1:]), None, *self.geometry)
-        return projected
+        weight = matrix.reshape(-1, *self.shape[1:])
+        if self.config.im2col:
+            return im2col.convolve(x, weight, None, *self.geometry)
+        return functional.conv2d(x, weight, None, *self.geometry)
 
-    def add_expanded(self, output: Tensor, narrow: Tensor, up: Tensor) -> None:
-        output.add_((narrow.movedim(1, -1) @ up.T).movedim(-1, 1))
+    def add_up_projection(self, output: Tensor, hidden: Tensor, up: Tensor) -> None:
+        output.add_((hidden.movedim(1, -1) @ up.T).movedim(-1, 1))
 
     def with_weight(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        twin = copy.copy(self)
-        vars(twin).pop("forward", None)
-        twin.bias, twin.kept, twin.transformed = bias, None, None
+        clone = copy.copy(self)
+        vars(clone).pop("forward", None)  # a merged LoRA's
+        clone.bias = bias
+        clone.transformed = None
         if self.native:
-            twin.kept = self._resident(weight)
+            clone.stored_weight = self._as_stored_weight(weight)
         else:
-            twin.stored = twin.direct = weight.contiguous(memory_format=self.layout)
-        twin.allowance = self.allowance and MemoryBudget(
-            0
-        )  # the copy would never give its share back
-        return twin.forward
+            clone.stored_weight = None
+            clone.stored = clone.direct = weight.contiguous(memory_format=self.layout)
+        if self.winograd_budget is not None:
+            clone.winograd_budget = MemoryBudget(0)  # it would never give back what it took
+        return clone.forward
 
 
 def supports_quantized(module: nn.Module, weight: QuantizedTensor) -> bool:
-    """Whether `install` has a layer that can use this module's weight as it is."""
+    """Say whether `replace_layers` has a layer that can keep this module's weight quantized."""
     if isinstance(module, nn.Embedding):
         return module.num_embeddings >= _SMALLEST_VOCABULARY and weight.row_step == 1
     return type(module) in (nn.Linear, nn.Conv2d)
 
 
 def own_bytes(module: nn.Module) -> int:
-    """Of a module that is not yet installed, without its children."""
-    packed = [value for value in vars(module).values() if isinstance(value, QuantizedTensor)]
-    return sum(each.nbytes for each in packed) + sum(p.nbytes for p in module.parameters(False))
+    """Return the stored size of a module without its children, before `replace_layers`."""
+    quantized = [value for value in vars(module).values() if isinstance(value, QuantizedTensor)]
+    parameters = module.parameters(recurse=False)
+    return sum(each.nbytes for each in quantized) + sum(each.nbytes for each in parameters)
 
 
 def stored_bytes(module: nn.Module) -> int:
+    """Return the stored size of a module with its children, before `replace_layers`."""
     return sum(map(own_bytes, module.modules()))
 
 
 def replace_layers(
     module: nn.Module,
-    kernels: LayerConfig,
+    config: LayerConfig,
     progress: Callable[[int], object],
-    leave: Container[nn.Module] = (),
+    skipped: Container[nn.Module] = (),
 ) -> nn.Module:
-    """Swap in our layers throughout, and upload every other tensor. Progress is in stored bytes."""
-    if module in leave:
+    """Swap in our layers throughout a module, and upload its other tensors.
+
+    `progress` is called with each submodule's stored bytes. Those in `skipped` are left alone.
+    """
+    if module in skipped:
         return module
     progress(own_bytes(module))
     if type(module) is nn.Linear:
-        return Linear(module, kernels)
+        return Linear(module, config)
     if type(module) is nn.Conv2d:
-        return Conv(module, kernels)
-    large = type(module) is nn.Embedding and module.num_embeddings >= _SMALLEST_VOCABULARY
-    if large and not kernels.storage.converts_once(_stored(module)):
-        assert isinstance(module, nn.Embedding)
-        return Embedding(module, kernels)
+        return Conv(module, config)
+    if type(module) is nn.Embedding:
+        is_vocabulary = module.num_embeddings >= _SMALLEST_VOCABULARY
+        if is_vocabulary and not config.storage.converts_once(_weight_data(module)):
+            return Embedding(module, config)
     for name, child in list(module.named_children()):
-        setattr(module, name, replace_layers(child, kernels, progress, leave))
+        setattr(module, name, replace_layers(child, config, progress, skipped))
     for name, parameter in list(module.named_parameters(recurse=False)):
-        setattr(module, name, nn.Parameter(kernels.convert(parameter.data), requires_grad=False))
+        setattr(module, name, nn.Parameter(config.convert(parameter.data), requires_grad=False))
     for name, buffer in list(module.named_buffers(recurse=False)):
-        setattr(module, name, kernels.storage.upload(buffer))  # rotary tables need their fp32
+        setattr(module, name, config.storage.upload(buffer))  # rotary tables need their fp32
     return module

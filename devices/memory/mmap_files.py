@@ -12,7 +12,10 @@ _MAPPINGS: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictio
 
 
 def map_file(path: Path) -> Tensor:
-    """Read-only, because the kernel refuses a writable private mapping larger than the RAM."""
+    """Return a file's bytes as a tensor that must not be written to.
+
+    The mapping is read-only because the kernel refuses a writable one that is larger than the RAM.
+    """
     with path.open("rb") as file, warnings.catch_warnings(action="ignore", category=UserWarning):
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         content = torch.frombuffer(mapping, dtype=torch.uint8)
@@ -21,14 +24,16 @@ def map_file(path: Path) -> Tensor:
 
 
 def _pages(tensor: Tensor) -> tuple[mmap.mmap, int, int] | None:
+    """Return a tensor's mapping and its page-aligned start and length, or None if it has none."""
     if not tensor.is_cpu or type(tensor) not in (Tensor, torch.nn.Parameter):
         return None  # an OpenCL tensor calls itself a CPU one, and has no address
     mapping = _MAPPINGS.get(tensor.untyped_storage().data_ptr())
     if mapping is None or not tensor.numel():
         return None
     start = int(tensor.storage_offset()) * tensor.itemsize
-    lead = start % mmap.PAGESIZE
-    return mapping, start - lead, min(tensor.nbytes, len(mapping) - start) + lead
+    length = min(tensor.nbytes, len(mapping) - start)
+    offset_in_page = start % mmap.PAGESIZE
+    return mapping, start - offset_in_page, length + offset_in_page
 
 
 def fetch(tensor: Tensor) -> None:
@@ -37,10 +42,11 @@ def fetch(tensor: Tensor) -> None:
         mapping, start, length = pages
         mapping.madvise(mmap.MADV_WILLNEED, start, length)
         content = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-        content[start : start + length : mmap.PAGESIZE].max()
+        content[start : start + length : mmap.PAGESIZE].max()  # touches every page
 
 
 def release(tensor: Tensor) -> None:
     """Give a mapped tensor's pages back. They are read again if it is used."""
     if pages := _pages(tensor):
-        pages[0].madvise(mmap.MADV_DONTNEED, *pages[1:])
+        mapping, start, length = pages
+        mapping.madvise(mmap.MADV_DONTNEED, start, length)

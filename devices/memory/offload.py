@@ -1,9 +1,10 @@
-"""Brings a module's weights to its device block by block, while the block before computes."""
+"""Uploads a module's weights block by block, each while the block before it computes."""
 
 from collections.abc import Container, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from torch import nn
 
@@ -15,109 +16,128 @@ from devices.runtime import Runtime
 
 @dataclass(eq=False)
 class _Block:
+    """The weights of a submodule, which are uploaded and freed together."""
+
     weights: list[StoredWeight]
-    follower: "_Block | None" = None  # the block that ran after it last time
-    stays: bool = False
+    resident: bool  # it stays on the device between passes
+    successor: "_Block | None" = None  # the offloaded block that ran after it last time
 
     def drop(self) -> None:
         for weight in self.weights:
             weight.drop()
 
 
-def _weights(module: nn.Module, leave: Container[nn.Module]) -> list[StoredWeight]:
-    if module in leave:
+class _Prefetch(NamedTuple):
+    block: _Block
+    upload: Future[None]
+
+
+def _stored_weights(module: nn.Module, skipped: Container[nn.Module]) -> list[StoredWeight]:
+    if module in skipped:
         return []
     if isinstance(module, Layer):
-        return [module.kept] if module.kept else []
-    return [weight for child in module.children() for weight in _weights(child, leave)]
+        return [module.stored_weight] if module.stored_weight else []
+    return [weight for child in module.children() for weight in _stored_weights(child, skipped)]
 
 
-def _size(weights: list[StoredWeight]) -> int:
+def _total_bytes(weights: list[StoredWeight]) -> int:
     return sum(weight.stored.nbytes for weight in weights)
 
 
-def _blocks(
-    module: nn.Module, limit: int, leave: Container[nn.Module]
+def _find_blocks(
+    module: nn.Module, limit: int, skipped: Container[nn.Module]
 ) -> Iterator[tuple[nn.Module, list[StoredWeight]]]:
-    """The largest callable parts within the limit. A single layer may exceed it."""
-    if not (weights := _weights(module, leave)):
+    """Yield the largest callable submodules within `limit` bytes. A single layer may exceed it."""
+    weights = _stored_weights(module, skipped)
+    if not weights:
         return
-    called = not isinstance(module, nn.ModuleList | nn.ModuleDict)
-    if isinstance(module, Layer) or (called and _size(weights) <= limit):
+    is_callable = not isinstance(module, nn.ModuleList | nn.ModuleDict)
+    if isinstance(module, Layer) or (is_callable and _total_bytes(weights) <= limit):
         yield module, weights
     else:
         for child in module.children():
-            yield from _blocks(child, limit, leave)
+            yield from _find_blocks(child, limit, skipped)
 
 
 class BlockOffloader:
-    """Beside the `kept` bytes, at most two blocks are on the device."""
+    """Hooks a module so that, besides `resident_bytes`, at most two blocks are on the device."""
 
     def __init__(
-        self, module: nn.Module, runtime: Runtime, kept: int, leave: Container[nn.Module] = ()
+        self,
+        module: nn.Module,
+        runtime: Runtime,
+        resident_bytes: int,
+        skipped: Container[nn.Module] = (),
     ) -> None:
-        self._backend, self._device = runtime.backend, runtime.device
-        self._loader = ThreadPoolExecutor(1, "prefetch")
-        self._ahead: tuple[_Block, Future[None]] | None = None
-        self._last: _Block | None = None
-        self._staying: list[_Block] = []
-        limit = streamed_block_limit(_size(_weights(module, leave)))
-        for part, weights in _blocks(module, limit, leave):
-            block = _Block(weights, stays=_size(weights) <= kept)
-            part.register_forward_pre_hook(partial(self._enter, block))
-            part.register_forward_hook(partial(self._leave, block), always_call=True)
-            if block.stays:
-                kept -= _size(weights)
-                self._load(block)
-                self._staying.append(block)
+        self._backend = runtime.backend
+        self._device = runtime.device
+        self._uploader = ThreadPoolExecutor(1, "prefetch")
+        self._prefetch: _Prefetch | None = None
+        self._previous: _Block | None = None
+        self._resident: list[_Block] = []
+        limit = streamed_block_limit(_total_bytes(_stored_weights(module, skipped)))
+        for submodule, weights in _find_blocks(module, limit, skipped):
+            size = _total_bytes(weights)
+            block = _Block(weights, resident=size <= resident_bytes)
+            submodule.register_forward_pre_hook(partial(self._before_block, block))
+            submodule.register_forward_hook(partial(self._after_block, block), always_call=True)
+            if block.resident:
+                resident_bytes -= size
+                self._upload(block)
+                self._resident.append(block)
             else:
-                self._follow(block)  # the order of declaration is the first guess
-        self._last = None
+                self._record_order(block)  # the order of declaration is the first guess
+        self._previous = None
 
     def drop(self) -> bool:
-        """A larger picture needs the room, so a quarter of the kept blocks are streamed instead."""
-        leaving = self._staying[len(self._staying) * 3 // 4 :]
-        del self._staying[len(self._staying) * 3 // 4 :]
-        for block in leaving:
-            block.stays = False
+        """Offload a quarter of the resident blocks from now on, and say whether there were any."""
+        remaining = len(self._resident) * 3 // 4
+        evicted = self._resident[remaining:]
+        del self._resident[remaining:]
+        for block in evicted:
+            block.resident = False
             block.drop()
-        return bool(leaving)
+        return bool(evicted)
 
-    def _follow(self, block: _Block) -> None:
-        if self._last is not None:
-            self._last.follower = block
-        self._last = block
+    def end_pass(self) -> None:
+        """Free any block that was prefetched and did not run."""
+        self._discard_prefetch()
+        self._previous = None
 
-    def _load(self, block: _Block) -> None:
+    def _before_block(self, block: _Block, *_: object) -> None:
+        if block.resident:
+            return
+        prefetch = self._prefetch
+        if prefetch is not None and prefetch.block is block:
+            self._prefetch = None
+            prefetch.upload.result()
+        else:
+            self._discard_prefetch()
+            self._upload(block)
+        self._record_order(block)
+        successor = block.successor
+        if successor and successor is not block and self._backend.threads_may_overlap:
+            self._prefetch = _Prefetch(successor, self._uploader.submit(self._upload, successor))
+
+    def _after_block(self, block: _Block, *_: object) -> None:
+        if not block.resident:
+            # Wait first, or the next upload could land in memory that a queued kernel still reads.
+            self._backend.finish(self._device)
+            block.drop()
+
+    def _record_order(self, block: _Block) -> None:
+        if self._previous is not None:
+            self._previous.successor = block
+        self._previous = block
+
+    def _upload(self, block: _Block) -> None:
         with self._backend.copying(self._device):
             for weight in block.weights:
                 weight.load()
 
-    def _enter(self, block: _Block, *_: object) -> None:
-        if block.stays:
-            return
-        if self._ahead is not None and self._ahead[0] is block:
-            loading, self._ahead = self._ahead[1], None
-            loading.result()
-        else:
-            self._discard_prefetched()
-            self._load(block)
-        self._follow(block)
-        if block.follower and block.follower is not block and self._backend.threads_may_overlap:
-            self._ahead = block.follower, self._loader.submit(self._load, block.follower)
-
-    def _leave(self, block: _Block, *_: object) -> None:
-        if not block.stays:
-            # Or the next copy could land in memory that a queued kernel still reads.
-            self._backend.finish(self._device)
-            block.drop()
-
-    def _discard_prefetched(self) -> None:
-        if self._ahead is not None:
-            (block, loading), self._ahead = self._ahead, None
-            wait([loading])
-            block.drop()
-
-    def end_pass(self) -> None:
-        self._discard_prefetched()
-        self._last = None
+    def _discard_prefetch(self) -> None:
+        prefetch = self._prefetch
+        if prefetch is not None:
+            self._prefetch = None
+            wait([prefetch.upload])
+            prefetch.block.drop()

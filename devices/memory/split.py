@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -12,76 +12,96 @@ from torch.utils._pytree import tree_map_only
 
 
 def partition_blocks(sizes: Sequence[int], rest: int, shares: Sequence[float]) -> list[range]:
-    """Each device's blocks, at least one. The first device also holds the `rest` bytes."""
-    ends = list(accumulate(sizes, initial=rest))
+    """Return each device's blocks: at least one, and as near to its share of the bytes as can be.
+
+    The first device also holds the `rest` bytes, which lie outside the blocks.
+    """
+    bytes_before = list(accumulate(sizes, initial=rest))
     cuts = [0]
-    for index, share in enumerate(accumulate(shares[:-1]), 1):
-        wanted = ends[-1] * share / sum(shares)
-        allowed = range(cuts[-1] + 1, len(sizes) - (len(shares) - index) + 1)
-        cuts.append(min(allowed, key=lambda cut: abs(ends[cut] - wanted)))
-    return list(map(range, cuts, [*cuts[1:], len(sizes)]))
+    for device, share_before in enumerate(accumulate(shares[:-1]), start=1):
+        wanted = bytes_before[-1] * share_before / sum(shares)
+        devices_left = len(shares) - device
+        allowed = range(cuts[-1] + 1, len(sizes) - devices_left + 1)
+        cuts.append(min(allowed, key=lambda cut: abs(bytes_before[cut] - wanted)))
+    return [range(start, stop) for start, stop in pairwise([*cuts, len(sizes)])]
 
 
 @dataclass(frozen=True, eq=False)
 class DeviceTransfer:
-    """A device's way in and out, for tensors of any dtype."""
+    """Copies tensors of any dtype to and from one device."""
 
     upload: Callable[[Tensor], Tensor]
     download: Callable[[Tensor], Tensor]
 
 
-def _whereabouts(tensor: Tensor) -> tuple[object, ...]:
-    return type(tensor), tensor.device, getattr(tensor, "session", None)  # as OpenCL's have
+def _device_key(tensor: Tensor) -> tuple[object, ...]:
+    """Identify a tensor's device. OpenCL's tensors differ only in their type and session."""
+    return type(tensor), tensor.device, getattr(tensor, "session", None)
 
 
-def _called_children(module: nn.Module) -> Iterator[nn.Module]:
+def _callable_children(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if isinstance(child, nn.ModuleList | nn.ModuleDict):
-            yield from _called_children(child)
+            yield from _callable_children(child)
         else:
             yield child
 
 
 class TransferHooks:
-    """Each part of a network fetches its inputs from wherever they are, through the host.
+    """Hooks each child of a network to fetch its inputs to its own device, through the host.
 
-    Outputs stay where they were computed, so a run of blocks costs one crossing. This holds as
-    long as the network itself only hands tensors on between its blocks. While it is `mixing`,
-    every block's outputs go home.
+    Outputs stay where they were computed, so a run of blocks costs one transfer. That works as long
+    as the network only hands tensors on between its blocks. While `mixing()` says that it computes
+    there too, every block's outputs return to the main device.
     """
 
     def __init__(
         self,
         network: nn.Module,
-        home: DeviceTransfer,
-        away: dict[nn.Module, DeviceTransfer],
+        main: DeviceTransfer,
+        by_block: dict[nn.Module, DeviceTransfer],
         mixing: Callable[[], bool],
     ) -> None:
-        ports = dict.fromkeys([home, *away.values()])
-        self._ports = {_whereabouts(port.upload(torch.zeros(1))): port for port in ports}
+        self._main = main
+        self._mixing = mixing
+        self._transfers = {
+            _device_key(transfer.upload(torch.zeros(1))): transfer
+            for transfer in dict.fromkeys([main, *by_block.values()])
+        }
+        # Each original is held beside its copy, so that its `id` cannot be reused.
         self._copies: dict[tuple[int, DeviceTransfer], tuple[Tensor, Tensor]] = {}
-        for part in _called_children(network):
-            hook = partial(self._fetch, away.get(part, home))
-            part.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
-        for block in away:
-            block.register_forward_hook(
-                lambda part, _, output: self._fetch(home, part, output)[0] if mixing() else None
-            )
-
-    def _fetch(self, port: DeviceTransfer, part: nn.Module, *arguments: Any) -> Any:
-        # Every block takes the same embeddings and tables, so the last one's copies are reused.
-        earlier, self._copies = self._copies, {}
-
-        def fetch(tensor: Tensor) -> Tensor:
-            source, key = self._ports.get(_whereabouts(tensor)), (id(tensor), port)
-            if source is port:
-                return tensor
-            if key not in earlier:
-                earlier[key] = tensor, port.upload(source.download(tensor) if source else tensor)
-            self._copies[key] = earlier[key]
-            return earlier[key][1]
-
-        return tree_map_only(Tensor, fetch, arguments)
+        for child in _callable_children(network):
+            hook = partial(self._before_child, by_block.get(child, main))
+            child.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
+        for block in by_block:
+            block.register_forward_hook(self._after_block)
 
     def end_pass(self) -> None:
+        """Free the copies that were kept for the next block."""
         self._copies = {}
+
+    def _before_child(self, target: DeviceTransfer, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        return self._fetch(target, (args, kwargs))
+
+    def _after_block(self, _: nn.Module, _inputs: Any, output: Any) -> Any:
+        return self._fetch(self._main, output) if self._mixing() else None
+
+    def _fetch(self, target: DeviceTransfer, values: Any) -> Any:
+        """Return nested values with each of their tensors on the target's device."""
+        # Every block takes the same embeddings and tables, so the last call's copies are reused.
+        earlier = self._copies
+        self._copies = {}
+
+        def fetch(tensor: Tensor) -> Tensor:
+            source = self._transfers.get(_device_key(tensor))
+            if source is target:
+                return tensor
+            key = id(tensor), target
+            if key not in earlier:
+                on_host = source.download(tensor) if source else tensor
+                earlier[key] = tensor, target.upload(on_host)
+            self._copies[key] = earlier[key]
+            _, copy = earlier[key]
+            return copy
+
+        return tree_map_only(Tensor, fetch, values)

@@ -1,13 +1,14 @@
-"""The files that requests may name. They are looked for anew each time, so new ones just appear."""
+"""Lists the files that requests may name. Folders are read on each use, so new files appear."""
 
 import glob
 import os
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from pipelines.checkpoints.diffusers_folder import weight_files
 from pipelines.checkpoints.hub import SUFFIXES
@@ -15,36 +16,60 @@ from pipelines.errors import AdapterError
 from pipelines.tasks import NamedFile
 
 Fingerprints = dict[Path, tuple[int, int]]
+# Each a parent folder, and the lower-case names of the children to search.
+ModelFolders = tuple[tuple[Path, tuple[str, ...]], ...]
 
 _NAMES_SHOWN = 20
-_UNLISTED = re.compile(r"\.|.*-(?!00001)[0-9]{5}-of-[0-9]{5}\.")  # hidden files, and later shards
+_LATER_SHARD = re.compile(r"-(?!00001)[0-9]{5}-of-[0-9]{5}\.")
+
+
+class _Candidate(NamedTuple):
+    """A file under its shortest name, which another may have too."""
+
+    name: str
+    path: Path
+    model_folder: str = ""  # such as "Lora", if it was found in one
+
+
+def _is_listed(file_name: str) -> bool:
+    is_hidden = file_name.startswith(".")
+    is_weights = file_name.lower().endswith(SUFFIXES)
+    return is_weights and not is_hidden and not _LATER_SHARD.search(file_name)
 
 
 def _walk(root: Path, skipped: Collection[str] = ()) -> Iterator[tuple[str, Path]]:
-    seen = set()
-    for top, folders, names in os.walk(root, followlinks=True):
-        here = Path(top)
-        inside = here.relative_to(root)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        if here == root:
-            folders[:] = [name for name in folders if name.lower() not in skipped]
-        if here.resolve() in seen:  # a link back up
-            folders.clear()
-        elif here != root and "model_index.json" in names:
-            folders.clear()
-            yield inside.as_posix(), here
-        elif here != root and "config.json" in names and weight_files(names):
-            yield inside.as_posix(), here
+    """Yield the name and path of each weights file or diffusers folder below `root`."""
+    visited = set()
+    for top, subfolders, file_names in os.walk(root, followlinks=True):
+        folder = Path(top)
+        if folder.resolve() in visited:  # by way of a link
+            subfolders.clear()
+            continue
+        visited.add(folder.resolve())
+        relative = folder.relative_to(root)
+        is_root = folder == root
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        if is_root:
+            subfolders[:] = [name for name in subfolders if name.lower() not in skipped]
+
+        if not is_root and "model_index.json" in file_names:  # a whole pipeline
+            subfolders.clear()
+            yield relative.as_posix(), folder
+        elif not is_root and "config.json" in file_names and weight_files(file_names):
+            yield relative.as_posix(), folder
         else:
-            for name in sorted(names):
-                if name.lower().endswith(SUFFIXES) and not _UNLISTED.match(name):
-                    peft = name.startswith("adapter_model.") and here != root
-                    yield (inside if peft else inside / Path(name).stem).as_posix(), here / name
-        seen.add(here.resolve())
+            for file_name in filter(_is_listed, sorted(file_names)):
+                # PEFT gives every adapter's file the same name, so its folder's is used.
+                is_peft = not is_root and file_name.startswith("adapter_model.")
+                name = relative if is_peft else relative / Path(file_name).stem
+                yield name.as_posix(), folder / file_name
 
 
 def fingerprint(path: Path) -> tuple[int, int]:
-    """Of a folder's files, or a file's shards. What cannot be reached counts as nothing."""
+    """Return the latest modification time and total size of a file, its shards or a folder.
+
+    Files that cannot be reached are left out.
+    """
     paths = [path]
     if path.is_dir():
         paths = [Path(top, name) for top, _, names in os.walk(path) for name in names]
@@ -54,72 +79,92 @@ def fingerprint(path: Path) -> tuple[int, int]:
     for each in paths:
         with suppress(OSError):
             stats.append(each.stat())
-    return max((stat.st_mtime_ns for stat in stats), default=0), sum(stat.st_size for stat in stats)
+    modified = max((stat.st_mtime_ns for stat in stats), default=0)
+    return modified, sum(stat.st_size for stat in stats)
+
+
+def changed(fingerprints: Fingerprints) -> Path | None:
+    """Return the first path that no longer has its fingerprint, if there is one."""
+    for path, expected in fingerprints.items():
+        if fingerprint(path) != expected:
+            return path
+    return None
 
 
 @dataclass(frozen=True)
 class FileIndex:
-    setting: str  # the flag that fills it
+    """Where files of one kind, such as LoRAs, are looked for."""
+
+    setting: str  # the flag that fills it, for messages
     folders: tuple[Path, ...] = ()
-    singles: tuple[tuple[str, Path], ...] = ()
-    model_folders: tuple[
-        tuple[Path, tuple[str, ...]], ...
-    ] = ()  # a folder, and the children that count
-    skipped: Collection[str] = ()  # children of `folders`
+    single_files: tuple[tuple[str, Path], ...] = ()  # each with its name
+    model_folders: ModelFolders = ()
+    skipped: Collection[str] = ()  # children of `folders`, in lower case
 
     def __bool__(self) -> bool:
-        return bool(self.folders or self.singles or self.model_folders)
-
-    def _listed(self) -> Iterator[tuple[str, Path, str]]:
-        """With the name of its shelf, or nothing for a loose one."""
-        yield from ((name, path, "") for name, path in self.singles)
-        for parent, names in self.model_folders:
-            with suppress(OSError):
-                for shelf in sorted(
-                    each for each in parent.iterdir() if each.name.lower() in names
-                ):
-                    yield from ((name, path, shelf.name) for name, path in _walk(shelf))
-        for folder in self.folders:
-            yield from ((name, path, "") for name, path in _walk(folder, self.skipped))
+        return bool(self.folders or self.single_files or self.model_folders)
 
     def files(self, broken_links: bool = False) -> list[NamedFile]:
-        """A name is the file's path in its folder, with its shelf or extension only if need be."""
-        listed = [each for each in self._listed() if broken_links or each[1].exists()]
-        model_folders = Counter(name for name, _ in {(name, shelf) for name, _, shelf in listed})
+        """Return the files that are there now, sorted by name.
+
+        A name is the path within its folder. The model folder or the extension is added only to
+        tell two files apart, and a safetensors file keeps the short name.
+        """
+        candidates = [each for each in self._candidates() if broken_links or each.path.exists()]
+        candidates.sort(key=lambda each: each.path.suffix != ".safetensors")
+        folders_by_name = defaultdict(set)
+        for candidate in candidates:
+            folders_by_name[candidate.name].add(candidate.model_folder)
         found: dict[str, NamedFile] = {}
-        for name, path, shelf in sorted(listed, key=lambda each: each[1].suffix != ".safetensors"):
-            name = f"{shelf}/{name}" if shelf and model_folders[name] > 1 else name
-            for spelt in (name, name + path.suffix):
-                if (
-                    found.setdefault(spelt, NamedFile(spelt, path, fingerprint(path))).path.suffix
-                    == path.suffix
-                ):
-                    break
+        for name, path, model_folder in candidates:
+            if model_folder and len(folders_by_name[name]) > 1:
+                name = f"{model_folder}/{name}"
+            if name in found and found[name].path.suffix != path.suffix:
+                name += path.suffix
+            if name not in found:
+                found[name] = NamedFile(name, path, fingerprint(path))
         return sorted(found.values(), key=lambda file: file.name)
 
     def find(self, given: str | None) -> NamedFile:
-        if not (files := self.files()):
+        """Return the file that a request names, as `pick` does."""
+        files = self.files()
+        if not files:
             raise AdapterError(f"the server has none; it takes them from {self.setting}")
         return pick(files, given)
 
+    def _candidates(self) -> Iterator[_Candidate]:
+        for name, path in self.single_files:
+            yield _Candidate(name, path)
+        for parent, wanted in self.model_folders:
+            with suppress(OSError):
+                children = [child for child in parent.iterdir() if child.name.lower() in wanted]
+                for child in sorted(children):
+                    for name, path in _walk(child):
+                        yield _Candidate(name, path, child.name)
+        for folder in self.folders:
+            for name, path in _walk(folder, self.skipped):
+                yield _Candidate(name, path)
+
 
 def pick(files: list[NamedFile], given: str | None) -> NamedFile:
-    """In any letter case, with or without folders and extension. None means the only one."""
-    spelt = (given or "").replace("\\", "/")
-    bare = spelt.rpartition(".")[0] if spelt.lower().endswith(SUFFIXES) else spelt
-    for matches in (
-        [file for file in files if given is None or file.name == spelt],
-        [file for file in files if file.name == bare],
-        [file for file in files if file.name.casefold() == bare.casefold()],
-        [file for file in files if file.name.casefold().endswith(f"/{bare.casefold()}")],
-    ):
+    """Return the one file that a name means, or raise `AdapterError` listing the choices.
+
+    The name may be in any letter case, with or without its folders and extension. None means the
+    only file.
+    """
+    name = (given or "").replace("\\", "/")
+    stem = name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
+    from_strict_to_loose = (
+        [file for file in files if given is None or file.name == name],
+        [file for file in files if file.name == stem],
+        [file for file in files if file.name.casefold() == stem.casefold()],
+        [file for file in files if file.name.casefold().endswith(f"/{stem.casefold()}")],
+    )
+    choices = files
+    for matches in from_strict_to_loose:
         if len(matches) == 1:
             return matches[0]
-        files = matches or files
-    more = f" and {len(files) - _NAMES_SHOWN} more" if len(files) > _NAMES_SHOWN else ""
-    names = ", ".join(ascii(file.name) for file in files[:_NAMES_SHOWN])
-    raise AdapterError(f"must be one of: {names}{more}")
-
-
-def changed(fingerprints: Fingerprints) -> Path | None:
-    return next((path for path, then in fingerprints.items() if fingerprint(path) != then), None)
+        choices = matches or choices
+    shown = ", ".join(ascii(file.name) for file in choices[:_NAMES_SHOWN])
+    more = f" and {len(choices) - _NAMES_SHOWN} more" if len(choices) > _NAMES_SHOWN else ""
+    raise AdapterError(f"must be one of: {shown}{more}")

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from pipelines.checkpoints.file_index import FileIndex
+from pipelines.checkpoints.file_index import FileIndex, ModelFolders
 
-# In lower case.
+# Each kind of file, and its folders' names in lower case.
 MODEL_FOLDERS = {
     "models": ("stable-diffusion", "checkpoints", "diffusion_models", "unet", "diffusers"),
     "parts": ("vae", "text_encoder", "text_encoders", "clip", "clip_vision"),
@@ -15,29 +15,35 @@ MODEL_FOLDERS = {
     "photomakers": ("photomaker",),
     "upscalers": ("esrgan", "realesrgan", "upscale_models"),
 }
-_OF_NO_USE = ("vae-approx", "hypernetworks", "codeformer", "gfpgan", "deepbooru", "blip",
-              "torch_deepdanbooru", "karlo", "ldsr", "swinir", "scunet", "dat", "hat", "adetailer",
-              "configs", "gligen", "style_models", "ipadapter", "insightface", "model_patches",
-              "audio_encoders", "controlnetpreprocessor", "lost+found")  # fmt: skip
+# Folders that hold nothing that latentd can load.
+_IGNORED_FOLDERS = (
+    "vae-approx", "hypernetworks", "codeformer", "gfpgan", "deepbooru", "blip",
+    "torch_deepdanbooru", "karlo", "ldsr", "swinir", "scunet", "dat", "hat", "adetailer",
+    "configs", "gligen", "style_models", "ipadapter", "insightface", "model_patches",
+    "audio_encoders", "controlnetpreprocessor", "lost+found",
+)  # fmt: skip
 
 
 def models_root(folder: Path) -> Path:
-    """People also name the program's own folder."""
+    """Return the models folder, given either it or the A1111 or ComfyUI folder that holds it."""
     inner = folder / "models"
-    held = {each.name.lower() for each in inner.iterdir()} if inner.is_dir() else set()
-    return inner if held & set(MODEL_FOLDERS["models"]) else folder
+    children = {child.name.lower() for child in inner.iterdir()} if inner.is_dir() else set()
+    return inner if children & set(MODEL_FOLDERS["models"]) else folder
 
 
 def models_in(root: Path) -> FileIndex:
-    """Also whatever lies loose, or in a folder that neither program knows."""
-    known = frozenset(name for names in (*MODEL_FOLDERS.values(), _OF_NO_USE) for name in names)
+    """Return the models in their usual folders, in `root` itself, and in any unknown folder."""
+    known = frozenset(_IGNORED_FOLDERS).union(*MODEL_FOLDERS.values())
     return FileIndex(
-        "--models-dir", (root,), model_folders=((root, MODEL_FOLDERS["models"]),), skipped=known
+        "--models-dir", folders=(root,), model_folders=folders_for("models", root), skipped=known
     )
 
 
-def folders_for(kind: str, root: Path | None) -> tuple[tuple[Path, tuple[str, ...]], ...]:
+def folders_for(kind: str, root: Path | None) -> ModelFolders:
+    """Return where one kind of file is kept, given the models folder if there is one."""
     if root is None:
         return ()
-    beside = kind == "embeddings" and (root / "Stable-diffusion").is_dir()  # as A1111 has them
-    return tuple((each, MODEL_FOLDERS[kind]) for each in [root, *[root.resolve().parent] * beside])
+    parents = [root]
+    if kind == "embeddings" and (root / "Stable-diffusion").is_dir():
+        parents.append(root.resolve().parent)  # A1111 keeps them beside its models folder
+    return tuple((parent, MODEL_FOLDERS[kind]) for parent in parents)

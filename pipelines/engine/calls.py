@@ -80,7 +80,7 @@ class ForwardCall:
                 signature[name] = (max(value.shape[1], MAX_PADDED_TOKENS), *value.shape[2:])
             elif isinstance(value, Tensor):
                 signature[name] = value.shape
-        patches_must_match = any(patch.alone for patch, _ in self.patches)
+        patches_must_match = any(patch.needs_uniform_batch for patch, _ in self.patches)
         return self.stage, self.patches if patches_must_match else (), *signature.items()
 
 

@@ -1,28 +1,38 @@
-"""The small language in which namings are written."""
+"""The rules in which key maps are written: from our parameters' names to a file's.
+
+A rule replaces dotted segments of a name. Its replacement may carry one mark: `[1:2/3]` for the
+second third of a fused tensor's rows, `[swapped]` or `[transposed]`.
+"""
 
 import re
 from dataclasses import dataclass
 
-Rules = dict[str, str]
+Rules = dict[str, str]  # our segments, and the file's
 
-_MARK = re.compile(r"\[(?:(\d):(\d)/(\d)|(swapped)|(transposed))\]")
+_MARK = re.compile(
+    r"\[(?:(?P<start>\d):(?P<stop>\d)/(?P<parts>\d)|(?P<swapped>swapped)|(?P<transposed>transposed))\]"
+)
 
 
 @dataclass(frozen=True, order=True)
 class TensorSource:
-    """Where a parameter lies in a file. A rule marks these as `[1:2/3]` or `[swapped]`."""
+    """Where a parameter lies in a file."""
 
     name: str
-    rows: tuple[int, int, int] = (0, 1, 1)  # from, to, of how many equal runs
+    rows: tuple[int, int, int] = (0, 1, 1)  # start and stop, of how many equal parts
     swapped: bool = False  # its two halves are in the other order
     transposed: bool = False
 
     @classmethod
     def parse(cls, marked: str) -> "TensorSource":
-        if not (mark := _MARK.search(marked)):
+        """Parse a tensor's name, which may carry a mark."""
+        mark = _MARK.search(marked)
+        if not mark:
             return cls(marked)
-        rows = (int(mark[1]), int(mark[2]), int(mark[3])) if mark[1] else cls.rows
-        return cls(_MARK.sub("", marked), rows, bool(mark[4]), bool(mark[5]))
+        name = _MARK.sub("", marked)
+        if mark["parts"]:
+            return cls(name, rows=(int(mark["start"]), int(mark["stop"]), int(mark["parts"])))
+        return cls(name, swapped=bool(mark["swapped"]), transposed=bool(mark["transposed"]))
 
 
 def rename_segments(name: str, rules: Rules) -> str:
@@ -34,5 +44,11 @@ def rename_segments(name: str, rules: Rules) -> str:
 
 
 def fused(pattern: str, theirs: str, runs: int = 3, letters: str = "qkv") -> Rules:
-    """Query, key and value, stacked in one tensor."""
-    return {pattern.format(x): f"{theirs}[{i}:{i + 1}/{runs}]" for i, x in enumerate(letters)}
+    """Return the rules for projections that a file stacks in one tensor of `runs` equal parts.
+
+    Each of `letters` in turn fills the `{}` of `pattern`, and takes the next part.
+    """
+    return {
+        pattern.format(letter): f"{theirs}[{part}:{part + 1}/{runs}]"
+        for part, letter in enumerate(letters)
+    }

@@ -1,4 +1,4 @@
-"""Each kind of adapter's tensors, as a change to a layer."""
+"""Turns one layer's tensors in a LoRA or LyCORIS file into a `WeightDelta`."""
 
 import math
 from collections.abc import Callable
@@ -12,122 +12,166 @@ from pipelines.errors import AdapterError
 from pipelines.formats.index import TensorInfo
 from pipelines.formats.key_map import TensorSource
 from pipelines.lora.entries import LoraEntry
-from pipelines.weights.state_dict import arrange
+from pipelines.weights.state_dict import extract_parameter
 
+# By role. The `_pop` functions remove those that they use, so that any left over can be refused.
 Tensors = dict[str, Tensor]
 
 
 def _low_rank(up: Tensor, down: Tensor, core: Tensor | None) -> LowRank:
-    """A Tucker core is multiplied into the narrow side."""
+    """Return a pair of matrices, with any Tucker core multiplied into `down`."""
     if core is not None:
         down = torch.einsum("ij...,jk->ik...", core.float(), down.flatten(1).float())
     return LowRank(up.flatten(1), down.flatten(1))
 
 
-def _lycoris(t: Tensors, prefix: str, core: str) -> LowRank:
-    """With a core, LyCORIS stores the wide side turned."""
-    up, down = t.pop(f"{prefix}_a"), t.pop(f"{prefix}_b")
-    return _low_rank(up.T if core in t else up, down, t.pop(core, None))
+def _pop_lycoris_pair(tensors: Tensors, prefix: str, core_role: str) -> LowRank:
+    up = tensors.pop(f"{prefix}_a")
+    down = tensors.pop(f"{prefix}_b")
+    core = tensors.pop(core_role, None)
+    if core is not None:  # LyCORIS then stores `up` transposed
+        up = up.T
+    return _low_rank(up, down, core)
 
 
-def _form(t: Tensors) -> tuple[DeltaKind | None, int | None]:
-    """Takes its tensors out. The rank, where there is one, divides alpha."""
-    if "up" in t or "down" in t:
-        pair = _low_rank(t.pop("up"), t.pop("down"), t.pop("mid", None))
+def _pop_lokr_factor(tensors: Tensors, number: int) -> Full | LowRank:
+    role = f"lokr_w{number}"
+    if role in tensors:
+        return Full(tensors.pop(role).flatten(1))
+    return _pop_lycoris_pair(tensors, role, f"lokr_t{number}")
+
+
+def _pop_form(tensors: Tensors) -> tuple[DeltaKind | None, int | None]:
+    """Return the weight's delta, and the rank by which alpha is divided, if there is one."""
+    if "up" in tensors or "down" in tensors:
+        pair = _low_rank(tensors.pop("up"), tensors.pop("down"), tensors.pop("mid", None))
         return pair, len(pair.down)
-    if any(role.startswith("hada") for role in t):
-        first, second = (_lycoris(t, f"hada_w{i}", f"hada_t{i}") for i in (1, 2))
+    if any(role.startswith("hada") for role in tensors):
+        first = _pop_lycoris_pair(tensors, "hada_w1", "hada_t1")
+        second = _pop_lycoris_pair(tensors, "hada_w2", "hada_t2")
         return Hadamard(first, second), len(first.down)
-    if any(role.startswith("lokr") for role in t):
-        left, right = (
-            Full(t.pop(name).flatten(1)) if name in t else _lycoris(t, name, f"lokr_t{name[-1]}")
-            for name in ("lokr_w1", "lokr_w2")
-        )
-        ranks = [len(side.down) for side in (right, left) if isinstance(side, LowRank)]
+    if any(role.startswith("lokr") for role in tensors):
+        left = _pop_lokr_factor(tensors, 1)
+        right = _pop_lokr_factor(tensors, 2)
+        ranks = [len(factor.down) for factor in (right, left) if isinstance(factor, LowRank)]
         return Kronecker(left, right), ranks[0] if ranks else None
-    if "diff" in t:
-        values = t.pop("diff")
+    if "diff" in tensors:
+        values = tensors.pop("diff")
         return Full(values.reshape(len(values), -1)), None
     return None, None
 
 
-def _shape(form: DeltaKind) -> tuple[int, int]:
+def _pop_scale(tensors: Tensors, entry: LoraEntry, rank: float | None) -> float:
+    alpha = float(tensors.pop("alpha", entry.alpha or 0))
+    scale = float(tensors.pop("scalar", 1))
+    rank = entry.rank or rank
+    if rank and alpha and math.isfinite(alpha):
+        scale *= alpha / (math.sqrt(rank) if entry.rank_stabilized else rank)
+    return scale
+
+
+def _pop_bias(tensors: Tensors, scale: float) -> Tensor | None:
+    if "up_bias" in tensors:
+        return (tensors.pop("up_bias") * scale).flatten()
+    return tensors.pop("diff_b").flatten() if "diff_b" in tensors else None
+
+
+def _pop_magnitude(tensors: Tensors) -> Tensor | None:
+    """Return DoRA's magnitudes, as [rows, 1] or [1, inputs]."""
+    magnitude = tensors.pop("magnitude", None)
+    if "row_magnitude" in tensors:  # PEFT's, whose shape for a convolution suggests the other axis
+        magnitude = tensors.pop("row_magnitude").flatten()
+    if magnitude is None:
+        return None
+    by_input = magnitude.ndim > 1 and len(magnitude) == 1
+    return magnitude.reshape((1, -1) if by_input else (-1, 1))
+
+
+def _matrix_shape(form: DeltaKind) -> tuple[int, int]:
+    """Return a delta's rows and columns. Raise `ValueError` if its factors do not multiply."""
     match form:
         case Full(values):
             return values.shape[0], values.shape[1]
         case LowRank(up, down) if up.shape[1] == down.shape[0]:
             return up.shape[0], down.shape[1]
-        case Hadamard(first, second) if _shape(first) == _shape(second):
-            return _shape(first)
+        case Hadamard(first, second) if _matrix_shape(first) == _matrix_shape(second):
+            return _matrix_shape(first)
         case Kronecker(left, right):
-            (a, b), (c, d) = _shape(left), _shape(right)
-            return a * c, b * d
+            left_rows, left_columns = _matrix_shape(left)
+            right_rows, right_columns = _matrix_shape(right)
+            return left_rows * right_rows, left_columns * right_columns
     raise ValueError("their shapes do not fit each other")
 
 
-def _rows(form: DeltaKind, origin: TensorSource) -> DeltaKind:
-    def cut(tensor: Tensor) -> Tensor:
-        rows = arrange(tensor, origin)
-        assert isinstance(rows, Tensor)
-        return rows
-
-    match form:
-        case Full(values):
-            return Full(cut(values))
-        case LowRank(up, down):
-            return LowRank(cut(up), down)
-        case Hadamard(first, second):
-            return Hadamard(replace(first, up=cut(first.up)), replace(second, up=cut(second.up)))
-    return replace(form, rows=cut(torch.arange(_shape(form)[0])))
-
-
 def read_delta(entry: LoraEntry, read: Callable[[TensorInfo], Tensor]) -> WeightDelta:
-    t = {role: read(stored) for role, stored in entry.tensors.items()}
-    if not all(tensor.isfinite().all() for role, tensor in t.items() if role != "alpha"):
+    """Read one layer's delta. Raise `AdapterError` if its tensors do not make one."""
+    tensors = {role: read(stored) for role, stored in entry.tensors.items()}
+    if not all(tensor.isfinite().all() for role, tensor in tensors.items() if role != "alpha"):
         raise AdapterError(f"its tensors for {entry.layer!r} hold NaN or infinite values")
     try:
-        form, rank = _form(t)
-        alpha, scale = float(t.pop("alpha", entry.alpha or 0)), float(t.pop("scalar", 1))
-        if (divisor := entry.rank or rank) and alpha and math.isfinite(alpha):
-            scale *= alpha / (math.sqrt(divisor) if entry.root_rank else divisor)
-        bias = t.pop("up_bias") * scale if "up_bias" in t else t.pop("diff_b", None)
-        if "row_magnitude" in t:  # PEFT's, whose shape for a convolution looks like the other axis
-            t["magnitude"] = t.pop("row_magnitude").flatten()
-        magnitude = t.pop("magnitude", None)
+        form, rank = _pop_form(tensors)
+        scale = _pop_scale(tensors, entry, rank)
+        bias = _pop_bias(tensors, scale)
+        magnitude = _pop_magnitude(tensors)
         if form is not None:
-            _shape(form)
-        if t or (form is None and (bias is None or magnitude is not None)):
+            _matrix_shape(form)
+        is_complete = form is not None or (bias is not None and magnitude is None)
+        if tensors or not is_complete:
             raise ValueError(f"{', '.join(entry.tensors)} do not make one adapter")
     except KeyError as error:
         raise AdapterError(f"its tensors for {entry.layer!r} lack {error}") from error
     except (ValueError, RuntimeError, IndexError, TypeError) as error:
         raise AdapterError(f"its tensors for {entry.layer!r} are wrong: {error}") from error
-    if magnitude is not None:
-        by_input = magnitude.ndim > 1 and len(magnitude) == 1
-        magnitude = magnitude.reshape((1, -1) if by_input else (-1, 1))
-    return WeightDelta(form, scale, None if bias is None else bias.flatten(), magnitude)
+    return WeightDelta(form, scale, bias, magnitude)
 
 
-def for_layer(
-    change: WeightDelta, layer: str, origin: TensorSource, shape: tuple[int, ...]
+def _select_rows(tensor: Tensor, source: TensorSource) -> Tensor:
+    rows = extract_parameter(tensor, source)
+    assert isinstance(rows, Tensor)
+    return rows
+
+
+def _select_form_rows(form: DeltaKind, source: TensorSource) -> DeltaKind:
+    def of_pair(pair: LowRank) -> LowRank:
+        return LowRank(_select_rows(pair.up, source), pair.down)
+
+    match form:
+        case Full(values):
+            return Full(_select_rows(values, source))
+        case LowRank():
+            return of_pair(form)
+        case Hadamard(first, second):
+            return Hadamard(of_pair(first), of_pair(second))
+        case Kronecker():
+            row_count, _ = _matrix_shape(form)
+            return replace(form, rows=_select_rows(torch.arange(row_count), source))
+
+
+def fit_to_layer(
+    delta: WeightDelta, layer: str, source: TensorSource, shape: tuple[int, ...]
 ) -> WeightDelta:
-    """The part of a change that falls on one of our layers, which the file may have fused."""
-    start, stop, runs = origin.rows
-    needed = shape[0] * runs // (stop - start), math.prod(shape[1:])
-    found = _shape(change.form) if change.form else needed
-    bias, magnitude = change.bias, change.magnitude
-    if found != needed or (bias is not None and len(bias) != needed[0]):
+    """Return the part of a delta that falls on one of our layers, which the file may have fused.
+
+    Raise `AdapterError` if it does not fit a weight of that shape.
+    """
+    start, stop, parts = source.rows
+    rows = shape[0] * parts // (stop - start)
+    needed = rows, math.prod(shape[1:])
+    found = _matrix_shape(delta.form) if delta.form else needed
+    if found != needed or (delta.bias is not None and len(delta.bias) != rows):
         raise AdapterError(
             f"it is for another family or variant: it has {layer!r} as {list(found)}, "
             f"and the model as {list(needed)}"
         )
-    if magnitude is not None and len(magnitude) == 1 < needed[0]:
-        if runs > 1 or magnitude.shape[1:] != shape[1:2]:
+    magnitude = delta.magnitude
+    if magnitude is not None:
+        by_input = len(magnitude) == 1 and rows > 1
+        if by_input and (parts > 1 or magnitude.shape[1:] != shape[1:2]):
             raise AdapterError(f"its DoRA magnitudes for {layer!r} do not fit the layer's inputs")
-    elif magnitude is not None:
-        if len(magnitude) != needed[0]:
+        if not by_input and len(magnitude) != rows:
             raise AdapterError(f"its DoRA magnitudes for {layer!r} do not fit the layer's outputs")
-        magnitude = _rows(Full(magnitude), origin).matrix()
-    if bias is not None:
-        bias = _rows(Full(bias), origin).matrix()
-    return WeightDelta(change.form and _rows(change.form, origin), change.scale, bias, magnitude)
+        if not by_input:
+            magnitude = _select_rows(magnitude, source).float()
+    form = None if delta.form is None else _select_form_rows(delta.form, source)
+    bias = None if delta.bias is None else _select_rows(delta.bias, source).float()
+    return WeightDelta(form, delta.scale, bias, magnitude)

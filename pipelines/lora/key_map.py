@@ -1,30 +1,44 @@
-"""Every name by which a trainer may call each layer of a model."""
+"""Maps every name by which a trainer may call a layer to that layer of the model."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from pipelines.formats.index import CheckpointIndex
 from pipelines.formats.key_map import TensorSource
-from pipelines.specs.component import same_keys
-from pipelines.specs.model import ComponentSpec, KeyMap, ModelSpec, text_encoder_names
+from pipelines.specs.component import ComponentSpec, same_keys
+from pipelines.specs.encoder_spec import EncoderSpec
+from pipelines.specs.model import KeyMap, ModelSpec, text_encoder_names
 from pipelines.weights.key_maps import tensor_source
 
-_DENOISER = ("lora_unet", "lora_transformer", "lycoris", "unet", "transformer", "diffusion_model",
-             "model.diffusion_model", "base_model.model", "")  # fmt: skip
-_INSIDE_ENCODERS = ("", "text_model", "encoder", "model", "model.language_model")
+_DENOISER_PREFIXES = (
+    "lora_unet",
+    "lora_transformer",
+    "lycoris",
+    "unet",
+    "transformer",
+    "diffusion_model",
+    "model.diffusion_model",
+    "base_model.model",
+    "",
+)
+# What may come between an encoder's prefix and its layers, depending on the class that wrapped it.
+_ENCODER_WRAPPERS = ("", "text_model", "encoder", "model", "model.language_model")
 
 
 @dataclass(frozen=True)
 class LoraTarget:
+    """One layer of the model, and where it lies in the layer that a file names."""
+
     component: str
     path: str
-    parent: nn.Module  # the layer itself is replaced when it is placed
-    origin: TensorSource
-    shape: tuple[int, ...]
+    parent: nn.Module  # held in place of the layer, which is replaced when it is placed
+    source: TensorSource
+    shape: tuple[int, ...]  # of its weight
 
     @property
     def module(self) -> nn.Module:
@@ -32,64 +46,86 @@ class LoraTarget:
 
 
 def _key(*pieces: str) -> str:
-    """kohya writes underscores for dots, so they are all the same here."""
+    """Join the pieces of a name with underscores, which kohya writes for dots too."""
     return "_".join(filter(None, pieces)).replace(".", "_")
 
 
-def _encoder_prefixes(model: ModelSpec) -> Iterator[list[str]]:
-    for index, (spec, _) in enumerate(model.encoders):
-        numbers = {index + 1, int(spec.folder[-1]) if spec.folder[-1].isdigit() else 1}
-        numbers |= {3} if spec.kind == "t5" else set()  # as kohya numbers FLUX's
-        short = [f"{stem}{n}" for stem in ("lora_te", "te") for n in sorted(numbers)]
-        only = ["lora_te", "te"] if index == 0 else []
-        yield [*short, *only, spec.folder, *(each[:-1] for each in spec.all_prefixes)]
+def _encoder_prefixes(spec: EncoderSpec, position: int) -> list[str]:
+    """Return the prefixes that trainers give to a model's first, second or third encoder."""
+    folder_number = int(spec.folder[-1]) if spec.folder[-1].isdigit() else 1
+    suffixes = [str(position), str(folder_number)]
+    if position == 1:
+        suffixes.append("")
+    prefixes = [stem + suffix for stem in ("lora_te", "te") for suffix in suffixes]
+    prefixes += [*spec.lora_prefixes, spec.folder]
+    prefixes += [prefix.removesuffix(".") for prefix in spec.all_prefixes]
+    return [_key(prefix, wrapper) for prefix in prefixes for wrapper in _ENCODER_WRAPPERS]
+
+
+def _unused_layers(spec: EncoderSpec, part: ComponentSpec) -> list[str]:
+    """Return patterns for an encoder's layers that trainers adapt but the model never runs."""
+    patterns = [] if spec.projected else ["text_projection"]
+    if spec.unused_layers:
+        patterns += [f"(encoder_)?layers_{part.config['num_hidden_layers']}_.*", "norm"]
+    return patterns
 
 
 class LoraKeyMap:
-    """Made before the networks are wrapped and placed, while they have their library's names."""
+    """Finds a model's layers by their names in LoRA files.
+
+    It must be made before the networks are wrapped and placed, while they have their library's
+    names.
+    """
 
     def __init__(self, model: ModelSpec, networks: Mapping[str, nn.Module]) -> None:
-        self._table: dict[str, list[LoraTarget]] = {}
-        self._unused: list[str] = []
-        for name, (spec, part), prefixes in zip(
-            text_encoder_names(model), model.encoders, _encoder_prefixes(model), strict=True
-        ):
-            heads = [_key(prefix, inside) for prefix in prefixes for inside in _INSIDE_ENCODERS]
-            self._add(name, networks[name], heads, part, [same_keys])
-            spare = [] if spec.projected else ["text_projection"]
-            if spec.unused_layers:
-                spare += [f"(encoder_)?layers_{part.config['num_hidden_layers']}_.*", "norm"]
-            self._unused += [f"({'|'.join(heads)})_({layer})" for layer in spare]
-        key_maps: list[KeyMap] = [same_keys, model.family.key_map]
-        self._add("diffusion", networks["diffusion"], _DENOISER, model.diffusion, key_maps)
+        self._targets: dict[str, list[LoraTarget]] = {}
+        self._unused_patterns: list[str] = []
+        encoders = zip(text_encoder_names(model), model.encoders, strict=True)
+        for position, (name, (spec, part)) in enumerate(encoders, start=1):
+            prefixes = _encoder_prefixes(spec, position)
+            self._add_network(name, networks[name], prefixes, [same_keys], config={})
+            for layer in _unused_layers(spec, part):
+                self._unused_patterns.append(f"({'|'.join(prefixes)})_({layer})")
+        denoiser: Any = networks["diffusion"]
+        self._add_network(
+            "diffusion",
+            denoiser,
+            prefixes=[*_DENOISER_PREFIXES, *model.family.lora_prefixes],
+            key_maps=[same_keys, model.family.key_map],
+            config=dict(denoiser.config),
+        )
 
-    def _add(
+    def find(self, layer: str) -> list[LoraTarget] | None:
+        """Return the layers that a name stands for, or None if the name is unknown.
+
+        A fused layer stands for several, and one that the model never runs for none.
+        """
+        # Older versions of diffusers kept LoRAs in the attention processors.
+        layer = re.sub(r"\.processor\.to_out$", ".to_out.0", layer).replace(".processor.", ".")
+        key = _key(layer)
+        if key in self._targets:
+            return self._targets[key]
+        is_unused = any(re.fullmatch(pattern, key) for pattern in self._unused_patterns)
+        return [] if is_unused else None
+
+    def _add_network(
         self,
         component: str,
         network: nn.Module,
-        heads: list[str] | tuple[str, ...],
-        part: ComponentSpec,
-        key_maps: list[KeyMap],
+        prefixes: Sequence[str],
+        key_maps: Sequence[KeyMap],
+        config: dict[str, Any],
     ) -> None:
-        config = dict(network.config) if component == "diffusion" else {}  # type: ignore[arg-type]
+        """Add each layer under each prefix, by its name in each of the key maps."""
+        no_tensors = CheckpointIndex(Path(), {})
+        namings = [ComponentSpec(config, no_tensors, key_map) for key_map in key_maps]
         for path, module in network.named_modules():
             weight = getattr(module, "weight", None)
             if weight is None or isinstance(module, nn.Embedding):
                 continue
             parent = network.get_submodule(path.rpartition(".")[0])
-            spelt = (
-                ComponentSpec(config, CheckpointIndex(Path(), {}), key_map) for key_map in key_maps
-            )
-            for origin in {tensor_source(f"{path}.weight", each) for each in spelt}:
-                target = LoraTarget(component, path, parent, replace(origin, name=""), weight.shape)
-                layer = origin.name.rpartition(".")[0].removeprefix("text_model.")
-                for key in {_key(head, layer) for head in heads}:
-                    self._table.setdefault(key, []).append(target)
-
-    def find(self, layer: str) -> list[LoraTarget] | None:
-        """Several for a fused layer, none for one that the model never runs, None if unknown."""
-        old = re.sub(r"\.processor\.(to_out$)?", lambda m: ".to_out.0" if m[1] else ".", layer)
-        key = _key(old)
-        if key not in self._table and any(re.fullmatch(each, key) for each in self._unused):
-            return []
-        return self._table.get(key)
+            for source in {tensor_source(f"{path}.weight", naming) for naming in namings}:
+                target = LoraTarget(component, path, parent, replace(source, name=""), weight.shape)
+                layer = source.name.rpartition(".")[0].removeprefix("text_model.")
+                for key in {_key(prefix, layer) for prefix in prefixes}:
+                    self._targets.setdefault(key, []).append(target)

@@ -1,4 +1,4 @@
-"""An adapter file, as a patch for each component that it changes."""
+"""Loads a LoRA file as a patch for each component that it changes."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from devices.layers.lora import LoraPatch
 from devices.quant.tensor import to_dense
 from pipelines.errors import AdapterError
 from pipelines.formats.index import CheckpointIndex, TensorInfo
-from pipelines.lora.deltas import for_layer, read_delta
+from pipelines.lora.deltas import fit_to_layer, read_delta
 from pipelines.lora.entries import read_entries
 from pipelines.lora.key_map import LoraKeyMap, LoraTarget
 from pipelines.weights.tensor_reader import TensorReader
@@ -18,13 +18,16 @@ from pipelines.weights.tensor_reader import TensorReader
 
 @dataclass(frozen=True)
 class LoadedLora:
+    """A LoRA in host memory, matched to one model's layers."""
+
     patches: dict[str, LoraPatch]  # by component
     nbytes: int
 
 
-def match(
+def match_layers(
     header: CheckpointIndex, targets: LoraKeyMap, read: Callable[[TensorInfo], Tensor]
 ) -> list[tuple[LoraTarget, WeightDelta]]:
+    """Return each layer that a file changes, with its delta. Any unknown layer is an error."""
     entries = [(entry, targets.find(entry.layer)) for entry in read_entries(header)]
     if unknown := [entry.layer for entry, found in entries if found is None]:
         raise AdapterError(
@@ -33,8 +36,9 @@ def match(
         )
     matched = []
     for entry, found in entries:
-        change = read_delta(entry, read)
-        matched += [(t, for_layer(change, entry.layer, t.origin, t.shape)) for t in found or ()]
+        delta = read_delta(entry, read)
+        for target in found or ():
+            matched.append((target, fit_to_layer(delta, entry.layer, target.source, target.shape)))
     if not matched:
         raise AdapterError("it changes no layer that the model uses")
     return matched
@@ -43,20 +47,30 @@ def match(
 def load_adapter(
     header: CheckpointIndex, targets: LoraKeyMap, unbatched: Collection[str], source: object
 ) -> LoadedLora:
-    """`unbatched` names the denoiser's layers whose input does not keep a pass's rows apart."""
-    files = TensorReader()
-    changes: dict[str, dict[nn.Module, WeightDelta]] = {}
-    alone = set()
-    # Copied out of the mapping, because people overwrite adapters while they train them.
-    for target, change in match(
-        header, targets, lambda stored: to_dense(files.read(stored)).clone()
-    ):
-        own = changes.setdefault(target.component, {})
-        if own.setdefault(target.module, change) is not change:
+    """Load a LoRA or LyCORIS file for one model. Raise `AdapterError` if it does not fit.
+
+    `unbatched` has the prefixes of the denoiser's layers whose input mixes the batch's rows.
+    `source` is kept in each patch, so that another process can load the same one.
+    """
+    reader = TensorReader()
+
+    def read(stored: TensorInfo) -> Tensor:
+        # Copied out of the mapped file, because people overwrite LoRAs while they train them.
+        return to_dense(reader.read(stored)).clone()
+
+    by_component: dict[str, dict[nn.Module, WeightDelta]] = {}
+    needs_uniform_batch = set()
+    nbytes = 0
+    for target, delta in match_layers(header, targets, read):
+        deltas = by_component.setdefault(target.component, {})
+        if target.module in deltas:
             raise AdapterError(f"it changes {target.path!r} twice, under two names")
+        deltas[target.module] = delta
+        nbytes += delta.nbytes
         if target.path.startswith(tuple(unbatched)):
-            alone.add(target.component)
-    size = sum(change.nbytes for own in changes.values() for change in own.values())
-    return LoadedLora(
-        {name: LoraPatch(own, name in alone, source) for name, own in changes.items()}, size
-    )
+            needs_uniform_batch.add(target.component)
+    patches = {
+        component: LoraPatch(deltas, component in needs_uniform_batch, source)
+        for component, deltas in by_component.items()
+    }
+    return LoadedLora(patches, nbytes)

@@ -1,4 +1,4 @@
-"""Writes a picture as a file that carries its parameters where A1111 keeps them."""
+"""Encodes an image as a file that carries its parameters where A1111 keeps them."""
 
 import io
 
@@ -6,11 +6,12 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 from pipelines.tasks import OutputOptions
 
-_JPEG_SEGMENT = 65533
-_PNG_LEVEL = 3  # the default, 6, takes twice as long to save a few percent
+_MAX_JPEG_EXIF_BYTES = 65533  # one segment
+_PNG_COMPRESSION = 3  # the default, 6, takes twice as long to save a few percent
 
 
-def exif_of(parameters: str) -> bytes:
+def encode_exif(parameters: str) -> bytes:
+    """Return EXIF data with the parameters as its user comment, or nothing if there are none."""
     if not parameters:
         return b""
     exif = Image.Exif()
@@ -20,25 +21,28 @@ def exif_of(parameters: str) -> bytes:
 
 
 def parameters_fit(output: OutputOptions) -> bool:
-    return output.format != "jpeg" or len(exif_of(output.parameters)) <= _JPEG_SEGMENT
+    """Say whether the format has room for the parameters. Only JPEG may not."""
+    return output.format != "jpeg" or len(encode_exif(output.parameters)) <= _MAX_JPEG_EXIF_BYTES
 
 
-def remove_alpha(picture: Image.Image, background: str = "white") -> Image.Image:
-    if picture.mode != "RGBA":
-        return picture
-    return Image.alpha_composite(Image.new("RGBA", picture.size, background), picture).convert(
-        "RGB"
-    )
+def remove_alpha(image: Image.Image, background: str = "white") -> Image.Image:
+    """Return an RGBA image composited onto a plain color, and any other as it is."""
+    if image.mode != "RGBA":
+        return image
+    backdrop = Image.new("RGBA", image.size, background)
+    return Image.alpha_composite(backdrop, image).convert("RGB")
 
 
-def encode_image(picture: Image.Image, output: OutputOptions) -> bytes:
+def encode_image(image: Image.Image, output: OutputOptions) -> bytes:
+    """Return a PNG, JPEG or WebP file."""
     file = io.BytesIO()
     if output.format == "png":
         chunks = PngImagePlugin.PngInfo()
         if output.parameters:
             chunks.add_text("parameters", output.parameters)
-        picture.save(file, "png", pnginfo=chunks, compress_level=_PNG_LEVEL)
+        image.save(file, "png", pnginfo=chunks, compress_level=_PNG_COMPRESSION)
     else:
-        saved = remove_alpha(picture) if output.format == "jpeg" else picture
-        saved.save(file, output.format, quality=output.quality, exif=exif_of(output.parameters))
+        if output.format == "jpeg":
+            image = remove_alpha(image)
+        image.save(file, output.format, quality=output.quality, exif=encode_exif(output.parameters))
     return file.getvalue()

@@ -1,4 +1,4 @@
-"""Between Pillow's pictures and tensors."""
+"""Converts between Pillow images and tensors, and resizes and pastes images."""
 
 import numpy as np
 import torch
@@ -10,27 +10,30 @@ from pipelines.tasks import Canvas
 Size = tuple[int, int]  # width, height
 
 
-def to_tensor(picture: Image.Image) -> Tensor:
-    """[1, channels, height, width], in [0, 1]."""
-    return torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1)[None] / 255
+def to_tensor(image: Image.Image) -> Tensor:
+    """Return an image as [1, channels, height, width], with values from 0 to 1."""
+    pixels = torch.from_numpy(np.atleast_3d(np.array(image)))
+    return pixels.permute(2, 0, 1)[None] / 255
 
 
 def to_image(tensor: Tensor) -> Image.Image:
-    levels = tensor[0].mul(255).round_().clamp_(0, 255).byte()
-    return Image.fromarray(levels.permute(1, 2, 0).numpy())
+    """Return the first image of a batch whose values run from 0 to 1."""
+    pixels = tensor[0].mul(255).round_().clamp_(0, 255).byte()
+    return Image.fromarray(pixels.permute(1, 2, 0).numpy())
 
 
-def resized(picture: Image.Image, size: Size) -> Image.Image:
-    return picture.resize(size, Image.Resampling.LANCZOS)
+def resized(image: Image.Image, size: Size) -> Image.Image:
+    """Return an image at another size, by Lanczos resampling."""
+    return image.resize(size, Image.Resampling.LANCZOS)
 
 
-def paste_onto_canvas(canvas: Canvas, picture: Image.Image) -> Image.Image:
-    left, top, right, bottom = canvas.box
-    whole = (
-        Image.new(picture.mode, canvas.size)
-        if canvas.image is None
-        else Image.fromarray(canvas.image)
-    )
+def paste_onto_canvas(canvas: Canvas, image: Image.Image) -> Image.Image:
+    """Return the canvas with the image fitted into its box, through its mask if it has one."""
+    if canvas.image is None:
+        result = Image.new(image.mode, canvas.size)
+    else:
+        result = Image.fromarray(canvas.image)
     mask = None if canvas.mask is None else Image.fromarray(canvas.mask)
-    whole.paste(resized(picture, (right - left, bottom - top)), (left, top), mask)
-    return whole
+    left, top, right, bottom = canvas.box
+    result.paste(resized(image, (right - left, bottom - top)), (left, top), mask)
+    return result

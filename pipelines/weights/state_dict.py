@@ -1,4 +1,4 @@
-"""Builds a network without weights, and fills it from a part's stored tensors."""
+"""Builds a network without weights, and loads a component's stored tensors into it."""
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
@@ -13,66 +13,76 @@ from devices.quant.tensor import QuantizedTensor, WeightData, to_dense
 from pipelines.errors import ModelError
 from pipelines.formats.index import TensorInfo
 from pipelines.formats.key_map import TensorSource
-from pipelines.specs.model import ComponentSpec
+from pipelines.specs.component import ComponentSpec
 from pipelines.weights.key_maps import tensor_source
 
-_BUILDING = ContextVar("building", default=False)
+# torch's hook serves the whole process, where other threads may be loading weights meanwhile.
+_BUILDING_EMPTY = ContextVar("building_empty", default=False)
 
 
 @register_module_parameter_registration_hook
-def _to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-    """The hook is the whole process's, and other threads may be filling networks meanwhile."""
-    if not _BUILDING.get():
+def _move_to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+    if not _BUILDING_EMPTY.get():
         return None
     return nn.Parameter(torch.empty_like(parameter, device="meta"), requires_grad=False)
 
 
 def build_empty(build: Callable[[], nn.Module]) -> nn.Module:
-    """Only parameters go to the meta device: buffers are computed, and no file restores them."""
-    before = _BUILDING.set(True)
+    """Build a network with its parameters on the meta device.
+
+    Its buffers are real, because they are computed and no file restores them.
+    """
+    token = _BUILDING_EMPTY.set(True)
     try:
         return build()
     finally:
-        _BUILDING.reset(before)
+        _BUILDING_EMPTY.reset(token)
 
 
-def _fits(stored: Sequence[int], needed: Sequence[int]) -> bool:
-    """Files disagree on sides of 1, and ggml folds five dimensions into four."""
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [side for side in shape if side != 1]
+
+
+def _shape_fits(stored: Sequence[int], needed: Sequence[int]) -> bool:
+    """Compare shapes. Files disagree on sides of 1, and ggml folds five dimensions into four."""
     folded = [needed[0] * needed[1], *needed[2:]] if len(needed) == 5 else needed
-    found, *allowed = ([side for side in shape if side != 1] for shape in (stored, needed, folded))
-    return found in allowed
+    return _squeezed(stored) in (_squeezed(needed), _squeezed(folded))
 
 
-def _stored_shape(origin: TensorSource, parameter: Sequence[int]) -> list[int]:
-    start, stop, runs = origin.rows
-    shape = [parameter[0] * runs // (stop - start), *parameter[1:]]
-    return shape[::-1] if origin.transposed else shape
+def _stored_shape(source: TensorSource, parameter_shape: Sequence[int]) -> list[int]:
+    """Return the shape of the tensor that holds a parameter of this shape."""
+    start, stop, parts = source.rows
+    shape = [parameter_shape[0] * parts // (stop - start), *parameter_shape[1:]]
+    return shape[::-1] if source.transposed else shape
 
 
-def arrange(values: WeightData, origin: TensorSource) -> WeightData:
-    """A parameter, out of the tensor that holds it. Quantised rows stay so wherever they can."""
-    start, stop, runs = origin.rows
-    run = values.shape[0] // (2 if origin.swapped else runs)
-    if origin.transposed:
+def extract_parameter(values: WeightData, source: TensorSource) -> WeightData:
+    """Return a parameter from the tensor that holds it, still quantized if its rows allow."""
+    if source.transposed:
         return to_dense(values).t()
-    if isinstance(values, QuantizedTensor) and run % values.row_step:
+    start, stop, parts = source.rows
+    rows_per_part = values.shape[0] // (2 if source.swapped else parts)
+    if isinstance(values, QuantizedTensor) and rows_per_part % values.row_step:
         values = to_dense(values)
-    if origin.swapped:
-        return values.rolled(run) if isinstance(values, QuantizedTensor) else values.roll(run, 0)
-    return values[start * run : stop * run]
+    if not source.swapped:
+        return values[start * rows_per_part : stop * rows_per_part]
+    if isinstance(values, QuantizedTensor):
+        return values.rolled(rows_per_part)
+    return values.roll(rows_per_part, 0)
 
 
 def _assign(network: nn.Module, name: str, values: WeightData) -> None:
     path, _, attribute = name.rpartition(".")
     module = network.get_submodule(path)
-    if not isinstance(getattr(module, attribute), nn.Parameter):
+    is_buffer = not isinstance(getattr(module, attribute), nn.Parameter)
+    if is_buffer:
         setattr(module, attribute, values if isinstance(values, Tensor) else values.to(torch.half))
     elif (
         isinstance(values, QuantizedTensor)
         and attribute == "weight"
         and supports_quantized(module, values)
     ):
-        delattr(module, attribute)
+        delattr(module, attribute)  # torch lets nothing but a parameter replace a parameter
         setattr(module, attribute, values)
     else:
         setattr(module, attribute, nn.Parameter(to_dense(values), requires_grad=False))
@@ -81,16 +91,19 @@ def _assign(network: nn.Module, name: str, values: WeightData) -> None:
 def load_weights(
     network: nn.Module, part: ComponentSpec, read: Callable[[TensorInfo], WeightData]
 ) -> nn.Module:
-    header, used = part.header, set()
+    """Fill an empty network. Raise `ModelError` if a tensor is missing, misshapen or left over."""
+    header = part.header
+    used = set()
     for name, empty in network.state_dict().items():
-        origin = tensor_source(name, part)
-        stored, needed = header[origin.name], _stored_shape(origin, empty.shape)
-        if not _fits(stored.shape, needed):
+        source = tensor_source(name, part)
+        stored = header[source.name]
+        needed = _stored_shape(source, empty.shape)
+        if not _shape_fits(stored.shape, needed):
             raise ModelError(
                 f"{stored.path}: tensor {stored.name!r} has shape {list(stored.shape)}, "
                 f"where the network needs {needed}"
             )
-        _assign(network, name, arrange(read(stored).reshape(needed), origin))
-        used.add(origin.name)
+        _assign(network, name, extract_parameter(read(stored).reshape(needed), source))
+        used.add(source.name)
     header.refuse(header.tensors.keys() - used)
     return network

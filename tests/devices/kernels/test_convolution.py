@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from devices.backends import base
+from devices.backends import cpu as cpu_backend
 from devices.errors import OutOfMemoryError
 from devices.kernels import winograd
 from devices.layers.modules import Conv, LayerConfig, MemoryBudget
@@ -16,7 +16,7 @@ from tests.support.drawing import CPU
 
 @pytest.fixture(autouse=True)
 def without_the_c_kernels(monkeypatch):
-    monkeypatch.setattr(base, "library", lambda: "not installed")
+    monkeypatch.setattr(cpu_backend, "library", lambda: "not installed")
 
 
 class Net(nn.Module):
@@ -54,7 +54,7 @@ def test_other_convolutions_stay_direct(geometry):
 
 
 @torch.no_grad()
-def test_winograd_keeps_within_its_allowance():
+def test_winograd_keeps_within_its_budget():
     plain, x = nn.Conv2d(64, 64, 3, padding=1), torch.randn(1, 64, 16, 16)
     kernels = LayerConfig(torch.Tensor.float, True, MemoryBudget(64 * 64 * 36 * 4))
     layers = [Conv(plain, kernels), Conv(plain, kernels)]

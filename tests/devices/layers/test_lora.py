@@ -12,7 +12,7 @@ from devices.placement import BlockStack, DeviceAssignment, place
 from devices.quant.tensor import QuantizedTensor, to_dense
 from devices.runtime import Runtime
 from pipelines.formats.key_map import TensorSource
-from pipelines.lora.deltas import for_layer, read_delta
+from pipelines.lora.deltas import fit_to_layer, read_delta
 from pipelines.lora.entries import LoraEntry
 from tests.support.adapters import KINDS, adapter_for
 from tests.support.drawing import CPU
@@ -64,7 +64,7 @@ def patch_for(runner, layer, kind):
         LoraEntry("a", {ROLES.get(k, k): v for k, v in tensors.items()}), lambda t: t
     )
     return (
-        LoraPatch({runner.module.layer: for_layer(change, "a", TensorSource(""), delta.shape)}),
+        LoraPatch({runner.module.layer: fit_to_layer(change, "a", TensorSource(""), delta.shape)}),
         delta,
         bias,
     )

@@ -72,7 +72,7 @@ def test_a_layer_computes_with_exactly_the_decoded_weight(layer, x, kind, reside
     del plain.weight
     plain.weight = weight
     kernels = LayerConfig(
-        torch.Tensor.float, storage=WeightStorage(residency=residency, piece=20_000)
+        torch.Tensor.float, storage=WeightStorage(residency=residency, chunk_values=20_000)
     )
     torch.testing.assert_close(
         replace_layers(plain, kernels, int)(x), expected, atol=1e-4, rtol=1e-5

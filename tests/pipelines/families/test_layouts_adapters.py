@@ -12,7 +12,7 @@ from pipelines.configs import aux_configs, controlnets
 from pipelines.errors import AdapterError
 from pipelines.loading.pipeline import empty_networks
 from pipelines.lora.key_map import LoraKeyMap
-from pipelines.lora.loader import match
+from pipelines.lora.loader import match_layers
 from pipelines.models.controlnets import FluxControl, UNetControl
 from pipelines.models.vision import IdentityEncoder
 from pipelines.specs.model import components
@@ -52,13 +52,13 @@ def test_every_layer_of_every_lora_lands_and_on_no_other_family(word):
     for name in names:
         if name == "lora_flux_bfl_control":  # it turns the model into FLUX.1 Depth
             with pytest.raises(AdapterError, match=r"norm\.scale"):
-                match(layout(name), targets_for(word), ones)
+                match_layers(layout(name), targets_for(word), ones)
             continue
         header = layout(name)
         layers = {key.partition(".")[0] for key in header.tensors}
-        assert len(match(header, targets_for(word), ones)) >= len(layers)
+        assert len(match_layers(header, targets_for(word), ones)) >= len(layers)
         with pytest.raises(AdapterError, match="another family"):
-            match(header, targets_for("sdxl" if word == "sd15" else "sd15"), ones)
+            match_layers(header, targets_for("sdxl" if word == "sd15" else "sd15"), ones)
 
 
 @pytest.mark.parametrize("name", ["sd15_ldm", "flux_instantx_union", "flux_xlabs"])

@@ -18,7 +18,7 @@ from pipelines.formats.index import CheckpointIndex
 from pipelines.specs.model import ComponentSpec
 from pipelines.tasks import Hires, SkipLayers
 from pipelines.weights.key_maps import tensor_source
-from pipelines.weights.state_dict import arrange, build_empty
+from pipelines.weights.state_dict import build_empty, extract_parameter
 from server.config.settings import Settings
 from server.registry.served_model import find_models
 from tests.support import tiny_dits
@@ -221,7 +221,7 @@ def test_the_makers_names_mean_the_same_to_diffusers_converters(name, converter,
     converted = getattr(converters, f"convert_{converter}_checkpoint_to_diffusers")(dict(stored))
     assert converted.keys() == origins.keys()
     for key, origin in origins.items():
-        assert torch.equal(arrange(stored[origin.name], origin), converted[key]), key
+        assert torch.equal(extract_parameter(stored[origin.name], origin), converted[key]), key
 
 
 def test_wans_vae_names_mean_the_same_to_diffusers_converter():
