@@ -36,7 +36,7 @@ def race_table(entrants: Sequence[Entrant]) -> str:
                 f"{psnr(each.picture, ours):.0f}" if each.picture and other else "",
             ]
         )
-    head = "Program", "Seconds", "Range", "Times latentd's", "Target", "Peak GB", "Same picture, dB"
+    head = "Program", "Seconds", "Range", "Time ratio", "Target", "Peak GB", "PSNR, dB"
     return table(head, rows)
 
 
