@@ -30,7 +30,8 @@ def check_supported(params: Txt2Img | Img2Vid, sampler: str, model: ModelSpec) -
     """Raise `BadInputError` for the first field that the model or the sampler cannot honor."""
     problems = unsupported_fields(type(params), dict(params), model, sampler)
     if problems:
-        raise BadInputError(*next(iter(problems.items())))
+        field = next(iter(problems))
+        raise BadInputError(field, problems[field])
 
 
 def sampling_fields(params: Txt2Img | Img2Vid, model: ModelSpec) -> Fields:

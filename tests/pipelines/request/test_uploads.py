@@ -1,4 +1,4 @@
-"""Pictures as people really save them give the clean file's pixels."""
+"""Images as people really save them give the clean file's pixels."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from pipelines.request.uploads import open_image, open_mask
 from tests.support.drawing import opened, photo, saved
 
 CLEAN = photo(96, 64)
-GREY = CLEAN.convert("L")
+GRAY = CLEAN.convert("L")
 ROTATED = Image.Exif()
 ROTATED[ExifTags.Base.Orientation] = 6
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
@@ -18,28 +18,28 @@ SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 SWAPPED = SRGB.replace(b"rXYZ", b"?XYZ").replace(b"gXYZ", b"rXYZ").replace(b"?XYZ", b"gXYZ")
 RED, GREEN, BLUE = CLEAN.split()
 
-PICTURES = {
+IMAGES = {
     "phone": (saved(CLEAN.rotate(90, expand=True), "jpeg", quality=98, exif=ROTATED), CLEAN),
     "cmyk": (saved(CLEAN.convert("CMYK"), "jpeg", quality=98), CLEAN),
     "palette": (saved(CLEAN.quantize()), CLEAN.quantize()),
-    "grey": (saved(GREY), GREY),
-    "16-bit": (saved(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257)), GREY),
+    "gray": (saved(GRAY), GRAY),
+    "16-bit": (saved(Image.fromarray(np.asarray(GRAY).astype(np.uint16) * 257)), GRAY),
     "webp": (saved(CLEAN, "webp", lossless=True), CLEAN),
     "profile": (saved(Image.merge("RGB", (GREEN, RED, BLUE)), icc_profile=SWAPPED), CLEAN),
     "broken profile": (saved(CLEAN, icc_profile=b"nonsense"), CLEAN),
 }
 
 
-@pytest.mark.parametrize("name", PICTURES)
-def test_pictures(name):
-    data, expected = PICTURES[name]
+@pytest.mark.parametrize("name", IMAGES)
+def test_images(name):
+    data, expected = IMAGES[name]
     assert psnr(open_image(data, 1), expected.convert("RGB")) > 33
 
 
 @pytest.mark.parametrize("mode", ["P", "L", "RGB"])
-def test_a_transparent_colour_becomes_alpha(mode):
-    picture = Image.frombytes("L", (2, 1), bytes([0, 9])).convert(mode)
-    data = saved(picture, transparency=picture.getpixel((1, 0)), icc_profile=SRGB)
+def test_a_transparent_color_becomes_alpha(mode):
+    image = Image.frombytes("L", (2, 1), bytes([0, 9])).convert(mode)
+    data = saved(image, transparency=image.getpixel((1, 0)), icc_profile=SRGB)
     assert np.asarray(open_image(data, 1))[0, :, 3].tolist() == [255, 0]
 
 
@@ -77,5 +77,5 @@ def test_every_orientation_is_applied_once(orientation, file_format):
     assert np.array_equal(open_image(data, 1), ImageOps.exif_transpose(opened(data)))
 
 
-def test_unreadable_exif_is_no_reason_to_refuse_a_picture():
+def test_unreadable_exif_is_no_reason_to_refuse_an_image():
     assert open_image(saved(photo(6, 4), exif=b"Exif\0\0nonsense"), 1).size == (6, 4)

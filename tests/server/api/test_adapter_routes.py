@@ -1,6 +1,9 @@
+"""LoRAs, embeddings, ControlNets, PhotoMaker, previews and videos, through the routes."""
+
 import base64
 import io
 import json
+import re
 import shutil
 
 import av
@@ -19,8 +22,12 @@ SMALL = {
     "width": 64,
     "height": 64,
     "steps": 5,
+    "cfg_scale": 4,
+    "sampler": "euler",
+    "scheduler": "simple",
+    "rng": "cpu",
+    "seed": 7,
 }
-SMALL |= {"cfg_scale": 4, "sampler": "euler", "scheduler": "simple", "rng": "cpu", "seed": 7}
 HINT = encoded(photo())
 STREAM = {"Accept": "text/event-stream"}
 
@@ -55,19 +62,24 @@ def server(zoo, files, folder, plugin_folder):
         f"--model={zoo.file('sdxl')}",
         "--device=cpu",
         "--place=controlnet=fake:0,clip_vision=fake:1",
+        f"--lora-dir={folder / 'loras'}",
+        f"--embeddings-dir={folder / 'embeddings'}",
+        f"--controlnet={files['controlnet'].path}",
+        f"--taesd={folder / 'tiny'}",
+        f"--photomaker={files['photomaker'].path}",
     ]
-    flags += [f"--lora-dir={folder / 'loras'}", f"--embeddings-dir={folder / 'embeddings'}"]
-    flags += [f"--controlnet={files['controlnet'].path}", f"--taesd={folder / 'tiny'}"]
-    with serving(
-        *flags, f"--photomaker={files['photomaker'].path}", env=environment(plugin_folder)
-    ) as running:
+    with serving(*flags, env=environment(plugin_folder)) as running:
         yield running
 
 
 def events(response):
     assert response.headers["content-type"].startswith("text/event-stream"), response.text
-    blocks = (block.split("\n") for block in response.text.strip().split("\n\n"))
-    return [(name[7:], json.loads(data[6:])) for name, data in (b for b in blocks if b != [":"])]
+    found = []
+    for block in response.text.strip().split("\n\n"):
+        if not block.startswith(":"):  # a comment, which keeps the connection open
+            name, data = block.split("\n")
+            found.append((name.removeprefix("event: "), json.loads(data.removeprefix("data: "))))
+    return found
 
 
 def test_files_are_listed_by_name_and_new_ones_appear(server, files, folder):
@@ -86,11 +98,13 @@ def test_everything_at_once(server, zoo, files):
         "prompt": "a red man img, mycat <lora:ink, v2:0.2:0.5>",
         "decoder": "tiny",
         "photos": [HINT],
+        "loras": [{"name": "KRON.safetensors", "weight": 0.7}],
+        "control_image": HINT,
+        "controlnets": [{"strength": 0.5, "preprocessor": "canny", "thresholds": [30, 60]}],
     }
-    fields |= {"loras": [{"name": "KRON.safetensors", "weight": 0.7}], "control_image": HINT}
-    fields["controlnets"] = [{"strength": 0.5, "preprocessor": "canny", "thresholds": [30, 60]}]
     response = server.post("/txt2img", **fields)
-    [picture], pixels = pictures(response), np.asarray(photo())
+    [image] = pictures(response)
+    pixels = np.asarray(photo())
     work = task(
         prompt="a red man img, mycat",
         loras=(Lora(files["loras"][1], 0.7, 0.7), Lora(files["loras"][0], 0.5, 0.2)),
@@ -99,19 +113,18 @@ def test_everything_at_once(server, zoo, files):
         identity=PhotoMakerInput(files["photomaker"], (pixels,), 0.2),
         decoder=files["decoder"],
     )
-    assert psnr(picture, draw(zoo.pipeline("sdxl"), work)) >= SAME
-    text = picture.info["parameters"]
+    assert psnr(image, draw(zoo.pipeline("sdxl"), work)) >= SAME
+    text = image.info["parameters"]
     assert text.startswith("a red man img, mycat <lora:kron:0.7> <lora:Styles/Ink, v2:0.2:0.5>\n")
-    assert (
-        '"Module: canny, Model: control, Weight: 0.5' in text and "Decoder: taesdxl_decoder" in text
-    )
+    assert '"Module: canny, Model: control, Weight: 0.5' in text
+    assert "Decoder: taesdxl_decoder" in text
     again = server.post(
         "/txt2img", **response.json()["settings"], photos=[HINT], control_image=HINT
     )
-    assert psnr(pictures(again)[0], picture) >= SAME
+    assert psnr(pictures(again)[0], image) >= SAME
 
 
-def test_pictures_as_multipart_files(server):
+def test_images_as_multipart_files(server):
     parts = [
         ("photos", saved(photo())),
         ("photos", saved(photo(seed=1))),
@@ -158,21 +171,21 @@ def test_pictures_as_multipart_files(server):
 def test_what_cannot_be_used_is_named(server, folder, fields, field, message):
     passes = server.metric("latentd_pass_rows_count")
     response = server.post("/txt2img", **SMALL | fields)
-    with pytest.raises(ValueError, match=message):
-        raise ValueError(response.json()["errors"][0]["message"])
-    assert (response.status_code, response.json()["errors"][0]["field"]) == (422, field)
+    error = response.json()["errors"][0]
+    assert (response.status_code, error["field"]) == (422, field)
+    assert re.search(message, error["message"])
     assert str(folder) not in response.text and server.metric("latentd_pass_rows_count") == passes
 
 
 def test_an_event_stream_has_steps_previews_and_the_result_or_the_error(server):
-    told = events(
+    received = events(
         server.http.post("/txt2img", json=SMALL | {"previews": 2, "count": 2}, headers=STREAM)
     )
-    previews = [data for name, data in told if name == "preview"]
+    previews = [data for name, data in received if name == "preview"]
     assert {(each["image"], each["step"]) for each in previews} == {(0, 2), (0, 4), (1, 2), (1, 4)}
     assert opened(base64.b64decode(previews[0]["data"])).size == (64, 64)
-    assert ("progress", {"image": 1, "step": 5, "steps": 5}) in told
-    assert told[-1][0] == "result" and len(told[-1][1]["images"]) == 2
+    assert ("progress", {"image": 1, "step": 5, "steps": 5}) in received
+    assert received[-1][0] == "result" and len(received[-1][1]["images"]) == 2
     [(name, problem)] = events(
         server.http.post("/txt2img", json=SMALL | {"prompt": "<lora:flux>"}, headers=STREAM)
     )
@@ -208,10 +221,8 @@ def test_img2vid(server, tmp_path):
     assert (mp4.headers["content-type"], mp4.headers["x-seed"]) == ("video/mp4", "1")
     with av.open(io.BytesIO(mp4.content)) as container:
         frames = [frame.to_image() for frame in container.decode(video=0)]
-        assert (
-            container.streams.video[0].average_rate == 10
-            and "Motion: 127" in container.metadata["comment"]
-        )
+        assert container.streams.video[0].average_rate == 10
+        assert "Motion: 127" in container.metadata["comment"]
     assert (len(frames), frames[0].size, webp.n_frames, webp.size) == (4, (72, 64), 4, (72, 64))
     webp.seek(3)
     assert psnr(frames[3].convert("L"), webp.convert("L")) > 28 and webp.info["duration"] == 100

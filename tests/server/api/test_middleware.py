@@ -19,7 +19,7 @@ def basic(text):
 
 
 def test_every_route_needs_a_key_but_the_probes_and_the_page():
-    http, answered = client(api_keys="one"), []
+    http = client(api_keys="one")
     paths = [
         (method.upper(), path)
         for path, item in http.app.openapi()["paths"].items()
@@ -34,6 +34,7 @@ def test_every_route_needs_a_key_but_the_probes_and_the_page():
         ("POST", "/sdcpp/v1/img_gen"),
         ("GET", "/healthz/x"),
     ]
+    answered = []
     for method, path in paths:
         if http.request(method, path, headers={"Authorization": "Bearer other"}).status_code != 401:
             answered.append(path)
@@ -46,9 +47,8 @@ def test_every_route_needs_a_key_but_the_probes_and_the_page():
         "/v1/images/generations",
     ]
     refusal = http.get("/v1/models")
-    assert refusal.json()["error"]["message"] and refusal.headers["WWW-Authenticate"].startswith(
-        "Basic"
-    )
+    assert refusal.json()["error"]["message"]
+    assert refusal.headers["WWW-Authenticate"].startswith("Basic")
 
 
 @pytest.mark.parametrize(
@@ -64,14 +64,13 @@ def test_every_route_needs_a_key_but_the_probes_and_the_page():
     ],
 )
 def test_bearer_and_basic(headers, status):
-    assert (
-        client(api_keys="one, me:pässword,").get("/devices", headers=headers).status_code == status
-    )
+    http = client(api_keys="one, me:pässword,")
+    assert http.get("/devices", headers=headers).status_code == status
 
 
 def test_only_listed_origins_may_call():
     http = client(cors_origins="https://app.example", api_keys="one")
-    asking = {
+    preflight_headers = {
         "Access-Control-Request-Method": "POST",
         "Access-Control-Request-Headers": "authorization",
     }
@@ -81,8 +80,8 @@ def test_only_listed_origins_may_call():
         ("https://x.example", 403),
     ):
         reply = http.get("/devices", headers={"Origin": origin, "Authorization": "Bearer one"})
-        flight = http.options("/jobs", headers={"Origin": origin} | asking)
-        allowed = {each.headers.get("Access-Control-Allow-Origin") for each in (reply, flight)}
+        preflight = http.options("/jobs", headers={"Origin": origin} | preflight_headers)
+        allowed = {each.headers.get("Access-Control-Allow-Origin") for each in (reply, preflight)}
         assert (reply.status_code, allowed) == (status, {origin if "app" in origin else None})
     assert client().post("/txt2img", headers={"Origin": "null"}, content="{}").status_code == 403
 
@@ -98,6 +97,16 @@ def test_only_listed_origins_may_call():
 )
 def test_refusals_that_need_no_model(route, body, status):
     assert client().post(route, content=body).status_code == status
+
+
+@pytest.mark.parametrize(
+    ("route", "key"),
+    [("/txt2img", "errors"), ("/sdapi/v1/txt2img", "detail"), ("/v1/images/edits", "error")],
+)
+def test_a_body_that_is_too_large_is_refused_in_each_apis_own_format(route, key):
+    response = client(max_body_mb=1).post(route, content=bytes(2**20 + 1))
+    assert response.status_code == 413
+    assert "must be at most 1 MB" in str(response.json()[key])
 
 
 def test_a_request_id_is_echoed_only_if_it_is_plain():

@@ -25,17 +25,13 @@ def server(zoo):
         yield running
 
 
-def test_json_reply_has_pictures_settings_and_timings(server):
+def test_json_reply_has_images_settings_and_timings(server):
     response = server.post("/txt2img", **QUICK, count=2, sampler="DPM++ 2M", cfg_scale=None)
     reply = response.json()
-    assert [(i["seed"], i["width"], i["height"]) for i in reply["images"]] == [
-        (5, 64, 64),
-        (6, 64, 64),
-    ]
-    assert (
-        reply["settings"].items()
-        >= {"sampler": "dpm++2m", "scheduler": "karras", "rng": "cuda"}.items()
-    )
+    images = [(each["seed"], each["width"], each["height"]) for each in reply["images"]]
+    assert images == [(5, 64, 64), (6, 64, 64)]
+    resolved = {"sampler": "dpm++2m", "scheduler": "karras", "rng": "cuda"}
+    assert reply["settings"].items() >= resolved.items()
     assert 0 < reply["timings"]["diffusion"] < reply["timings"]["total"]
     [again] = pictures(server.post("/txt2img", **reply["settings"] | {"seed": 6, "count": 1}))
     assert psnr(again, pictures(response)[1]) >= SAME > psnr(again, pictures(response)[0])
@@ -49,14 +45,10 @@ def test_a_random_seed_is_reported_and_reproduces(server):
 
 def test_png_parameters_are_in_a1111s_format(server):
     text = {"prompt": '赤い "circle",\n<b>\0😀', "negative_prompt": "blur: much"}
-    fields = (
-        QUICK
-        | text
-        | {"clip_skip": 2, "cfg_scale": 4.5, "hires": {"scale": 1.5, "upscaler": "double"}}
-    )
-    [picture] = pictures(server.post("/txt2img", **fields))
-    assert picture.size == (96, 96)
-    assert picture.text["parameters"] == (
+    fields = {"clip_skip": 2, "cfg_scale": 4.5, "hires": {"scale": 1.5, "upscaler": "double"}}
+    [image] = pictures(server.post("/txt2img", **QUICK | text | fields))
+    assert image.size == (96, 96)
+    assert image.text["parameters"] == (
         f"{text['prompt']}\nNegative prompt: blur: much\n"
         "Steps: 3, Sampler: Euler a, Schedule type: Uniform, CFG scale: 4.5, Seed: 5, Size: 64x64, "
         "Model: demo, Denoising strength: 0.7, Clip skip: 2, RNG: NV, Hires resize: 96x96, "
@@ -79,16 +71,16 @@ def test_jpeg_and_webp_carry_the_parameters_too(server, accept, given, expected)
     )
     bare = accept != "*/*"
     assert response.headers["content-type"] == (f"image/{expected}" if bare else "application/json")
-    picture = opened(response.content) if bare else pictures(response)[0]
-    comment = picture.getexif().get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.UserComment]
-    assert picture.format == expected.upper()
-    assert (
-        comment.removeprefix(b"UNICODE\0").decode("utf-16-be").startswith("a red circle\nSteps: 3")
-    )
+    image = opened(response.content) if bare else pictures(response)[0]
+    comment = image.getexif().get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.UserComment]
+    assert image.format == expected.upper()
+    text = comment.removeprefix(b"UNICODE\0").decode("utf-16-be")
+    assert text.startswith("a red circle\nSteps: 3")
 
 
 def test_img2img_reads_multipart_and_every_spelling_of_base64_alike(server):
-    file, fields = saved(photo(100, 60)), {"prompt": "a red circle", "steps": 3, "seed": 1}
+    file = saved(photo(100, 60))
+    fields = {"prompt": "a red circle", "steps": 3, "seed": 1}
     [expected] = pictures(server.http.post("/img2img", data=fields, files={"image": file}))
     assert expected.size == (96, 56)
     for text in (
@@ -98,13 +90,13 @@ def test_img2img_reads_multipart_and_every_spelling_of_base64_alike(server):
         assert psnr(pictures(server.post("/img2img", image=text, **fields))[0], expected) >= SAME
 
 
-def test_a_mask_of_another_size_is_stretched_over_the_picture(server):
+def test_a_mask_of_another_size_is_stretched_over_the_image(server):
     mask = Image.new("1", (2, 1))
     mask.putpixel((1, 0), 1)
-    [picture] = pictures(
+    [image] = pictures(
         server.post("/img2img", **QUICK, image=IMAGE, mask=encoded(mask), strength=1)
     )
-    changed = np.asarray(picture) != np.asarray(photo())
+    changed = np.asarray(image) != np.asarray(photo())
     assert not changed[:, :32].any() and changed[:, 32:].mean() > 0.9
 
 
@@ -121,8 +113,8 @@ def test_a_mask_of_another_size_is_stretched_over_the_picture(server):
 def test_upscale(server, fields, side):
     source = photo(20, 20)
     source.putalpha(77)
-    [picture] = pictures(server.post("/upscale", image=encoded(source), **fields))
-    assert (picture.size, picture.getchannel("A").getextrema()) == ((side, side), (77, 77))
+    [image] = pictures(server.post("/upscale", image=encoded(source), **fields))
+    assert (image.size, image.getchannel("A").getextrema()) == ((side, side), (77, 77))
 
 
 @pytest.mark.parametrize(
@@ -175,13 +167,10 @@ def test_upscale(server, fields, side):
 )
 def test_bad_input_names_the_field_and_what_is_allowed(server, route, fields, field, allowed):
     before = server.metric("latentd_queue_wait_seconds_count")
-    response = server.http.post(
-        route, content=json.dumps(({} if route == "/upscale" else QUICK) | fields)
-    )
-    assert (response.status_code, response.headers["content-type"]) == (
-        422,
-        "application/problem+json",
-    )
+    body = fields if route == "/upscale" else QUICK | fields
+    response = server.http.post(route, content=json.dumps(body))  # httpx would refuse NaN
+    assert response.status_code == 422
+    assert response.headers["content-type"] == "application/problem+json"
     [error] = response.json()["errors"]
     assert error["field"] == field and allowed in error["message"]
     assert server.metric("latentd_queue_wait_seconds_count") == before
@@ -223,22 +212,19 @@ def test_every_example_in_the_docs_works(server):
     document = server.http.get("/openapi.json").json()
     assert "#/$defs" not in json.dumps(document) and server.http.get("/docs").status_code == 200
     for route in ("/txt2img", "/img2img", "/upscale"):
-        examples = document["paths"][route]["post"]["requestBody"]["content"]["application/json"][
-            "examples"
-        ]
-        assert examples and all(
-            pictures(server.post(route, **e["value"])) for e in examples.values()
-        )
+        content = document["paths"][route]["post"]["requestBody"]["content"]
+        examples = content["application/json"]["examples"]
+        assert examples
+        for example in examples.values():
+            assert pictures(server.post(route, **example["value"]))
 
 
 def test_concurrent_requests_share_passes(server):
     def passes():
         return server.metric("latentd_pass_rows_count", stage="diffusion")
 
-    before, prompts = (
-        passes(),
-        ["a red circle", "a blue square", "a green triangle", "a yellow circle"],
-    )
+    before = passes()
+    prompts = ["a red circle", "a blue square", "a green triangle", "a yellow circle"]
     with ThreadPoolExecutor(4) as clients:
         replies = clients.map(
             lambda p: server.post("/txt2img", **QUICK | {"prompt": p, "steps": 30}), prompts
@@ -250,20 +236,13 @@ def test_concurrent_requests_share_passes(server):
 
 def test_devices(server):
     status = server.http.get("/devices").json()
-    [cpu], [worker] = [d for d in status["devices"] if d["components"]], status["workers"]
+    [cpu] = [device for device in status["devices"] if device["components"]]
+    [worker] = status["workers"]
     assert cpu["name"] == "cpu" and cpu["description"] and cpu["memory"] > 2**28
-    assert [seat["component"] for seat in cpu["components"]] == [
-        "text_encoder",
-        "diffusion",
-        "vae",
-        "upscaler",
-        "controlnet",
-    ]
-    assert (worker["state"], worker["model"], worker["kernels"]["cpu"]["winograd"]) == (
-        "ready",
-        "demo",
-        "on",
-    )
+    components = [each["component"] for each in cpu["components"]]
+    assert components == ["text_encoder", "diffusion", "vae", "upscaler", "controlnet"]
+    assert (worker["state"], worker["model"]) == ("ready", "demo")
+    assert worker["kernels"]["cpu"]["winograd"] == "on"
     assert worker["pid"] != server.process.pid
 
 

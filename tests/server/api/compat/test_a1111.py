@@ -1,4 +1,4 @@
-"""The A1111 dialect, through the real `webuiapi` package and the front ends' calls."""
+"""The A1111 API, through the real `webuiapi` package and the front ends' calls."""
 
 import base64
 import json
@@ -16,7 +16,8 @@ from tests.support.judge import describe
 from tests.support.running import encoded, pictures, until
 
 QUICK = {"prompt": "a red circle", "width": 64, "height": 64, "steps": 3, "seed": 5, "cfg_scale": 3}
-TXT2IMG, OPTIONS = "/sdapi/v1/txt2img", "/sdapi/v1/options"
+TXT2IMG = "/sdapi/v1/txt2img"
+OPTIONS = "/sdapi/v1/options"
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def first_image(response):
     return opened(base64.b64decode(response.json()["images"][0], validate=True))
 
 
-def test_txt2img_is_the_native_picture(api, front):
+def test_txt2img_is_the_native_image(api, front):
     hires = {
         "enable_hr": True,
         "hr_scale": 1.5,
@@ -56,7 +57,8 @@ def test_hires_sizes_keep_the_shape_or_crop(api, x, y, size):
 @pytest.mark.parametrize(("mode", "fill"), [(0, 0), (1, 1), (2, 2), (3, 3)])
 @pytest.mark.parametrize("whole", [True, False])
 def test_inpainting_keeps_what_the_mask_leaves(api, mode, fill, whole):
-    source, mask = photo(96, 96), Image.new("1", (48, 48))
+    source = photo(96, 96)
+    mask = Image.new("1", (48, 48))
     mask.paste(1, (24, 0, 48, 48))
     fields = {
         "resize_mode": mode,
@@ -67,23 +69,22 @@ def test_inpainting_keeps_what_the_mask_leaves(api, mode, fill, whole):
     result = api.img2img([source], mask_image=mask, denoising_strength=1, **QUICK, **fields).image
     assert result.size == ((64, 64) if whole else (96, 96))
     moved = np.abs(np.asarray(result, int) - np.asarray(source.resize(result.size, Image.LANCZOS)))
-    assert (
-        moved[:, : result.width // 3].max() == 0 and moved[:, result.width * 2 // 3 :].mean() > 20
-    )
+    third = result.width // 3
+    assert moved[:, :third].max() == 0
+    assert moved[:, -third:].mean() > 20
 
 
 def test_each_fill_and_the_latent_resize_start_from_something_else(api):
     mask = Image.new("L", (64, 64))
     mask.paste(255, (16, 16, 48, 48))
     fields = QUICK | {"mask_image": mask, "inpaint_full_res": False, "denoising_strength": 0.3}
-    cases = [{"inpainting_fill": fill} for fill in range(4)] + [
-        {"inpainting_fill": 1, "resize_mode": 3}
-    ]
+    cases = [{"inpainting_fill": fill} for fill in range(4)]
+    cases.append({"inpainting_fill": 1, "resize_mode": 3})
     results = {api.img2img([photo(32, 32)], **fields, **case).image.tobytes() for case in cases}
     assert len(results) == 5
 
 
-def test_framing_rules():
+def test_a_source_and_its_mask_are_fitted_as_in_a1111():
     wide = Image.new("RGB", (8, 4), "red")
     wide.paste("blue", (0, 0, 2, 4))
     assert resize_modes.fit_image(wide, (4, 4), resize_modes.CROP).getpixel((1, 0))[0] > 240
@@ -94,13 +95,13 @@ def test_framing_rules():
     body = schemas.Img2Img(init_images=[b""], mask_blur=0, inpaint_full_res_padding=1)
     assert resize_modes.fit_source(wide, dark_on_clear, (8, 8), body).region == (5, 0, 8, 3)
     inverted = body.model_copy(update={"inpainting_mask_invert": True, "inpaint_full_res": False})
-    framed = resize_modes.fit_source(wide, dark_on_clear, (8, 4), inverted)
-    assert (framed.mask.getpixel((0, 0)), framed.mask.getpixel((7, 0))) == (255, 0)
-    assert framed.image.getpixel((0, 0))[0] > 200  # the blue is filled from the red that is kept
+    fitted = resize_modes.fit_source(wide, dark_on_clear, (8, 4), inverted)
+    assert (fitted.mask.getpixel((0, 0)), fitted.mask.getpixel((7, 0))) == (255, 0)
+    assert fitted.image.getpixel((0, 0))[0] > 200  # the blue is filled from the red that is kept
 
 
 def test_several_sources_make_the_batch(api):
-    sources = [Image.new("RGB", (64, 64), colour) for colour in ("white", "black")]
+    sources = [Image.new("RGB", (64, 64), color) for color in ("white", "black")]
     result = api.img2img(sources, batch_size=2, denoising_strength=0.1, **QUICK | {"steps": 10})
     assert [np.median(each) > 128 for each in result.images] == [True, False]
     assert result.info["all_seeds"] == [5, 6]
@@ -114,14 +115,13 @@ def test_a_controlnet_unit_places_the_shape(api, front):
         webuiapi.ControlNetUnit(guide, module="canny", model=f"{name} [a1b2c3d4]"),
         webuiapi.ControlNetUnit(),
     ]
-    picture = np.asarray(api.txt2img(**QUICK | {"steps": 10}, controlnet_units=units).image, int)
-    assert np.argwhere(np.ptp(picture, axis=2) > 60).mean(0) == pytest.approx([45, 45], abs=3)
+    image = np.asarray(api.txt2img(**QUICK | {"steps": 10}, controlnet_units=units).image, int)
+    assert np.argwhere(np.ptp(image, axis=2) > 60).mean(0) == pytest.approx([45, 45], abs=3)
 
 
 def test_upscaling(api):
-    assert api.extra_single_image(
-        photo(20, 10), upscaler_1="Double", upscaling_resize=3
-    ).image.size == (60, 30)
+    scaled = api.extra_single_image(photo(20, 10), upscaler_1="Double", upscaling_resize=3)
+    assert scaled.image.size == (60, 30)
     cropped = {
         "resize_mode": 1,
         "upscaling_resize_w": 40,
@@ -133,12 +133,8 @@ def test_upscaling(api):
 
 
 def test_the_lists(api):
-    assert [each["name"] for each in api.get_upscalers()] == [
-        "None",
-        "Lanczos",
-        "Nearest",
-        "Double",
-    ]
+    upscalers = [each["name"] for each in api.get_upscalers()]
+    assert upscalers == ["None", "Lanczos", "Nearest", "Double"]
     assert api.util_get_model_names() == ["demo", "distilled", "small.safetensors"]
     assert api.get_loras()[0]["name"] == "hollow" and api.get_memory()["ram"]["total"] > 0
     assert api.refresh_checkpoints() is None and api.get_prompt_styles() == []
@@ -173,7 +169,7 @@ def test_the_lists(api):
         ({"steps": [1]}, "steps"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(front, fields, named):
+def test_what_cannot_be_honored_is_refused_by_name(front, fields, named):
     response = front.post(TXT2IMG, **QUICK | fields)
     assert response.status_code == 422 and response.json()["detail"].startswith(named)
     assert response.json().keys() == {"error", "detail", "body", "errors"}
@@ -181,80 +177,74 @@ def test_what_cannot_be_honoured_is_refused_by_name(front, fields, named):
 
 def test_progress_interrupt_and_options_are_each_callers_own(api, front):
     other = {"Authorization": "Basic b3RoZXI6eA=="}
+
+    def progress_with_an_image():
+        progress = api.get_progress()
+        return progress if progress["current_image"] else None
+
     with ThreadPoolExecutor() as background:
-        drawing = background.submit(front.post, TXT2IMG, **QUICK | {"steps": 250, "batch_size": 8})
-        told = until(lambda: (now := api.get_progress())["current_image"] and now)
-        assert 0 < told["progress"] < 1 and told["state"]["job_count"] == 8
+        pending = background.submit(front.post, TXT2IMG, **QUICK | {"steps": 250, "batch_size": 8})
+        progress = until(progress_with_an_image)
+        assert 0 < progress["progress"] < 1 and progress["state"]["job_count"] == 8
         assert front.http.get("/sdapi/v1/progress", headers=other).json()["state"]["job_count"] == 0
         front.http.post("/sdapi/v1/interrupt", headers=other)
         assert api.get_progress()["progress"] > 0
         api.interrupt()
-        assert first_image(drawing.result()).size == (64, 64)
+        assert first_image(pending.result()).size == (64, 64)
     api.util_wait_for_ready(0.01)
     front.http.post(OPTIONS, json={"sd_model_checkpoint": "small [0123456789]"}, headers=other)
-    assert (
-        front.http.get(OPTIONS, headers=other).json()["sd_model_checkpoint"] == "small.safetensors"
-    )
+    others_options = front.http.get(OPTIONS, headers=other).json()
+    assert others_options["sd_model_checkpoint"] == "small.safetensors"
     assert api.util_get_current_model() == "demo"
+    # Only the demo has this LoRA.
     refusal = front.http.post(TXT2IMG, json=QUICK | {"prompt": "<lora:hollow>"}, headers=other)
-    assert (
-        "the server has none" in refusal.text or "must be one of" in refusal.text
-    )  # only the demo has it
+    assert "the server has none" in refusal.text or "must be one of" in refusal.text
 
 
 def test_open_webuis_calls(front):
     empty = {"authorization": "Basic"}
     options = front.http.get(OPTIONS, headers=empty).json()
-    assert {"title", "model_name"} <= front.http.get("/sdapi/v1/sd-models", headers=empty).json()[
-        0
-    ].keys()
-    assert (
-        front.http.post(OPTIONS, json=options | {"sd_model_checkpoint": ""}, headers=empty).json()
-        is None
-    )
+    models = front.http.get("/sdapi/v1/sd-models", headers=empty).json()
+    assert {"title", "model_name"} <= models[0].keys()
+    echoed = front.http.post(OPTIONS, json=options | {"sd_model_checkpoint": ""}, headers=empty)
+    assert echoed.json() is None
     body = {"prompt": "a blue square", "batch_size": 1, "width": 512, "height": 512, "steps": 0}
     response = front.http.post(TXT2IMG, json=body | {"cfg_scale": "3", "seed": "1"}, headers=empty)
     assert describe(first_image(response))[:2] == ("blue", "square") and "info" in response.json()
 
 
 def test_sillytaverns_calls(front):
-    for name, key in {
-        "samplers": "name",
-        "schedulers": "name",
-        "latent-upscale-modes": "name",
-    }.items():
-        assert all(each[key] for each in front.http.get(f"/sdapi/v1/{name}").json())
-    assert (
-        front.http.get("/sdapi/v1/sd-vae").json() == []
-        and "forge_preset" not in front.http.get(OPTIONS).json()
-    )
+    for listing in ("samplers", "schedulers", "latent-upscale-modes"):
+        assert all(each["name"] for each in front.http.get(f"/sdapi/v1/{listing}").json())
+    assert front.http.get("/sdapi/v1/sd-vae").json() == []
+    assert "forge_preset" not in front.http.get(OPTIONS).json()
     body = {
         "prompt": "a red circle",
         "negative_prompt": "",
         "sampler_name": "DDIM",
         "scheduler": "normal",
-    }
-    body |= {"steps": 3, "cfg_scale": 7, "width": 960, "height": 540, "restore_faces": False}
-    body |= {
-        "enable_hr": False,
+        "steps": 3,
+        "cfg_scale": 7,
+        "width": 960,
+        "height": 540,
+        "restore_faces": False,
         "hr_upscaler": "Latent",
         "hr_scale": 1.0,
         "hr_second_pass_steps": 0,
-    }
-    body |= {
         "hr_additional_modules": [],
         "denoising_strength": 0.7,
         "clip_skip": 1,
         "save_images": True,
+        "override_settings": {"CLIP_stop_at_last_layers": 1},
+        "send_images": True,
+        "override_settings_restore_afterwards": True,
+        "url": front.url,
+        "auth": "me:secret",
     }
-    body |= {"override_settings": {"CLIP_stop_at_last_layers": 1}, "send_images": True}
-    body |= {"override_settings_restore_afterwards": True, "url": front.url, "auth": "me:secret"}
     for hires in (False, True):
-        response = front.post(TXT2IMG, **body | {"enable_hr": hires})
-        assert (
-            first_image(response).size == (960, 536)
-            and "secret" not in response.text + front.output
-        )
+        response = front.post(TXT2IMG, **body, enable_hr=hires)
+        assert first_image(response).size == (960, 536)
+        assert "secret" not in response.text + front.output
 
 
 def test_sillytaverns_calls_as_to_stable_diffusion_cpp(front):

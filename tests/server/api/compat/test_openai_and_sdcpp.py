@@ -1,4 +1,4 @@
-"""The OpenAI dialect through the real `openai` package, and stable-diffusion.cpp's jobs."""
+"""The OpenAI API through the real `openai` package, and stable-diffusion.cpp's jobs."""
 
 import base64
 from dataclasses import replace
@@ -40,10 +40,8 @@ def test_generate(client, front):
     [native] = pictures(
         front.post("/txt2img", prompt="a red circle", width=64, height=64, steps=3, seed=6)
     )
-    assert psnr(decoded(reply.data[1]), native) >= SAME and (reply.data[1].seed, reply.size) == (
-        6,
-        "64x64",
-    )
+    assert psnr(decoded(reply.data[1]), native) >= SAME
+    assert (reply.data[1].seed, reply.size) == (6, "64x64")
     linked = client.images.generate(
         prompt="", response_format="url", output_format="webp", extra_body=FAST
     )
@@ -58,25 +56,21 @@ def test_partial_images(client):
     assert [(each.type, each.partial_image_index) for each in partials] == [
         ("image_generation.partial_image", index) for index in range(2)
     ]
-    assert last.type == "image_generation.completed" and describe(decoded(last))[:2] == (
-        "blue",
-        "square",
-    )
+    assert last.type == "image_generation.completed"
+    assert describe(decoded(last))[:2] == ("blue", "square")
     assert decoded(partials[1]).format == "PNG" and psnr(decoded(partials[1]), decoded(last)) > 12
 
 
 @pytest.mark.parametrize("holder", ["mask", "image"])
-def test_an_edit_redraws_what_is_transparent(client, holder):
+def test_an_edit_inpaints_what_is_transparent(client, holder):
     holed = photo().convert("RGBA")
     holed.paste((0, 0, 0, 0), (32, 0, 64, 64))
     files = {"image": [saved(photo())]} | {holder: saved(holed)}
     [event] = client.images.edit(prompt="a red circle", stream=True, extra_body=FAST, **files)
     moved = np.abs(np.asarray(decoded(event), int) - np.asarray(photo()))
-    assert (
-        event.type == "image_edit.completed"
-        and moved[:, :32].max() == 0
-        and moved[:, 32:].mean() > 20
-    )
+    assert event.type == "image_edit.completed"
+    assert moved[:, :32].max() == 0
+    assert moved[:, 32:].mean() > 20
 
 
 def test_open_webuis_edit_of_a_phone_photo_and_the_json_form(client, front):
@@ -93,15 +87,19 @@ def test_open_webuis_edit_of_a_phone_photo_and_the_json_form(client, front):
     reply = front.http.post("/v1/images/edits?api-version=1", data=fields, files={"image": file})
     assert reply.json()["size"] == "624x832"
     url = f"data:image/png;base64,{encoded(photo())}"
-    assert (
-        front.post("/v1/images/edits", prompt="", images=[{"image_url": url}], **FAST).json()[
-            "size"
-        ]
-        == "64x64"
-    )
-    assert decoded(
-        client.images.create_variation(image=saved(photo()), extra_body=FAST).data[0]
-    ).size == (64, 64)
+    reply = front.post("/v1/images/edits", prompt="", images=[{"image_url": url}], **FAST)
+    assert reply.json()["size"] == "64x64"
+    variation = client.images.create_variation(image=saved(photo()), extra_body=FAST)
+    assert decoded(variation.data[0]).size == (64, 64)
+
+
+def test_an_edit_can_be_stored_as_a_job(client, front):
+    holed = photo().convert("RGBA")
+    holed.paste((0, 0, 0, 0), (32, 0, 64, 64))
+    fields = {"prompt": "a red circle", "image": saved(holed), "extra_body": FAST}
+    [linked] = client.images.edit(**fields, response_format="url").data
+    [inline] = client.images.edit(**fields).data
+    assert psnr(opened(front.http.get(linked.url).content), decoded(inline)) >= SAME
 
 
 @pytest.mark.parametrize(
@@ -156,9 +154,9 @@ def test_stable_diffusion_cpps_jobs(front):
         "/sdcpp/v1/img_gen", **body, lora=[{"path": "hollow.safetensors", "multiplier": 0.5}]
     )
     assert (accepted.status_code, accepted.json()["status"]) == (202, "queued")
-    done = until(
-        lambda: (job := front.http.get(accepted.json()["poll_url"]).json())["completed"] and job
-    )
+    poll_url = accepted.json()["poll_url"]
+    until(lambda: front.http.get(poll_url).json()["completed"])
+    done = front.http.get(poll_url).json()
     native = {
         "prompt": "a red circle <lora:hollow:0.5>",
         "width": 64,
@@ -166,10 +164,9 @@ def test_stable_diffusion_cpps_jobs(front):
         "sampler": "euler",
     }
     ours = opened(base64.b64decode(done["result"]["images"][0]["b64_json"]))
-    assert (
-        done["status"] == "completed"
-        and psnr(ours, pictures(front.post("/txt2img", **native | FAST))[0]) >= SAME
-    )
+    [expected] = pictures(front.post("/txt2img", **native | FAST))
+    assert done["status"] == "completed"
+    assert psnr(ours, expected) >= SAME
     slow = front.post("/sdcpp/v1/img_gen", prompt="", sample_params={"sample_steps": 250}).json()
     assert front.http.post(f"{slow['poll_url']}/cancel").json()["status"] == "cancelled"
     for fields, name in (
