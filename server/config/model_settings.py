@@ -4,6 +4,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from pipelines.request.field_types import (
+    CfgScale,
+    ClipSkip,
+    DistilledGuidance,
+    FlowShift,
+    Side,
+    Steps,
+)
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS, sampler_name, scheduler_name
 
 
@@ -22,15 +30,15 @@ class _Table(BaseModel):
 
 class RequestFields(_Table):
     negative_prompt: str | None = None
-    width: int | None = Field(None, ge=8, multiple_of=8)
-    height: int | None = Field(None, ge=8, multiple_of=8)
-    steps: int | None = Field(None, ge=1)
-    cfg_scale: float | None = Field(None, ge=0, le=100)
-    guidance: float | None = Field(None, ge=0, le=100)
+    width: Side | None = None
+    height: Side | None = None
+    steps: Steps = None
+    cfg_scale: CfgScale = None
+    guidance: DistilledGuidance = None
     sampler: Annotated[str, _one_of(SAMPLERS, sampler_name)] | None = None
     scheduler: Annotated[str, _one_of(SCHEDULERS, scheduler_name)] | None = None
-    flow_shift: float | None = Field(None, ge=0.1, le=100)
-    clip_skip: int | None = Field(None, ge=1)
+    flow_shift: FlowShift = None
+    clip_skip: ClipSkip = None
 
 
 class ModelSettings(_Table):
