@@ -19,7 +19,7 @@ from torch import nn
 
 from benchmarks import weights
 from devices import host
-from pipelines.families.flux.model import Flux
+from pipelines.families.flux.transformer import Flux
 from pipelines.families.registry import FAMILIES
 from pipelines.models.text_encoders import build_encoder
 from pipelines.specs.model import Config

@@ -163,6 +163,13 @@ class ImageTask:
     output: OutputOptions = OutputOptions()
 
     @property
+    def uses_cfg(self) -> bool:
+        """Whether classifier-free guidance is on, which takes a second row in each step."""
+        if self.frames is not None and self.min_cfg_scale not in (None, 1):
+            return True
+        return self.cfg_scale != 1
+
+    @property
     def final_size(self) -> tuple[int, int]:
         """The width and height of the last pass."""
         last_pass = self.hires or self

@@ -15,7 +15,7 @@ import torch
 import yaml
 
 from pipelines.checkpoints import hub
-from pipelines.text.tokenizers import HUB_REPOSITORIES
+from pipelines.families.registry import TOKENIZER_REPOSITORIES
 from server.config.settings import Settings
 from tests.support.running import ROOT, environment
 
@@ -69,7 +69,7 @@ def test_an_image_keeps_up_with_the_project(image):
     text = dockerfile(image)
     version = re.search(r"TORCH \?= torch==(\S+)", (ROOT / "Makefile").read_text())[1]
     assert f"ARG TORCH={version}" in text
-    assert f'ARG TOKENIZERS="{" ".join(HUB_REPOSITORIES)}"' in text
+    assert f'ARG TOKENIZERS="{" ".join(TOKENIZER_REPOSITORIES)}"' in text
     assert {name.lower() for name in re.findall(r"LATENTD_(\w+)=", text)} <= {
         *Settings.model_fields
     }
@@ -153,7 +153,9 @@ def test_the_health_check_follows_the_settings_and_ignores_proxies(tmp_path):
 @pytest.fixture
 def start(tmp_path):
     """The entry point of an image that holds one tokenizer, and whose latentd is an echo."""
-    repository = tmp_path / f"huggingface/hub/models--{HUB_REPOSITORIES['t5'].replace('/', '--')}"
+    repository = (
+        tmp_path / f"huggingface/hub/models--{TOKENIZER_REPOSITORIES['t5'].replace('/', '--')}"
+    )
     for name, text in {"refs/main": "a" * 40, f"snapshots/{'a' * 40}/tokenizer.json": "{}"}.items():
         (repository / name).parent.mkdir(parents=True)
         (repository / name).write_text(text)

@@ -76,6 +76,8 @@ def _with_scheduler_config(model: ModelSpec, path: Path) -> ModelSpec:
     default = model.family.noise
     if isinstance(default, FlowSchedule):
         return replace(model, family=replace(model.family, noise=_flow_schedule(stated, default)))
+    if not isinstance(default, BetaSchedule):
+        return model
     prediction = stated.get("prediction_type", "epsilon")
     spacing = stated.get("beta_schedule")
     if prediction not in _PREDICTIONS or spacing not in _BETA_ROOTS:

@@ -8,8 +8,9 @@ from huggingface_hub import constants
 
 from pipelines.checkpoints.diffusers_folder import weight_files
 from pipelines.errors import ModelError, one_line
+from pipelines.families.registry import TOKENIZER_REPOSITORIES
 from pipelines.formats.reader import shard_names, shards_of
-from pipelines.text.tokenizers import FOLDER_FILES, HUB_REPOSITORIES
+from pipelines.text.tokenizers import FOLDER_FILES
 
 SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.+))?", re.ASCII)
@@ -91,7 +92,7 @@ def locate(source: str, folders: tuple[str, ...] = ()) -> tuple[Path, str | None
 
 def tokenizer(kind: str) -> Path:
     """From the hub's cache if it is there, so that a start never waits for the network."""
-    repo = HUB_REPOSITORIES[kind]
+    repo = TOKENIZER_REPOSITORIES[kind]
     try:
         return _fetch(repo, "tokenizer.json", offline="tokenizer.json" in _cached(repo))
     except Exception as error:

@@ -72,7 +72,7 @@ def assemble(main: Checkpoint, separate: Mapping[str, Checkpoint]) -> ModelSpec:
     check_compatible(model)
     if family.reads_folder_configs and _is_folder_of(family, main, holder):
         model = diffusers_folder.with_configs(model, main.path)
-    return model.with_tokenizer(tokenizers.beside(model))
+    return model.with_tokenizer(tokenizers.find_bundled(model))
 
 
 def part_slots(family: FamilySpec) -> dict[str, EncoderSpec | None]:

@@ -84,6 +84,6 @@ def photomaker(header: CheckpointIndex, model: ModelSpec) -> PhotoMakerFile:
         raise AdapterError("it is not a PhotoMaker file")
     width = encoder.side("fuse_module.layer_norm.weight")
     if not model.supports("photomaker") or width != model.diffusion.config["cross_attention_dim"]:
-        raise AdapterError(f"it is for SDXL, and the model is {model.family.label}")
+        raise AdapterError(f"it is for another family than {model.family.label}")
     config = read_clip_vision(encoder).config | {"text_width": width}
     return PhotoMakerFile(ComponentSpec(config, encoder, photomaker_keys), lora)

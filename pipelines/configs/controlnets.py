@@ -43,7 +43,7 @@ def _read_for_unet(
     return ComponentSpec(config, header, ldm_controlnet_keys if is_ldm else same_keys)
 
 
-UNET_CONTROLNET = ControlNetSpec(kind="unet", read=_read_for_unet)
+UNET_CONTROLNET = ControlNetSpec(read=_read_for_unet)
 
 
 def controlnet(header: CheckpointIndex, stated: Config | None, model: ModelSpec) -> ComponentSpec:

@@ -7,7 +7,6 @@ from pipelines.specs.vae_spec import VaeArchitecture, VaeShape
 
 # A file from stable-diffusion.cpp's converter may hold both, and then the first is the one meant.
 PREFIXES = ("vae.", "first_stage_model.")
-TEMPORAL = "AutoencoderKLTemporalDecoder"  # the class whose decoder mixes neighboring frames
 
 _LDM_RULES = {
     "mid_block.resnets.0": "mid.block_1",
@@ -90,8 +89,3 @@ def _read(header: CheckpointIndex, stated: Config | None) -> ComponentSpec | Non
 
 
 KL_VAE = VaeArchitecture(kind="kl", read=_read, shape=kl_vae_shape)
-
-
-# TRANSITION
-def is_video_vae(part: ComponentSpec) -> bool:
-    return "z_dim" in part.config

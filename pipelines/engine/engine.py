@@ -21,16 +21,16 @@ _HOST_THREADS = 4
 class EngineListener(Protocol):
     """Receives the engine's events. Its methods are called from the engine's threads."""
 
-    def on_finished(self, task_id: int, result: Any, timings: dict[str, float], /) -> None:
+    def on_finished(self, task_id: int, result: Any, timings: dict[str, float]) -> None:
         """Take a task's result, and the seconds that it spent in each stage."""
 
-    def on_failed(self, task_id: int, error: Exception, /) -> None:
+    def on_failed(self, task_id: int, error: Exception) -> None:
         """Take the error that ended one task. The other tasks go on."""
 
-    def on_batch(self, stage: str, rows: int, seconds: float, /) -> None:
+    def on_batch(self, stage: str, rows: int, seconds: float) -> None:
         """Take the statistics of a finished forward pass."""
 
-    def on_fatal_error(self, error: Exception, /) -> None:
+    def on_fatal_error(self, error: Exception) -> None:
         """Take an error after which a device cannot be trusted, and its stream has stopped."""
 
 

@@ -30,6 +30,7 @@ TOKENIZERS = {
     for tokenizer in (*(encoder.tokenizer for encoder in family.encoders), *family.extra_tokenizers)
     if tokenizer
 }
+TOKENIZER_REPOSITORIES = {name: spec.hub_repository for name, spec in TOKENIZERS.items()}
 TINY_DECODERS = frozenset(filter(None, (family.vae.tiny_decoder for family in FAMILIES.values())))
 FAMILY_SETTINGS = {each.name: each for family in FAMILIES.values() for each in family.settings}
 

@@ -1,15 +1,16 @@
-"""A drawing's prompts as the denoiser's inputs, with its LoRAs, embeddings and PhotoMaker."""
+"""Encodes a task's prompts as the denoiser's inputs, with its LoRAs and textual inversions."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from PIL import Image, ImageOps
+from torch import Tensor
 
 from devices.layers.lora import LoraPatches
 from pipelines.engine.calls import ForwardCall, Work, require_finite
-from pipelines.families.base import Inputs, family_model
-from pipelines.generate.denoising import guidance_input
+from pipelines.families.base import Inputs, Prompt, family_model
 from pipelines.loading.aux_models import PhotoMaker
 from pipelines.loading.pipeline import Pipeline
 from pipelines.media.images import to_tensor
@@ -18,75 +19,136 @@ from pipelines.tasks import ImageTask, PhotoMakerInput
 from pipelines.text import prompts
 from pipelines.text.encoder import TextEncoder
 
-_PHOTOS_PER_PASS = 8
+_PHOTOS_PER_BATCH = 8
 
 
 @dataclass(frozen=True)
 class Conditioning:
+    """The denoiser's inputs that stay the same from step to step."""
+
     rows: list[Inputs]  # the prompt's inputs, then the negative prompt's if guidance is on
     patches: LoraPatches  # the denoiser's
-    personal: Inputs | None = None  # the prompt's, with PhotoMaker's identity in them
+    with_identity: Inputs | None = None  # the prompt's, with PhotoMaker's identity in them
+
+    def with_inputs(self, positive: Inputs, negative: Inputs) -> "Conditioning":
+        """Return it with more inputs for the prompt's row and for the negative prompt's."""
+        pairs = zip(self.rows, (positive, negative), strict=False)
+        return replace(self, rows=[row | more for row, more in pairs])
+
+
+def guidance_input(guidance: float, width: int | None) -> Tensor:
+    """Return a distilled guidance scale as an input.
+
+    Latent consistency models (Luo et al. 2023) take it as an embedding of the given `width`.
+    """
+    if width is None:
+        return torch.tensor([float(guidance)])
+    angles = 1000 * (guidance - 1) * torch.logspace(0, -4, width // 2)
+    return torch.cat([angles.sin(), angles.cos()])[None]
+
+
+def _lora_patches(
+    pipeline: Pipeline, task: ImageTask, photomaker: PhotoMaker | None
+) -> dict[str, LoraPatches]:
+    """Load the task's LoRAs, and return their patches and strengths by component."""
+    loras = [
+        (pipeline.aux_models.loras.get(lora.file), lora.weight, lora.text_weight)
+        for lora in task.loras
+    ]
+    if photomaker:
+        loras.append((photomaker.lora, 1.0, 1.0))
+    patches: dict[str, LoraPatches] = defaultdict(tuple)
+    for loaded, weight, text_weight in loras:
+        for component, patch in loaded.patches.items():
+            strength = weight if component == "diffusion" else text_weight
+            if strength:
+                patches[component] += ((patch, strength),)
+    return patches
+
+
+def _with_embeddings(pipeline: Pipeline, task: ImageTask) -> list[TextEncoder]:
+    """Load the task's textual inversions, and return the encoders with them."""
+    if not task.embeddings:
+        return pipeline.text_encoders
+    # Each file has a table of vectors for each CLIP.
+    files = [pipeline.aux_models.embeddings.get(file) for _, file in task.embeddings]
+    words = prompts.embedding_tokens(
+        words=[word for word, _ in task.embeddings], counts=[len(tables[0]) for tables in files]
+    )
+    encoders = []
+    for index, encoder in enumerate(pipeline.text_encoders):
+        if encoder.spec.kind == "clip":
+            vectors = torch.cat([tables[index] for tables in files])
+            encoder = replace(encoder, words=words, vectors=vectors)
+        encoders.append(encoder)
+    return encoders
 
 
 class PromptEncoder:
-    """Making one loads the files that the task names, so it belongs on a host thread."""
+    """Encodes one task's prompts. Making one loads the task's files, so do it on a host thread."""
 
     def __init__(self, pipeline: Pipeline, task: ImageTask) -> None:
-        self.task, self.model, aux_models = task, pipeline.model, pipeline.aux_models
-        self.maker = task.identity and aux_models.photomakers.get(task.identity.file)
-        adapters = [
-            (aux_models.loras.get(each.file), each.weight, each.text_weight) for each in task.loras
+        self.task = task
+        self.model = pipeline.model
+        self.photomaker = None
+        if task.identity:
+            self.photomaker = pipeline.aux_models.photomakers.get(task.identity.file)
+        self.patches = _lora_patches(pipeline, task, self.photomaker)
+        self.encoders = [
+            replace(encoder, patches=self.patches[encoder.stage.name])
+            for encoder in _with_embeddings(pipeline, task)
         ]
-        adapters += [(self.maker.lora, 1.0, 1.0)] if self.maker else []
-        self.patches: dict[str, LoraPatches] = defaultdict(tuple)
-        for adapter, weight, text_weight in adapters:
-            for component, patch in adapter.patches.items():
-                if strength := weight if component == "diffusion" else text_weight:
-                    self.patches[component] += ((patch, strength),)
-        vectors = [aux_models.embeddings.get(file) for _, file in task.embeddings]
-        counts = [len(each[0]) for each in vectors]
-        words = prompts.learnt_words([word for word, _ in task.embeddings], counts)
-        self.encoders = []
-        for index, encoder in enumerate(pipeline.text_encoders):
-            if vectors and encoder.spec.kind == "clip":
-                table = torch.cat([each[index] for each in vectors])
-                encoder = replace(encoder, words=words, vectors=table)
-            self.encoders.append(replace(encoder, patches=self.patches[encoder.stage.name]))
 
-    def _inputs(self, encoders: list[TextEncoder], text: str, negative: bool) -> Work[Inputs]:
-        task, family = self.task, self.model.family
-        code, clip_skip = family_model(family.name), max(task.clip_skip, family.clip_skip)
-        inputs = yield from code.condition(encoders, text, clip_skip, negative)
+    def encode(self) -> Work[Conditioning]:
+        """Encode the prompt, and the negative prompt if guidance is on."""
+        task = self.task
+        prompt = task.prompt
+        with_identity = None
+        if self.photomaker and task.identity:
+            with_identity = yield from self._encode_with_identity(self.photomaker, task.identity)
+            prompt = prompts.without_trigger(prompt)
+        rows = [(yield from self._encode(self.encoders, prompt))]
+        if task.uses_cfg:
+            negative = yield from self._encode(self.encoders, task.negative_prompt, negative=True)
+            rows.append(negative)
+        return Conditioning(rows, self.patches["diffusion"], with_identity)
+
+    def _encode(
+        self, encoders: Sequence[TextEncoder], text: str, negative: bool = False
+    ) -> Work[Inputs]:
+        task = self.task
+        family = self.model.family
+        prompt = Prompt(
+            text,
+            clip_skip=max(task.clip_skip, family.clip_skip),
+            is_negative=negative,
+            images=() if task.image is None else (task.image,),
+        )
+        inputs = yield from family_model(family).encode_prompt(encoders, prompt)
         if task.guidance is not None:
             inputs["guidance"] = guidance_input(task.guidance, self.model.guidance_width)
         return inputs
 
-    def _personal(self, maker: PhotoMaker, identity: PhotoMakerInput) -> Work[Inputs]:
-        """The word before the trigger comes once per photo, and each is fused with its photo."""
-        words = self.encoders[0].words | prompts.marked_word(self.task.prompt, len(identity.photos))
+    def _encode_with_identity(
+        self, photomaker: PhotoMaker, identity: PhotoMakerInput
+    ) -> Work[Inputs]:
+        """Repeat the word before the trigger for each photo, and fuse each copy with its photo."""
+        prompt = self.task.prompt
+        words = self.encoders[0].words | prompts.marked_word(prompt, len(identity.photos))
         encoders = [replace(encoder, words=words) for encoder in self.encoders]
-        inputs = yield from self._inputs(encoders, self.task.prompt, False)
-        places, calls = prompts.marked_places(prompts.chunks(self.task.prompt, words)), []
+        inputs = yield from self._encode(encoders, prompt)
+        positions = prompts.marked_positions(prompts.chunks(prompt, words))
         yield []
-        for photo, place in zip(identity.photos, places, strict=True):
-            square = ImageOps.fit(
-                Image.fromarray(photo), (maker.side,) * 2, Image.Resampling.BICUBIC
-            )
-            seen = {
+        calls = []
+        size = (photomaker.side, photomaker.side)
+        for photo, position in zip(identity.photos, positions, strict=True):
+            square = ImageOps.fit(Image.fromarray(photo), size, Image.Resampling.BICUBIC)
+            photo_inputs = {
                 "pixels": normalize_pixels(to_tensor(square)),
-                "word": inputs["context"][:, place],
+                "word": inputs["context"][:, position],
             }
-            calls.append(ForwardCall(maker.stage, seen, 1 / _PHOTOS_PER_PASS))
-        states = torch.cat([output[0] for output in (yield calls)])
-        inputs["context"][0, places] = require_finite(states, maker.stage)
+            calls.append(ForwardCall(photomaker.stage, photo_inputs, 1 / _PHOTOS_PER_BATCH))
+        outputs = yield calls
+        states = torch.cat([state for (state,) in outputs])
+        inputs["context"][0, positions] = require_finite(states, photomaker.stage)
         return inputs
-
-    def read(self) -> Work[Conditioning]:
-        task, personal, prompt = self.task, None, self.task.prompt
-        if self.maker and task.identity:
-            personal = yield from self._personal(self.maker, task.identity)
-            prompt = prompts.without_trigger(prompt)
-        rows = [(yield from self._inputs(self.encoders, prompt, False))]
-        if task.cfg_scale != 1:
-            rows.append((yield from self._inputs(self.encoders, task.negative_prompt, True)))
-        return Conditioning(rows, self.patches["diffusion"], personal)

@@ -1,124 +1,106 @@
-"""Drives a sampler: each of its requests becomes rows, whose outputs guidance and masks combine."""
+"""The denoising loop: answers each of a sampler's evaluations with one guided prediction."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from devices.layers.lora import LoraPatches
 from pipelines.engine.calls import ForwardCall, Work, require_finite
-from pipelines.families.base import Inputs
 from pipelines.generate.controlnet import ControlInput, controlnet_residuals
+from pipelines.generate.guidance import Guidance, weighted_sum
+from pipelines.generate.inpainting import Inpainting
 from pipelines.generate.previews import ProgressReporter
-from pipelines.loading.pipeline import Pipeline
-from pipelines.sampling.base import SamplerContext, Sampling
-from pipelines.sampling.noise_schedule import TIMESTEPS
+from pipelines.sampling.base import Evaluation, Sampling
+from pipelines.sampling.noise_schedule import NoiseSchedule
 from pipelines.sampling.step_cache import StepCache
-from pipelines.tasks import SkipLayers
+from pipelines.specs.latent_format import LatentFormat
+from pipelines.specs.model import ModelSpec
 
-# Batching gains little on large pictures, so a pass is capped at sixteen rows of 512x512.
-CELLS_PER_PASS = 16 * 64 * 64
-_MOST_ROWS = 64
-
-
-@dataclass(frozen=True)
-class Guidance:
-    rows: list[Inputs]  # the prompt's inputs, then the negative prompt's if guidance is on
-    cfg_scale: float
-    extra_channels: Tensor | None = None  # an inpainting model's mask and masked picture
-    repaint: Tensor | None = None  # for other models: where to draw,
-    original: Tensor | None = None  # and the latent to keep elsewhere
-    slg: SkipLayers | None = None
-    patches: LoraPatches = ()
-    steerings: Sequence[ControlInput] = ()
-    later: tuple[float, Inputs] | None = None  # past this fraction, these replace the prompt's
+# Batching gains little on large images, so a batch is capped at sixteen rows of 512x512.
+PIXELS_PER_BATCH = 16 * 512 * 512
+_MAX_ROWS = 64
 
 
-def guidance_input(guidance: float, width: int | None) -> Tensor:
-    """A distilled scale. Latent consistency models take it embedded (Luo et al. 2023)."""
-    if width is None:
-        return torch.tensor([float(guidance)])
-    angles = 1000 * (guidance - 1) * torch.logspace(0, -4, width // 2)
-    return torch.cat([angles.sin(), angles.cos()])[None]
+def row_cost(latent: Tensor, latent_format: LatentFormat) -> float:
+    """Return the fraction of a full batch that one row takes, counting all of its frames."""
+    cells = latent.numel() // latent_format.channels
+    return max(cells * latent_format.spatial_factor**2 / PIXELS_PER_BATCH, 1 / _MAX_ROWS)
 
 
-def _with_length_of(prompted: Tensor, guided: Tensor) -> Tensor:
-    """Patch by patch."""
-    wanted, found = (functional.pixel_unshuffle(each, 2) for each in (prompted, guided))
-    lengths = wanted.norm(dim=1, keepdim=True)
-    return functional.pixel_shuffle(functional.normalize(found, dim=1) * lengths, 2)
+def _with_norm_of(reference: Tensor, guided: Tensor, patch_size: int) -> Tensor:
+    """Rescale each patch of the guided prediction to the length that it has in the reference."""
+    lengths = functional.pixel_unshuffle(reference, patch_size).norm(dim=1, keepdim=True)
+    directions = functional.normalize(functional.pixel_unshuffle(guided, patch_size), dim=1)
+    return functional.pixel_shuffle(directions * lengths, patch_size)
 
 
-def _predict(
-    pipeline: Pipeline, guide: Guidance, latent: Tensor, timestep: float, step: int, steps: int
-) -> Work[Tensor]:
-    model, prompts = pipeline.model, list(guide.rows)
-    if guide.later and (not guide.later[0] or step > int(guide.later[0] * steps)):
-        prompts[0] = prompts[0] | guide.later[1]
-    shared = {"latent": latent, "timestep": torch.tensor([timestep])}
-    batch_cost = max(latent.shape[2] * latent.shape[3] / CELLS_PER_PASS, 1 / _MOST_ROWS)
-    rows: list[dict[str, Any]] = [shared | prompt for prompt in prompts]
-    acting = [each for each in guide.steerings if each.acts(step, steps)]
-    for row, more in zip(
-        rows, (yield from controlnet_residuals(rows, acting, model, batch_cost)), strict=True
-    ):
-        row |= more
-        if guide.extra_channels is not None:
-            row["latent"] = torch.cat([latent, guide.extra_channels], dim=1)
-    slg = (
-        guide.slg if guide.slg and guide.slg.start * steps < step < guide.slg.end * steps else None
-    )
-    if slg:
-        rows.append(rows[0] | {"skip_layers": slg.layers})
-    outputs = yield [
-        ForwardCall(pipeline.diffusion, row, batch_cost, guide.patches) for row in rows
-    ]
-    prompted = outputs[0][0]
-    guided = outputs[len(prompts) - 1][0].lerp(prompted, guide.cfg_scale)
-    if model.family.keeps_guided_length:
-        guided = _with_length_of(prompted, guided)
-    return guided + slg.scale * (prompted - outputs[-1][0]) if slg else guided
+@dataclass(frozen=True, kw_only=True)
+class GuidedDenoiser:
+    """A model as samplers see it: from a noisy latent and its sigma to a denoised estimate."""
 
+    model: ModelSpec
+    noise_schedule: NoiseSchedule
+    guidance: Sequence[Guidance]  # for each step
+    controls: Sequence[ControlInput] = ()
+    inpainting: Inpainting
 
-def denoised(
-    pipeline: Pipeline, guide: Guidance, run: SamplerContext, x: Tensor, sigma: float, step: int
-) -> Work[Tensor]:
-    prediction, shrink, timestep = pipeline.model.prediction, 1.0, TIMESTEPS * sigma
-    if prediction != "flow":
-        shrink, timestep = 1 / math.sqrt(1 + sigma**2), run.noise_schedule.timestep(sigma)
-    steps = len(run.sigmas) - 1
-    predicted = yield from _predict(pipeline, guide, x * shrink, timestep, step, steps)
-    if prediction == "v":
-        estimate = x * shrink**2 - predicted * (sigma * shrink)
-    else:
-        estimate = x - predicted * sigma
-    require_finite(estimate, pipeline.diffusion)
-    if guide.repaint is not None and guide.original is not None:
-        return guide.original.lerp(estimate, guide.repaint)
-    return estimate
+    def __call__(self, evaluation: Evaluation) -> Work[Tensor]:
+        """Return the denoised estimate."""
+        x, sigma, step, _ = evaluation
+        input_scale = self.noise_schedule.input_scale(sigma)
+        timestep = self.noise_schedule.model_timestep(sigma)
+        prediction = yield from self._predict(x * input_scale, timestep, step)
+        if self.model.prediction == "v":
+            denoised = x * input_scale**2 - prediction * (sigma * input_scale)
+        else:
+            denoised = x - prediction * sigma
+        require_finite(denoised, self.guidance[step].denoiser)
+        return self.inpainting.keep_unmasked(denoised)
+
+    def _predict(self, latent: Tensor, timestep: float, step: int) -> Work[Tensor]:
+        """Run the step's rows, and return the weighted sum of the network's predictions."""
+        guidance = self.guidance[step]
+        family = self.model.family
+        cost = row_cost(latent, family.latent_format)
+        shared = {"latent": latent, "timestep": torch.tensor([timestep])}
+        rows = [shared | row.inputs for row in guidance.rows]
+
+        active = [each for each in self.controls if each.is_active(step, len(self.guidance))]
+        residuals = yield from controlnet_residuals(rows, active, self.model, cost)
+        # ControlNets take the plain latent, even where the denoiser takes more channels.
+        full_latent = {"latent": self.inpainting.with_extra_channels(latent)}
+        outputs = yield [
+            ForwardCall(guidance.denoiser, row | full_latent | more, cost, guidance.patches)
+            for row, more in zip(rows, residuals, strict=True)
+        ]
+
+        predictions = [output[0] for output in outputs]
+        guided = weighted_sum(guidance.rows, predictions)
+        if family.keeps_guided_length:
+            return _with_norm_of(predictions[0], guided, family.latent_format.patch_size)
+        return guided
 
 
 def run_sampler(
     sampling: Sampling,
-    run: SamplerContext,
-    denoiser: Callable[[Tensor, float, int], Work[Tensor]],
-    watcher: ProgressReporter,
-    forecast: StepCache | None = None,
+    steps: int,
+    denoiser: Callable[[Evaluation], Work[Tensor]],
+    progress: ProgressReporter,
+    step_cache: StepCache | None = None,
 ) -> Work[Tensor]:
-    x, sigma = next(sampling)
+    """Run a sampler to its end, and return the final latent."""
+    evaluation = next(sampling)
     while True:
-        step = sum(stop >= sigma * (1 - 1e-9) for stop in run.sigmas[1:])
-        if (estimate := forecast.at(step, sigma) if forecast else None) is None:
-            estimate = yield from denoiser(x, sigma, step)
-            if forecast:
-                forecast.note(step, sigma, estimate)
-        yield from watcher.stepped(step + 1, len(run.sigmas) - 1, estimate)
+        denoised = step_cache.extrapolate(evaluation.sigma) if step_cache else None
+        if denoised is None:
+            denoised = yield from denoiser(evaluation)
+            if step_cache:
+                step_cache.record(evaluation.sigma, denoised)
+        yield from progress.on_step(evaluation.step + 1, steps, denoised)
         try:
-            x, sigma = sampling.send(estimate)
+            evaluation = sampling.send(denoised)
         except StopIteration as end:
             latent: Tensor = end.value
             return latent

@@ -1,4 +1,4 @@
-"""A task, as work for the engine."""
+"""Turns a task into work for the engine, from its first forward call to its encoded file."""
 
 from PIL import Image
 
@@ -11,20 +11,22 @@ from pipelines.loading.pipeline import Pipeline
 from pipelines.media.image_files import encode_image
 from pipelines.media.images import paste_onto_canvas
 from pipelines.media.video_files import encode_video
-from pipelines.tasks import EncodedImage, ImageTask, Task, VideoTask
+from pipelines.tasks import EncodedImage, Task, UpscaleTask
 
 
 def run_task(
     pipeline: Pipeline, task: Task, report: ProgressCallback | None = None
 ) -> Work[EncodedImage]:
-    if isinstance(task, VideoTask):
+    """Run a task of any kind. `report` is called after each sampling step."""
+    if isinstance(task, UpscaleTask):
+        upscaler = select_upscaler(pipeline, task.upscaler, task.upscaler_file)
+        source = Image.fromarray(task.image)
+        image = yield from upscale_image(upscaler, source, (task.width, task.height), task.repeats)
+    elif task.frames is None:
+        image = yield from generate_image(pipeline, task, report)
+    else:
         frames = yield from generate_video(pipeline, task, ProgressReporter(report))
         return EncodedImage(encode_video(frames, task.fps, task.output), *frames[0].size)
-    if isinstance(task, ImageTask):
-        picture = yield from generate_image(pipeline, task, report)
-    else:
-        upscaler = select_upscaler(pipeline, task.upscaler, task.upscaler_file)
-        source, size = Image.fromarray(task.image), (task.width, task.height)
-        picture = yield from upscale_image(upscaler, source, size, task.repeats)
-    picture = paste_onto_canvas(task.canvas, picture) if task.canvas else picture
-    return EncodedImage(encode_image(picture, task.output), *picture.size)
+    if task.canvas:
+        image = paste_onto_canvas(task.canvas, image)
+    return EncodedImage(encode_image(image, task.output), *image.size)

@@ -1,201 +1,129 @@
-"""txt2img and img2img, with masks and the hires fix."""
+"""Generates a still image: txt2img, img2img and inpainting, with an optional hires fix."""
 
 import math
-from dataclasses import dataclass, replace
 from functools import partial
 
-import torch
 from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
 from pipelines.engine.calls import Work
-from pipelines.families.base import family_model
-from pipelines.generate import tiling
-from pipelines.generate.conditioning import Conditioning, PromptEncoder
-from pipelines.generate.controlnet import prepare
-from pipelines.generate.denoising import Guidance, denoised, run_sampler
-from pipelines.generate.previews import ProgressCallback, ProgressReporter, decoded, projected
+from pipelines.generate import previews
+from pipelines.generate.inpainting import fill_masked_latent
+from pipelines.generate.previews import ProgressCallback, ProgressReporter
+from pipelines.generate.task_sampler import SamplingPass, TaskSampler
 from pipelines.generate.upscale import select_upscaler, upscale_image
+from pipelines.generate.vae import Vae
 from pipelines.loading.pipeline import Pipeline
-from pipelines.media.images import Size, resized, to_image, to_tensor
-from pipelines.sampling.base import SamplerContext
-from pipelines.sampling.noise import noise_source
-from pipelines.sampling.noise_schedule import (
-    DiscreteNoiseSchedule,
-    FlowNoiseSchedule,
-    NoiseSchedule,
-)
-from pipelines.sampling.samplers import IMPLEMENTATIONS
-from pipelines.sampling.schedules import schedule
-from pipelines.sampling.step_cache import StepCache
+from pipelines.media.images import Size, resized, to_tensor
 from pipelines.specs.family import FlowSchedule
 from pipelines.tasks import LATENT_UPSCALERS, Hires, ImageTask
 
-CELL = 8  # pixels per latent cell
-ENCODING = tiling.Tiling(CELL, 1, tile=64, overlap=16)
-_DECODING = tiling.Tiling(1, CELL, tile=64, overlap=16)
 
-
-@dataclass(frozen=True)
-class _Pass:
-    size: Size
-    steps: int  # of the whole schedule,
-    last: int  # of which this many run
-
-
-def native_size(size: Size, limit: int | None, multiple: int = CELL) -> Size:
-    """The size to draw at: the same shape, with no side above the limit."""
-    shrink = min(1, limit / max(size)) if limit else 1
-    width, height = (max(1, round(side * shrink / multiple)) * multiple for side in size)
+def native_size(size: Size, limit: int | None, multiple: int = 8) -> Size:
+    """Return the size to generate at: the same shape, with no side above the limit."""
+    scale = min(1, limit / max(size)) if limit else 1
+    width, height = (max(1, round(side * scale / multiple)) * multiple for side in size)
     return width, height
 
 
+def _ceil(value: float) -> int:
+    """Round up, but not a whole number that floating point has left slightly too large."""
+    return math.ceil(value - 1e-9)
+
+
 class _ImageGenerator:
+    """The state of one task. Making one loads the files that it names."""
+
     def __init__(
         self, pipeline: Pipeline, task: ImageTask, report: ProgressCallback | None
     ) -> None:
-        self.pipeline, self.task, self.model = pipeline, task, pipeline.model
-        self.family, self.code = self.model.family, family_model(self.model.family.name)
-        self.source = None if task.image is None else Image.fromarray(task.image)
-        self.mask = None if task.mask is None else Image.fromarray(task.mask)
-        # Named files load here, on a host thread, so a wrong one fails before any device works.
-        aux_models, self.reader = pipeline.aux_models, PromptEncoder(pipeline, task)
-        self.controls = [(aux_models.controlnets.get(each.file), each) for each in task.controls]
-        self.decoder = task.decoder and aux_models.decoders.get(task.decoder)
-        glimpse = partial(projected, pipeline.vae_encode, self.encode)
+        self.pipeline = pipeline
+        self.task = task
+        self.latent_format = pipeline.model.family.latent_format
+        self.is_flow = isinstance(pipeline.model.family.noise, FlowSchedule)
+
+        tiny_decoders = pipeline.aux_models.decoders
+        tiny_decoder = tiny_decoders.get(task.decoder) if task.decoder else None
+        self.vae = Vae(pipeline, task.vae_tiling, tiny_decoder)
         if task.previewer:
-            glimpse = partial(decoded, aux_models.decoders.get(task.previewer))
-        self.watcher = ProgressReporter(report, glimpse, task.previews)
-        hires = task.hires
-        self.enlarger = (
-            select_upscaler(pipeline, hires.upscaler, hires.upscaler_file) if hires else None
-        )
-        self.conditions = Conditioning([], ())
-
-    def paint(self) -> Work[Image.Image]:
-        task, limit = self.task, self.pipeline.max_native_size
-        size = native_size((task.width, task.height), limit, self.family.size_multiple)
-        start = original = None
-        last, flows = task.steps, isinstance(self.family.noise, FlowSchedule)
-        if self.source is not None and task.strength is not None:
-            original = yield from self.encode_source(self.source, size)
-            start = self.cleared(original)
-            # A flow's first step leaves nothing of the picture, so there the count is not raised.
-            wanted = task.strength * task.steps
-            last = min(max(1, math.ceil(wanted - 1e-9)) if flows else int(wanted) + 1, task.steps)
-        self.watcher.later = task.hires.steps if task.hires else 0
-        self.conditions = yield from self.reader.read()
-        latent = yield from self.sample(_Pass(size, task.steps, last), start, original)
+            preview = partial(previews.decoder_preview, tiny_decoders.get(task.previewer))
+        else:
+            preview = partial(previews.linear_preview, pipeline.vae_encode, self.vae.encode)
+        self.progress = ProgressReporter(report, preview, task.previews)
+        self.sampler = TaskSampler(pipeline, task, self.vae, self.progress)
+        self.hires_upscaler = None
         if hires := task.hires:
-            self.watcher.earlier, self.watcher.later = last, 0
-            size = native_size(task.final_size, limit, self.family.size_multiple)
-            start = yield from self.enlarge_latent(latent, size, hires)
-            steps = int(hires.steps / min(hires.strength, 0.999))
-            if flows:
-                steps = math.ceil(hires.steps / hires.strength - 1e-9)
-            latent = yield from self.sample(_Pass(size, steps, hires.steps), start)
-        picture = yield from self.decode(latent)
-        if picture.size != task.final_size:
-            picture = yield from upscale_image(self.pipeline.upscaler, picture, task.final_size)
-        if self.source is not None and self.mask is not None:
-            return Image.composite(picture, self.source, self.mask)
-        return picture
+            self.hires_upscaler = select_upscaler(pipeline, hires.upscaler, hires.upscaler_file)
+            self.progress.steps_after = hires.steps
 
-    def encode(self, pixels: Tensor) -> Work[Tensor]:
-        stage, tiled = self.pipeline.vae_encode, self.task.vae_tiling
-        latent = yield from tiling.apply(stage, pixels * 2 - 1, ENCODING, tiled=tiled)
-        return (latent - self.family.latent_shift) * self.family.latent_scale
-
-    def encode_source(self, source: Image.Image, size: Size) -> Work[Tensor]:
-        if self.task.latent_source is None:
-            return (yield from self.encode(to_tensor(resized(source, size))))
-        source = Image.fromarray(self.task.latent_source)
-        own = native_size(source.size, self.pipeline.max_native_size)
-        latent = yield from self.encode(to_tensor(resized(source, own)))
-        return functional.interpolate(latent, (size[1] // CELL, size[0] // CELL), mode="bilinear")
-
-    def cleared(self, latent: Tensor) -> Tensor:
+    def generate(self) -> Work[Image.Image]:
         task = self.task
-        if self.mask is None or task.masked_start == "image":
-            return latent
-        inside = (
-            functional.adaptive_avg_pool2d(to_tensor(self.mask), (latent.shape[2], latent.shape[3]))
-            >= 0.5
+        first_pass = yield from self._first_pass()
+        latent = yield from self.sampler.sample(first_pass)
+        if task.hires:
+            self.progress.steps_before = first_pass.last_steps or first_pass.steps
+            self.progress.steps_after = 0
+            hires_pass = yield from self._hires_pass(latent, task.hires)
+            latent = yield from self.sampler.sample(hires_pass)
+        image = yield from self.vae.decode(latent)
+        if image.size != task.final_size:
+            image = yield from upscale_image(self.pipeline.upscaler, image, task.final_size)
+        if task.image is not None and task.mask is not None:
+            return Image.composite(image, Image.fromarray(task.image), Image.fromarray(task.mask))
+        return image
+
+    def _native_size(self, size: Size) -> Size:
+        return native_size(size, self.pipeline.max_native_size, self.latent_format.size_multiple)
+
+    def _first_pass(self) -> Work[SamplingPass]:
+        task = self.task
+        size = self._native_size((task.width, task.height))
+        if task.image is None or task.strength is None:
+            return SamplingPass(size, task.steps)
+        original = yield from self._encode_source(Image.fromarray(task.image), size)
+        # A flow's first step leaves nothing of the image, so there the count is not raised by one.
+        steps = task.strength * task.steps
+        last_steps = max(1, _ceil(steps)) if self.is_flow else int(steps) + 1
+        return SamplingPass(
+            size,
+            task.steps,
+            last_steps=min(last_steps, task.steps),
+            start=fill_masked_latent(original, task),
+            original=original,
         )
-        noise = noise_source(task.rng, task.seed, latent.shape)()
-        return torch.where(inside, noise * (task.masked_start == "noise"), latent)
 
-    def decode(self, latent: Tensor) -> Work[Image.Image]:
-        stage, tiled = self.decoder or self.pipeline.vae_decode, self.task.vae_tiling
-        if not self.decoder:
-            latent = latent / self.family.latent_scale + self.family.latent_shift
-        pixels = yield from tiling.apply(stage, latent, _DECODING, tiled=tiled)
-        yield []
-        return to_image(pixels / 2 + 0.5)
+    def _hires_pass(self, latent: Tensor, hires: Hires) -> Work[SamplingPass]:
+        size = self._native_size((hires.width, hires.height))
+        if hires.upscaler in LATENT_UPSCALERS:
+            start = self._resize_latent(latent, size, LATENT_UPSCALERS[hires.upscaler])
+        else:
+            image = yield from self.vae.decode(latent)
+            image = yield from upscale_image(self.hires_upscaler, image, size)
+            start = yield from self.vae.encode(to_tensor(image))
+        # All of its steps run, so the schedule is made longer to start at the right strength.
+        if self.is_flow:
+            steps = _ceil(hires.steps / hires.strength)
+        else:
+            steps = int(hires.steps / min(hires.strength, 0.999))
+        return SamplingPass(size, steps, last_steps=hires.steps, start=start)
 
-    def enlarge_latent(self, latent: Tensor, size: Size, hires: Hires) -> Work[Tensor]:
-        if mode := LATENT_UPSCALERS.get(hires.upscaler):
-            return functional.interpolate(latent, (size[1] // CELL, size[0] // CELL), mode=mode)
-        picture = yield from upscale_image(self.enlarger, (yield from self.decode(latent)), size)
-        return (yield from self.encode(to_tensor(picture)))
+    def _encode_source(self, source: Image.Image, size: Size) -> Work[Tensor]:
+        if self.task.latent_source is None:
+            return (yield from self.vae.encode(to_tensor(resized(source, size))))
+        source = Image.fromarray(self.task.latent_source)
+        limit = self.pipeline.max_native_size
+        source_size = native_size(source.size, limit, self.latent_format.spatial_factor)
+        latent = yield from self.vae.encode(to_tensor(resized(source, source_size)))
+        return self._resize_latent(latent, size, "bilinear")
 
-    def guide(self, size: Size, original: Tensor | None) -> Work[Guidance]:
-        rows = [
-            row | self.code.size_inputs(*size, i == 1) for i, row in enumerate(self.conditions.rows)
-        ]
-        if self.mask is None and not self.model.inpaints:
-            return Guidance(rows, self.task.cfg_scale)
-        pixels, wanted = torch.zeros(1, 3, size[1], size[0]), torch.ones(1, 1, size[1], size[0])
-        if self.source is not None and self.mask is not None:
-            pixels = to_tensor(resized(self.source, size))
-            # The maximum keeps a stroke thinner than a cell; any grey is drawn, then blended in.
-            wanted = functional.adaptive_max_pool2d(to_tensor(self.mask), size[::-1])
-        if self.model.inpaints:
-            hole = (wanted >= 0.5).float()
-            visible = yield from self.encode(pixels.lerp(torch.tensor(0.5), hole))
-            channels = torch.cat([functional.max_pool2d(hole, CELL), visible], dim=1)
-            return Guidance(rows, self.task.cfg_scale, extra_channels=channels)
-        if original is None:
-            original = yield from self.encode(pixels)
-        repaint = (functional.max_pool2d(wanted, CELL) > 0.05).float()
-        return Guidance(rows, self.task.cfg_scale, repaint=repaint, original=original)
-
-    def sample(
-        self, plan: _Pass, start: Tensor | None, original: Tensor | None = None
-    ) -> Work[Tensor]:
-        task, width, height = self.task, plan.size[0] // CELL, plan.size[1] // CELL
-        noise_schedule = self.noise_schedule(patches=width * height // 4)
-        sigmas = schedule(task.scheduler, plan.steps, noise_schedule, self.family.ays, plan.last)
-        guide = yield from self.steer((yield from self.guide(plan.size, original)), plan.size)
-        noise = noise_source(task.rng, task.seed, (1, self.family.latent_channels, height, width))
-        x = noise() * sigmas[0] + (0 if start is None else start * noise_schedule.signal(sigmas[0]))
-        run = SamplerContext(sigmas, noise, task.eta or 0.0, noise_schedule)
-        sampling, denoiser = (
-            IMPLEMENTATIONS[task.sampler](x, run),
-            partial(denoised, self.pipeline, guide, run),
-        )
-        forecast = StepCache(run) if task.preset == "fast" else None
-        return (yield from run_sampler(sampling, run, denoiser, self.watcher, forecast))
-
-    def steer(self, guide: Guidance, size: Size) -> Work[Guidance]:
-        task, personal, steerings = self.task, self.conditions.personal, []
-        for network, control in self.controls:
-            steerings.append((yield from prepare(network, control, size, self.encode)))
-        later = (task.identity.start, personal) if task.identity and personal else None
-        patches = self.conditions.patches
-        return replace(guide, slg=task.slg, patches=patches, steerings=steerings, later=later)
-
-    def noise_schedule(self, patches: int) -> NoiseSchedule:
-        noise = self.family.noise
-        if not isinstance(noise, FlowSchedule):
-            return DiscreteNoiseSchedule(noise, self.model.zero_snr)
-        if self.task.flow_shift is not None:
-            return FlowNoiseSchedule(self.task.flow_shift)
-        return FlowNoiseSchedule(noise.shift_at(patches), noise.last_sigma)
+    def _resize_latent(self, latent: Tensor, size: Size, mode: str) -> Tensor:
+        width, height = self.latent_format.latent_size(*size)
+        return functional.interpolate(latent, (height, width), mode=mode)
 
 
 def generate_image(
     pipeline: Pipeline, task: ImageTask, report: ProgressCallback | None = None
 ) -> Work[Image.Image]:
-    return (yield from _ImageGenerator(pipeline, task, report).paint())
+    """Return the image of a task that has no `frames`."""
+    return (yield from _ImageGenerator(pipeline, task, report).generate())

@@ -1,4 +1,4 @@
-"""Tells of a job's steps as they end, with a glimpse of the picture when one is due."""
+"""Reports a task's steps as they end, with a preview of the image when one is due."""
 
 import time
 from collections.abc import Callable
@@ -16,63 +16,79 @@ from pipelines.tasks import WHEN_CHEAP, EncodedImage, OutputOptions, Progress
 
 ProgressCallback = Callable[[Progress], None]
 Encode = Callable[[Tensor], Work[Tensor]]
-PreviewDecoder = Callable[[Tensor], Work[Tensor]]  # a latent, as pixels from 0 to 1
+PreviewDecoder = Callable[[Tensor], Work[Tensor]]  # from a latent to pixels from 0 to 1
 
-_FILE = OutputOptions("jpeg", 80)
-_BUDGET = 0.02  # of a job's time, for previews that come when they are cheap
-_COLOUR_MAPS = WeakKeyDictionary[Stage, Tensor]()  # by the VAE's encoder
+_PREVIEW_FORMAT = OutputOptions("jpeg", 80)
+_TIME_BUDGET = 0.02  # the share of a task's time that `WHEN_CHEAP` previews may take
+_CHART_PIXELS = 96
+_LATENT_TO_RGB = WeakKeyDictionary[Stage, Tensor]()  # by the VAE's encoder
 
 
-def decoded(decoder: Stage, latent: Tensor) -> Work[Tensor]:
+def decoder_preview(decoder: Stage, latent: Tensor) -> Work[Tensor]:
+    """Return a full-size preview from a tiny decoder."""
     [(pixels,)] = yield [ForwardCall(decoder, {"tile": latent})]
     return pixels / 2 + 0.5
 
 
-def _cells(latent: Tensor) -> Tensor:
-    return functional.pad(latent[0].flatten(1).T, (0, 1), value=1)
+def _as_rows(image: Tensor) -> Tensor:
+    """Return a row for each position, with its channels and a one for the bias."""
+    return functional.pad(image[0].flatten(1).T, (0, 1), value=1)
 
 
-def projected(encoder: Stage, encode: Encode, latent: Tensor) -> Work[Tensor]:
-    """A pixel for each cell, by a linear map. It is fitted once, to how the VAE encodes colours."""
-    if encoder not in _COLOUR_MAPS:
-        colours = torch.rand(1, 3, 4, 4, generator=torch.Generator().manual_seed(0)).round()
-        chart = functional.interpolate(colours, 96, mode="bilinear")
-        cells = _cells((yield from encode(chart))).nan_to_num()
-        _COLOUR_MAPS[encoder] = (
-            cells.pinverse(1e-4) @ _cells(functional.avg_pool2d(chart, 8))[:, :3]
-        )
-    return (_cells(latent) @ _COLOUR_MAPS[encoder]).T.reshape(1, 3, *latent.shape[2:])
+def _fit_latent_to_rgb(encode: Encode) -> Work[Tensor]:
+    """Encode a chart of colors, and fit a linear map from its latent back to them."""
+    colors = torch.rand(1, 3, 4, 4, generator=torch.Generator().manual_seed(0)).round()
+    chart = functional.interpolate(colors, _CHART_PIXELS, mode="bilinear")
+    latent = yield from encode(chart)
+    cell_colors = functional.avg_pool2d(chart, _CHART_PIXELS // latent.shape[-1])
+    return _as_rows(latent).nan_to_num().pinverse(1e-4) @ _as_rows(cell_colors)[:, :3]
+
+
+def linear_preview(encoder: Stage, encode: Encode, latent: Tensor) -> Work[Tensor]:
+    """Return a preview with a pixel for each latent cell, by a map that is fitted once."""
+    if encoder not in _LATENT_TO_RGB:
+        _LATENT_TO_RGB[encoder] = yield from _fit_latent_to_rgb(encode)
+    colors = _as_rows(latent) @ _LATENT_TO_RGB[encoder]
+    return colors.T.reshape(1, 3, *latent.shape[2:])
 
 
 @dataclass
 class ProgressReporter:
+    """Counts steps through all of a task's passes, and reports each once."""
+
     report: ProgressCallback | None = None
-    glimpse: PreviewDecoder | None = None
-    every: int = 0  # steps between glimpses
-    earlier: int = 0  # steps of the passes before this one,
-    later: int = 0  # and after it
-    _told: tuple[int, int] = (0, 0)
+    preview_decoder: PreviewDecoder | None = None
+    preview_interval: int = 0  # in steps; 0 for no previews, or `WHEN_CHEAP`
+    steps_before: int = 0  # of the passes before this one
+    steps_after: int = 0
+    _last_reported: tuple[int, int] = (0, 0)
     _started: float = field(default_factory=time.perf_counter)
-    _costs: list[float] = field(default_factory=list)
+    _preview_seconds: list[float] = field(default_factory=list)
 
-    def _due(self, step: int) -> bool:
-        if self.every != WHEN_CHEAP:
-            return self.every > 0 and step % self.every == 0
-        wanted = sum(self._costs) + min(self._costs, default=0)
-        return wanted <= _BUDGET * (time.perf_counter() - self._started)
-
-    def stepped(self, step: int, steps: int, denoised: Tensor) -> Work[None]:
-        """Samplers that ask twice in a step are told of once."""
-        step, steps = self.earlier + step, self.earlier + steps + self.later
-        if self.report is None or (step, steps) == self._told:
+    def on_step(self, step: int, steps: int, denoised: Tensor) -> Work[None]:
+        """Report a step of the current pass, unless an earlier evaluation in it already has."""
+        step += self.steps_before
+        steps += self.steps_before + self.steps_after
+        if self.report is None or (step, steps) == self._last_reported:
             return
-        self._told, preview = (step, steps), None
-        if self.glimpse and step < steps and self._due(step):
-            began = time.perf_counter()
-            pixels = yield from self.glimpse(denoised)
-            if pixels.shape[2:] != denoised.shape[2:]:  # too large to compress on a device's thread
-                yield []
-            picture = to_image(pixels.nan_to_num())
-            preview = EncodedImage(encode_image(picture, _FILE), *picture.size)
-            self._costs.append(time.perf_counter() - began)
+        self._last_reported = (step, steps)
+        preview = None
+        if self.preview_decoder and step < steps and self._is_preview_due(step):
+            preview = yield from self._preview(self.preview_decoder, denoised)
         self.report(Progress(step, steps, preview))
+
+    def _is_preview_due(self, step: int) -> bool:
+        if self.preview_interval != WHEN_CHEAP:
+            return self.preview_interval > 0 and step % self.preview_interval == 0
+        with_one_more = sum(self._preview_seconds) + min(self._preview_seconds, default=0)
+        return with_one_more <= _TIME_BUDGET * (time.perf_counter() - self._started)
+
+    def _preview(self, decoder: PreviewDecoder, denoised: Tensor) -> Work[EncodedImage]:
+        started = time.perf_counter()
+        pixels = yield from decoder(denoised)
+        if pixels.shape[2:] != denoised.shape[2:]:  # too large to compress on a device's thread
+            yield []
+        image = to_image(pixels.nan_to_num())
+        preview = EncodedImage(encode_image(image, _PREVIEW_FORMAT), *image.size)
+        self._preview_seconds.append(time.perf_counter() - started)
+        return preview

@@ -1,4 +1,4 @@
-"""Runs a picture-to-picture network whole, or in overlapping tiles that fade into each other."""
+"""Runs an image-to-image network whole, or in overlapping tiles that fade into each other."""
 
 import logging
 import math
@@ -13,10 +13,12 @@ from pipelines.engine.calls import ForwardCall, Stage, Work, require_finite
 
 log = logging.getLogger(__name__)
 
+Span = tuple[int, int]  # a tile's start and end along one axis, in cells
+
 
 @dataclass(frozen=True)
 class Tiling:
-    """Sizes are in cells. A cell is `cell_in` pixels of the input and `cell_out` of the output."""
+    """Tile sizes, in cells. A cell is `cell_in` pixels of input and `cell_out` pixels of output."""
 
     cell_in: int
     cell_out: int
@@ -25,52 +27,61 @@ class Tiling:
     smallest_tile: int = 16
 
 
-def _spans(length: int, tile: int, overlap: int) -> list[tuple[int, int]]:
-    """The fewest equal tiles that cover the length."""
+def _spans(length: int, tile: int, overlap: int) -> list[Span]:
+    """Return the fewest equal tiles that cover the length."""
     if length <= tile:
         return [(0, length)]
     count = math.ceil((length - overlap) / (tile - overlap))
     size = math.ceil((length - overlap) / count) + overlap
-    starts = [i * (length - size) // (count - 1) for i in range(count)]
+    starts = [index * (length - size) // (count - 1) for index in range(count)]
     return [(start, start + size) for start in starts]
 
 
-def _fade(span: tuple[int, int], length: int, overlap: int, cell: int) -> Tensor:
-    """Weights along one axis: nothing near a cut, where the network saw padding, then a ramp."""
-    distance = (torch.arange((span[1] - span[0]) * cell) + 0.5) / (overlap * cell)
+def _pixels(span: Span, cell: int) -> slice:
+    start, end = span
+    return slice(start * cell, end * cell)
+
+
+def _fade(span: Span, length: int, overlap: int, cell: int) -> Tensor:
+    """Return weights along one axis: zero at a cut, where the network saw padding, then a ramp."""
+    start, end = span
+    distance = (torch.arange((end - start) * cell) + 0.5) / (overlap * cell)
     rising = ((distance - 0.375) * 4).clamp(0, 1)
-    weights = rising if span[0] > 0 else torch.ones_like(rising)
-    return weights * rising.flip(0) if span[1] < length else weights
+    weights = rising if start > 0 else torch.ones_like(rising)
+    return weights * rising.flip(0) if end < length else weights
 
 
-def _in_tiles(stage: Stage, x: Tensor, tiling: Tiling, tile: int) -> Work[Tensor]:
-    before, after = tiling.cell_in, tiling.cell_out
-    height, width = x.shape[2] // before, x.shape[3] // before
+def _run_in_tiles(stage: Stage, x: Tensor, tiling: Tiling, tile: int) -> Work[Tensor]:
+    height = x.shape[2] // tiling.cell_in
+    width = x.shape[3] // tiling.cell_in
     overlap = min(tiling.overlap, tile // 2)
-    result, coverage = None, torch.zeros(height * after, width * after)
+    total_weight = torch.zeros(height * tiling.cell_out, width * tiling.cell_out)
+    result = None
     for rows, columns in product(_spans(height, tile, overlap), _spans(width, tile, overlap)):
-        (top, bottom), (left, right) = rows, columns
-        piece = x[..., top * before : bottom * before, left * before : right * before]
+        piece = x[..., _pixels(rows, tiling.cell_in), _pixels(columns, tiling.cell_in)]
         [(output,)] = yield [ForwardCall(stage, {"tile": piece})]
+        require_finite(output, stage)
         if piece.shape == x.shape:
-            return require_finite(output, stage)
+            return output
         if result is None:
-            result = torch.zeros(*output.shape[:2], *coverage.shape)
-        weights = _fade(rows, height, overlap, after).outer(_fade(columns, width, overlap, after))
-        window = slice(top * after, bottom * after), slice(left * after, right * after)
-        result[..., *window] += require_finite(output, stage) * weights
-        coverage[window] += weights
+            result = torch.zeros(*output.shape[:2], *total_weight.shape)
+        row_weights = _fade(rows, height, overlap, tiling.cell_out)
+        column_weights = _fade(columns, width, overlap, tiling.cell_out)
+        weights = row_weights.outer(column_weights)
+        window = (_pixels(rows, tiling.cell_out), _pixels(columns, tiling.cell_out))
+        result[..., *window] += output * weights
+        total_weight[window] += weights
     assert result is not None
-    return result.div_(coverage)
+    return result.div_(total_weight)
 
 
-def apply(stage: Stage, x: Tensor, tiling: Tiling, *, tiled: bool) -> Work[Tensor]:
-    """Whenever memory runs out, start again with smaller tiles."""
+def run_tiled(stage: Stage, x: Tensor, tiling: Tiling, *, tiled: bool) -> Work[Tensor]:
+    """Run a stage on `x`, starting again with smaller tiles whenever memory runs out."""
     whole = max(x.shape[2:]) // tiling.cell_in
     tile = min(tiling.tile, whole) if tiled else whole
     while True:
         try:
-            return (yield from _in_tiles(stage, x, tiling, tile))
+            return (yield from _run_in_tiles(stage, x, tiling, tile))
         except OutOfMemoryError:
             if tile <= tiling.smallest_tile:
                 raise

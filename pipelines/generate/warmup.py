@@ -1,4 +1,4 @@
-"""Shows a pipeline the sizes that it will draw, so that no request waits for a compiler."""
+"""Runs a pipeline at the sizes that it will serve, so that no request waits for a compiler."""
 
 import logging
 from collections.abc import Sequence
@@ -18,18 +18,20 @@ log = logging.getLogger(__name__)
 
 
 def default_size(pipeline: Pipeline) -> Size:
+    """Return the size of a request that names none."""
     model = pipeline.model
     side = min(model.default_size, model.longest_side or model.default_size)
     return side, side
 
 
 def _denoiser_calls(pipeline: Pipeline, size: Size) -> list[ForwardCall]:
-    """Draws one step, and returns its rows."""
-    defaults, found = pipeline.model.defaults, list[ForwardCall]()
+    """Generate an image in one step, and return the calls that it made to the denoiser."""
+    defaults = pipeline.model.defaults
+    width, height = size
     task = ImageTask(
         prompt="",
-        width=size[0],
-        height=size[1],
+        width=width,
+        height=height,
         steps=1,
         cfg_scale=defaults.cfg_scale,
         guidance=defaults.guidance,
@@ -37,45 +39,52 @@ def _denoiser_calls(pipeline: Pipeline, size: Size) -> list[ForwardCall]:
         scheduler="discrete",
         seed=0,
     )
+    recorded: list[ForwardCall] = []
 
-    def listening() -> Work[None]:
+    def run_and_record() -> Work[None]:
         work = run_task(pipeline, task)
         try:
             calls = next(work)
             while True:
-                found.extend(call for call in calls if call.stage is pipeline.diffusion)
-                calls = work.send((yield calls))
+                recorded.extend(call for call in calls if call.stage is pipeline.diffusion)
+                outputs = yield calls
+                calls = work.send(outputs)
         except StopIteration:
             return
 
-    run_alone(listening())
-    return found
+    run_alone(run_and_record())
+    return recorded
 
 
-def warm_up(pipeline: Pipeline, sizes: Sequence[Size], pictures: int, *, compiling: bool) -> None:
-    """Each size is drawn, and recorded for every batch of up to that many pictures."""
+def _warm_up_batches(calls: Sequence[ForwardCall], images: int) -> None:
+    """Run every batch size that up to so many images, each with these calls, may be padded to."""
+    call = calls[0]
+    max_rows = min(len(calls) * images, max(1, int(1 / call.batch_cost)))
+    batch_sizes = {padded_batch_size(rows) for rows in range(1, max_rows + 1)}
+    # The largest go first, so that the graphs of the others fit in their memory.
+    for rows in sorted(batch_sizes, reverse=True):
+        try:
+            for _ in range(2):  # a graph is captured when a shape comes for the second time
+                run_batch([call] * rows)
+        except OutOfMemoryError:
+            log.info("A pass of %d rows does not fit", rows)
+
+
+def warm_up(pipeline: Pipeline, sizes: Sequence[Size], images: int, *, compiling: bool) -> None:
+    """Generate at each size, and capture graphs for batches of up to so many images."""
     runner = pipeline.diffusion.run
-    runtime = runner.runtime if isinstance(runner, ModelRunner) else None
-    batches = isinstance(runner, ModelRunner) and bool(runner.graph_runner or runner.compiled)
-    compiler = runtime.compiler if runtime and compiling and runtime.uses("compile") else None
+    compiler = None
+    depends_on_batch_size = False
+    if isinstance(runner, ModelRunner):
+        depends_on_batch_size = bool(runner.graph_runner or runner.compiled)
+        if compiling and runner.runtime.uses("compile"):
+            compiler = runner.runtime.compiler
     with compiler.warm_up() if compiler else nullcontext():
         for size in sizes:
             log.info("%s for %dx%d", "Compiling" if compiler else "Warming up", *size)
             try:
                 calls = _denoiser_calls(pipeline, size)
-                most = min(len(calls) * pictures, max(1, int(1 / calls[0].batch_cost))) * batches
-                # The largest go first, so that the graphs of the others fit in their memory.
-                for rows in sorted(
-                    {padded_batch_size(count + 1) for count in range(most)}, reverse=True
-                ):
-                    _repeat(calls[0], rows)
+                if depends_on_batch_size:
+                    _warm_up_batches(calls, images)
             except (OutOfMemoryError, NotFiniteError) as error:  # other requests may still succeed
                 log.warning("Warm-up at %dx%d failed: %s", *size, error)
-
-
-def _repeat(call: ForwardCall, rows: int) -> None:
-    try:
-        for _ in range(2):  # a shape is recorded when it comes again
-            run_batch([call] * rows)
-    except OutOfMemoryError:
-        log.info("A pass of %d rows does not fit", rows)

@@ -1,4 +1,4 @@
-"""What requests name beside the model. Each is loaded on first use, and kept while it is recent."""
+"""The networks that requests name beside the model. Each is loaded on first use, and cached."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,13 +18,14 @@ from pipelines.configs.upscalers import identify_upscaler
 from pipelines.engine.calls import InputSpec, Stage
 from pipelines.engine.remote import ComponentDevices, RemoteDevice
 from pipelines.errors import attributed_to
+from pipelines.families.base import family_model
 from pipelines.formats.reader import read_header
 from pipelines.loading.file_cache import FileCache
-from pipelines.loading.stages import place_stage
+from pipelines.loading.stages import input_spec, place_stage
 from pipelines.lora.key_map import LoraKeyMap
 from pipelines.lora.loader import LoadedLora, load_adapter
 from pipelines.models import esrgan
-from pipelines.models.controlnets import FluxControl, UNetControl
+from pipelines.models.controlnets import ControlNetModule, UNetControlNet
 from pipelines.models.vaes import TinyDecoder
 from pipelines.models.vision import IdentityEncoder
 from pipelines.specs.model import ComponentSpec, Config, ModelSpec
@@ -32,130 +33,164 @@ from pipelines.tasks import CacheLimits, NamedFile
 from pipelines.weights.state_dict import build_empty, load_weights
 from pipelines.weights.tensor_reader import TensorReader
 
-_EMBEDDINGS_KEPT, _DECODERS_KEPT = 256, 2
+_CACHED_EMBEDDINGS = 256
+_CACHED_DECODERS = 2
+_CACHED_UPSCALERS = 2
 
 
 @dataclass(frozen=True)
 class PlacedUpscaler:
+    """A loaded upscaling network."""
+
     stage: Stage
     scale: int
 
 
 @dataclass(frozen=True)
 class ControlNet:
+    """A loaded ControlNet."""
+
     stage: Stage
     config: Config
+    module_class: type[ControlNetModule] = UNetControlNet
 
 
 @dataclass(frozen=True)
 class PhotoMaker:
+    """A loaded PhotoMaker: its identity encoder and its LoRA."""
+
     stage: Stage
     side: int  # of the photos that it takes
     lora: LoadedLora
 
 
+@contextmanager
+def _reporting_out_of_memory(assignment: DeviceAssignment) -> Iterator[None]:
+    """Raise a back end's own out-of-memory error as ours, which fails only the request."""
+    runtime = assignment.runtime
+    try:
+        yield
+    except Exception as error:
+        if runtime.backend.is_out_of_memory(error):
+            raise OutOfMemoryError(f"{runtime.device.name} ran out of memory") from None
+        raise
+
+
 class AuxModels:
+    """A cache for each kind of file. Each cache's `get` loads a file that it does not hold."""
+
     def __init__(
         self,
         model: ModelSpec,
-        sites: ComponentDevices,
-        targets: LoraKeyMap,
+        devices: ComponentDevices,
+        lora_keys: LoraKeyMap,
         unbatched: tuple[str, ...],
         caches: CacheLimits,
     ) -> None:
-        self._model, self._sites = model, sites
-        self._adapter = partial(load_adapter, targets=targets, unbatched=unbatched)
-        self.loras = FileCache(self._lora, caches.lora_bytes, lambda loaded: loaded.nbytes)
-        self.embeddings = FileCache(self._embedding, _EMBEDDINGS_KEPT)
-        self.controlnets = FileCache(self._controlnet, caches.controlnets)
-        self.decoders = FileCache(self._decoder, _DECODERS_KEPT)
-        self.photomakers = FileCache(self._photomaker, 1)
-        self._photomaker_loras = FileCache(self._photomaker_lora, 1)
-        self.upscalers = FileCache(self._upscaler, _DECODERS_KEPT)
+        self._model = model
+        self._devices = devices
+        self._lora_keys = lora_keys
+        self._unbatched = unbatched
+        self.loras = FileCache(self._load_lora, caches.lora_bytes, lambda lora: lora.nbytes)
+        self.embeddings = FileCache(self._load_embedding, _CACHED_EMBEDDINGS)
+        self.controlnets = FileCache(self._load_controlnet, caches.controlnets)
+        self.decoders = FileCache(self._load_decoder, _CACHED_DECODERS)
+        self.upscalers = FileCache(self._load_upscaler, _CACHED_UPSCALERS)
+        self.photomakers = FileCache(self._load_photomaker, 1)
+        self._photomaker_loras = FileCache(self._load_photomaker_lora, 1)
 
     def adapter(self, source: tuple[str, NamedFile]) -> LoadedLora:
+        """Return the LoRA that a patch names as its `source`."""
         kind, file = source
         return self.loras.get(file) if kind == "lora" else self._photomaker_loras.get(file)
 
-    @contextmanager
-    def _room_on(self, site: DeviceAssignment) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if site.runtime.backend.is_out_of_memory(error):
-                raise OutOfMemoryError(f"{site.runtime.device.name} ran out of memory") from None
-            raise
-
-    def _stage(
+    def _load_stage(
         self,
-        name: str,
-        component: str,
         file: NamedFile,
         part: ComponentSpec,
         build: Callable[[], nn.Module],
-        wrap: Callable[[nn.Module], nn.Module],
+        *,
+        component: str,
+        stage_name: str | None = None,
+        wrapper: type[nn.Module] | None = None,
         overflows_fp16: bool = False,
-        inputs: InputSpec | None = None,
     ) -> Stage:
-        if isinstance(sites := self._sites[component], RemoteDevice):
-            return sites.remote_stage(name, inputs or InputSpec(), file)
-        # A tiny decoder only borrows the VAE's device.
-        site = sites[0] if name == component else replace(sites[0], residency="device")
-        module = wrap(load_weights(build_empty(build), part, TensorReader().read))
-        compact = part.header.compact or self._model.compact
-        with self._room_on(site), site.runtime.lock:
+        """Load a network onto a component's device. With a `stage_name`, it only borrows that."""
+        name = stage_name or component
+        assignments = self._devices[component]
+        if isinstance(assignments, RemoteDevice):
+            inputs = input_spec(wrapper) if wrapper else InputSpec()
+            return assignments.remote_stage(name, inputs, file)
+        assignment = replace(assignments[0], residency="device") if stage_name else assignments[0]
+        network = load_weights(build_empty(build), part, TensorReader().read)
+        with _reporting_out_of_memory(assignment), assignment.runtime.lock:
             return place_stage(
-                name, module, [site], overflows_fp16=overflows_fp16, compact=compact, evictable=True
+                name,
+                wrapper(network) if wrapper else network,
+                [assignment],
+                overflows_fp16=overflows_fp16,
+                compact=part.header.compact or self._model.compact,
+                evictable=True,
             )
 
-    def _lora(self, file: NamedFile) -> LoadedLora:
+    def _load_lora(self, file: NamedFile) -> LoadedLora:
         with attributed_to("loras", file):
-            return self._adapter(read_header(file.path), source=("lora", file))
+            header = read_header(file.path)
+            return load_adapter(header, self._lora_keys, self._unbatched, source=("lora", file))
 
-    def _embedding(self, file: NamedFile) -> list[Tensor]:
+    def _load_embedding(self, file: NamedFile) -> list[Tensor]:
         with attributed_to("prompt", file):
-            found = aux_configs.embedding(read_header(file.path), self._model)
-            vectors = [
-                to_dense(TensorReader().read(each)).reshape(-1, each.shape[-1]) for each in found
-            ]
-            return [each.float().clone() for each in vectors]
+            tables = []
+            for stored in aux_configs.embedding(read_header(file.path), self._model):
+                vectors = to_dense(TensorReader().read(stored))
+                tables.append(vectors.reshape(-1, stored.shape[-1]).float().clone())
+            return tables
 
-    def _controlnet(self, file: NamedFile) -> ControlNet:
+    def _load_controlnet(self, file: NamedFile) -> ControlNet:
         family = self._model.family
-        kind = UNetControl if family.unet else FluxControl
         with attributed_to("controlnets", file):
             part = controlnets.controlnet(*read_component(file.path), self._model)
-            build = partial(kind.build, part.config)
-            stage = self._stage(
-                "controlnet", "controlnet", file, part, build, kind, family.overflows_fp16
+            module_class = family_model(family).controlnet
+            assert module_class is not None  # or the line above would have refused the file
+            stage = self._load_stage(
+                file,
+                part,
+                partial(module_class.build, part.config),
+                component="controlnet",
+                wrapper=module_class,
+                overflows_fp16=family.overflows_fp16,
             )
-            return ControlNet(stage, part.config)
+            return ControlNet(stage, part.config, module_class)
 
-    def _decoder(self, file: NamedFile) -> Stage:
+    def _load_decoder(self, file: NamedFile) -> Stage:
         with attributed_to("decoder", file):
-            part = aux_configs.tiny_decoder(read_component(file.path)[0], self._model)
+            header, _ = read_component(file.path)
+            part = aux_configs.tiny_decoder(header, self._model)
 
             def build() -> Any:
                 return diffusers.AutoencoderTiny(**part.config).decoder
 
-            return self._stage("tiny_decode", "vae", file, part, build, TinyDecoder)
+            return self._load_stage(
+                file, part, build, component="vae", stage_name="tiny_decode", wrapper=TinyDecoder
+            )
 
-    def _photomaker_lora(self, file: NamedFile) -> LoadedLora:
+    def _load_photomaker_lora(self, file: NamedFile) -> LoadedLora:
         with attributed_to("photomaker", file):
-            found = aux_configs.photomaker(read_header(file.path), self._model)
-            return self._adapter(found.lora, source=("photomaker", file))
+            header = aux_configs.photomaker(read_header(file.path), self._model).lora
+            source = ("photomaker", file)
+            return load_adapter(header, self._lora_keys, self._unbatched, source=source)
 
-    def _photomaker(self, file: NamedFile) -> PhotoMaker:
+    def _load_photomaker(self, file: NamedFile) -> PhotoMaker:
         with attributed_to("photomaker", file):
-            found = aux_configs.photomaker(read_header(file.path), self._model)
-            part, lora = found.encoder, self._photomaker_loras.get(file)
+            part = aux_configs.photomaker(read_header(file.path), self._model).encoder
+            lora = self._photomaker_loras.get(file)
             build = partial(IdentityEncoder, **part.config)
-            stage = self._stage("clip_vision", "clip_vision", file, part, build, lambda same: same)
+            stage = self._load_stage(file, part, build, component="clip_vision")
             return PhotoMaker(stage, part.config["image_size"], lora)
 
-    def _upscaler(self, file: NamedFile) -> PlacedUpscaler:
+    def _load_upscaler(self, file: NamedFile) -> PlacedUpscaler:
         with attributed_to("upscaler", file):
-            found = identify_upscaler(file.path)
-            build = partial(esrgan.ARCHITECTURES[found.architecture], **found.part.config)
-            stage = self._stage("upscaler", "upscaler", file, found.part, build, lambda same: same)
-            return PlacedUpscaler(stage, found.scale)
+            spec = identify_upscaler(file.path)
+            build = partial(esrgan.ARCHITECTURES[spec.architecture], **spec.part.config)
+            stage = self._load_stage(file, spec.part, build, component="upscaler")
+            return PlacedUpscaler(stage, spec.scale)

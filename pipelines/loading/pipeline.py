@@ -18,9 +18,6 @@ from pipelines.loading.aux_models import AuxModels, PlacedUpscaler
 from pipelines.loading.stages import input_spec, place_stage
 from pipelines.lora.key_map import LoraKeyMap
 from pipelines.models import esrgan
-from pipelines.models.text_encoders import ClipEncoder, SentenceEncoder, build_encoder
-from pipelines.models.vaes import build_vae, split_vae
-from pipelines.models.vision import VisionEncoder
 from pipelines.specs.model import (
     ModelSpec,
     Prediction,
@@ -30,20 +27,21 @@ from pipelines.specs.model import (
 )
 from pipelines.tasks import CacheLimits
 from pipelines.text.encoder import TextEncoder
-from pipelines.text.tokenizers import tokenizer_of
+from pipelines.text.tokenizers import load_tokenizers
 from pipelines.weights.state_dict import build_empty, load_weights
 from pipelines.weights.tensor_reader import TensorReader
 
 log = logging.getLogger(__name__)
 
-_CLIPS = {"clip": ClipEncoder, "vision": VisionEncoder}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
-    model: ModelSpec  # its prediction is decided
+    """A loaded model: its networks as stages that are ready to run."""
+
+    model: ModelSpec  # its prediction type is decided
     text_encoders: list[TextEncoder]
     diffusion: Stage
+    extra_denoisers: tuple[Stage, ...] = ()
     vae_encode: Stage
     vae_decode: Stage
     upscaler: PlacedUpscaler | None
@@ -52,18 +50,23 @@ class Pipeline:
 
     @property
     def stages(self) -> dict[str, Stage]:
-        own = [each.stage for each in (*self.text_encoders, self.upscaler) if each]
-        return {s.name: s for s in (*own, self.diffusion, self.vae_encode, self.vae_decode)}
+        """Every stage that is always loaded, by name."""
+        stages = [encoder.stage for encoder in self.text_encoders]
+        if self.upscaler:
+            stages.append(self.upscaler.stage)
+        stages += [self.diffusion, *self.extra_denoisers, self.vae_encode, self.vae_decode]
+        return {stage.name: stage for stage in stages}
 
 
 def empty_networks(model: ModelSpec, upscaler: UpscalerSpec | None) -> dict[str, nn.Module]:
-    builders: dict[str, Callable[[], nn.Module]] = {
-        name: partial(build_encoder, spec, part.config)
-        for name, (spec, part) in zip(text_encoder_names(model), model.encoders, strict=True)
-    }
-    denoiser = family_model(model.family.name).DENOISER
-    builders["diffusion"] = partial(denoiser.build, model.diffusion.config)
-    builders["vae"] = partial(build_vae, model.vae)
+    """Build each component's network without weights."""
+    code = family_model(model.family)
+    builders: dict[str, Callable[[], nn.Module]] = {}
+    for name, (spec, part) in zip(text_encoder_names(model), model.encoders, strict=True):
+        builders[name] = partial(code.encoders[spec.kind].build, spec, part.config)
+    for name, part in model.denoisers.items():
+        builders[name] = partial(code.denoiser.build, part.config)
+    builders["vae"] = partial(code.vae.build, model.vae.config)
     if upscaler:
         architecture = esrgan.ARCHITECTURES[upscaler.architecture]
         builders["upscaler"] = partial(architecture, **upscaler.part.config)
@@ -71,13 +74,16 @@ def empty_networks(model: ModelSpec, upscaler: UpscalerSpec | None) -> dict[str,
 
 
 def probe_prediction(model: ModelSpec, diffusion: Stage) -> Prediction:
-    """At the highest noise an epsilon model returns nearly its input; a velocity model does not.
+    """Tell an epsilon UNet from a velocity one, by one pass at the highest noise level.
 
-    The inputs and the threshold are those that A1111 and stable-diffusion.cpp use.
+    There an epsilon model returns nearly its input. The inputs and the threshold are those that
+    A1111 and stable-diffusion.cpp use.
     """
-    latent = torch.zeros(1, 9 if model.inpaints else 4, 8, 8)
-    latent[:, :4] = 0.5
-    context = torch.full((1, 2, model.diffusion.config["cross_attention_dim"]), 0.5)
+    config = model.diffusion.config
+    channels = model.family.latent_format.channels
+    latent = torch.zeros(1, config.get("in_channels", channels), 8, 8)
+    latent[:, :channels] = 0.5
+    context = torch.full((1, 2, config["cross_attention_dim"]), 0.5)
     (output,) = diffusion.run(latent=latent, timestep=torch.tensor([999.0]), context=context)
     return "v" if (output - 0.5).mean() < -1 else "epsilon"
 
@@ -94,60 +100,68 @@ def _decide_prediction(model: ModelSpec, diffusion: Stage) -> ModelSpec:
 
 def load_pipeline(
     model: ModelSpec,
-    sites: ComponentDevices,
+    devices: ComponentDevices,
     upscaler: UpscalerSpec | None = None,
     max_native_size: int | None = None,
     caches: CacheLimits | None = None,
 ) -> Pipeline:
-    """`sites` says where each component goes. Only the denoiser may have more than one."""
-    parts, files, family = components(model, upscaler), TensorReader(), model.family
-    tokenizer = tokenizer_of(model) if model.tokenizer_kind else None
-    # Every part is checked before any is uploaded, which is the slow half.
-    loaded = empty_networks(model, upscaler)
-    here = [name for name in loaded if not isinstance(sites[name], RemoteDevice)]
-    for name in here:
-        load_weights(loaded[name], parts[name], files.read)
-    kind = family_model(family.name).DENOISER
-    aux_models = AuxModels(
-        model, sites, LoraKeyMap(model, loaded), kind.UNBATCHED, caches or CacheLimits()
-    )
-    encoding, decoding = split_vae(loaded["vae"])
-    total = sum(stored_bytes(loaded[name]) for name in here)
+    """Load a model. `devices` says where each component goes; only a denoiser may have several."""
+    code = family_model(model.family)
+    parts = components(model, upscaler)
+    tokenizers = load_tokenizers(model)
+
+    # Every component is checked before any is uploaded, which is the slow half.
+    networks = empty_networks(model, upscaler)
+    local = [name for name in networks if not isinstance(devices[name], RemoteDevice)]
+    reader = TensorReader()
+    for name in local:
+        load_weights(networks[name], parts[name], reader.read)
+    lora_keys = LoraKeyMap(model, networks)
+    vae_encoder, vae_decoder = code.vae.split(networks["vae"])
+    total = sum(stored_bytes(networks[name]) for name in local)
     bar = tqdm(desc=f"Loading {model.name}", total=total, unit="B", unit_scale=True, mininterval=1)
 
-    def stage(component: str, module: nn.Module, name: str = "") -> Stage:
-        name = name or component
-        if isinstance(devices := sites[component], RemoteDevice):
-            return devices.remote_stage(name, input_spec(module))
+    def place(component: str, module: nn.Module, stage_name: str | None = None) -> Stage:
+        name = stage_name or component
+        assignments = devices[component]
+        if isinstance(assignments, RemoteDevice):
+            return assignments.remote_stage(name, input_spec(module))
         return place_stage(
             name,
             module,
-            devices,
+            assignments,
             overflows_fp16=model.overflows(component),
             compact=parts[component].header.compact or model.compact,
-            side_stream=component != "diffusion",
+            side_stream=component not in model.denoisers,
             activations_per_value=activations_per_value(name, model),
             progress=bar.update,
         )
 
     with bar:
         encoders = []
-        for name, (spec, _) in zip(text_encoder_names(model), model.encoders, strict=True):
-            placed = stage(name, _CLIPS.get(spec.kind, SentenceEncoder)(loaded[name]))
-            encoders.append(TextEncoder(placed, spec, tokenizer))
-        diffusion = stage("diffusion", kind(loaded["diffusion"]))
-        encode = stage("vae", encoding, "vae_encode")
-        decode = stage("vae", decoding, "vae_decode")
-        enlarger = None
+        for name, (spec, part) in zip(text_encoder_names(model), model.encoders, strict=True):
+            stage = place(name, code.encoders[spec.kind].wrap(networks[name]))
+            tokenizer = tokenizers[spec.tokenizer.name] if spec.tokenizer else None
+            encoders.append(
+                TextEncoder(stage, spec, tokenizer, config=part.config, all_tokenizers=tokenizers)
+            )
+        denoisers = [place(name, code.denoiser(networks[name])) for name in model.denoisers]
+        vae_encode = place("vae", vae_encoder, "vae_encode")
+        vae_decode = place("vae", vae_decoder, "vae_decode")
+        placed_upscaler = None
         if upscaler:
-            enlarger = PlacedUpscaler(stage("upscaler", loaded["upscaler"]), upscaler.scale)
+            stage = place("upscaler", networks["upscaler"])
+            placed_upscaler = PlacedUpscaler(stage, upscaler.scale)
     return Pipeline(
-        model=_decide_prediction(model, diffusion),
+        model=_decide_prediction(model, denoisers[0]),
         text_encoders=encoders,
-        diffusion=diffusion,
-        vae_encode=encode,
-        vae_decode=decode,
-        upscaler=enlarger,
-        aux_models=aux_models,
+        diffusion=denoisers[0],
+        extra_denoisers=tuple(denoisers[1:]),
+        vae_encode=vae_encode,
+        vae_decode=vae_decode,
+        upscaler=placed_upscaler,
+        aux_models=AuxModels(
+            model, devices, lora_keys, code.denoiser.UNBATCHED, caches or CacheLimits()
+        ),
         max_native_size=max_native_size,
     )

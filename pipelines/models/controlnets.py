@@ -1,27 +1,48 @@
 """ControlNets. Each takes its denoiser's inputs and a `hint`, and returns residuals for it."""
 
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import diffusers
-import torch
 from torch import Tensor, nn
 
 from pipelines.engine.calls import InputSpec
-from pipelines.models.patches import ExactTime, flux_positions, to_patches
-from pipelines.specs.model import Config
+from pipelines.specs.component import Config
+
+# The control image from 0 to 1, from -1 to 1, or encoded by the VAE.
+HintFormat = Literal["pixels", "signed_pixels", "latent"]
 
 
-class UNetControl(nn.Module):
-    INPUTS = InputSpec(cost=("latent",))
-    EXACT_INPUTS = ("timestep", "sizes")
+class ControlNetModule(nn.Module):
+    """The base of every kind of ControlNet. `loading/stages.py` explains the class attributes."""
+
+    LIBRARY_CLASS: ClassVar[str]  # its name in diffusers
+    INPUTS: ClassVar[InputSpec] = InputSpec(cost=("latent",))
+    EXACT_INPUTS: ClassVar[tuple[str, ...]] = ("timestep", "sizes")
+
+    @classmethod
+    def build(cls, config: Config) -> Any:
+        """Return the network that this class wraps."""
+        return getattr(diffusers, cls.LIBRARY_CLASS).from_config(config)
 
     @staticmethod
-    def build(config: Config) -> Any:
-        return diffusers.ControlNetModel.from_config(config)
+    def hint_format(config: Config) -> HintFormat:
+        """Return the form in which a network with this config takes its control image."""
+        return "pixels"
+
+    @staticmethod
+    def residual_targets(config: Config, denoiser: Config, count: int) -> list[tuple[int, ...]]:
+        """Return, for each of `count` residuals, the places in the denoiser that it is added at."""
+        return [(index,) for index in range(count)]
 
     def __init__(self, network: Any) -> None:
         super().__init__()
         self.network = network
+
+
+class UNetControlNet(ControlNetModule):
+    """A copy of a UNet's encoder, with a residual for each skip connection and for the middle."""
+
+    LIBRARY_CLASS = "ControlNetModel"
 
     def forward(
         self,
@@ -38,48 +59,3 @@ class UNetControl(nn.Module):
             latent, timestep, context, hint, added_cond_kwargs=added, return_dict=False
         )
         return *down, middle
-
-
-class FluxControl(nn.Module):
-    INPUTS = InputSpec(cost=("latent",))
-    EXACT_INPUTS = ("timestep", "guidance")
-    USUAL_GUIDANCE = 3.5  # for one that was trained on dev, beside schnell
-
-    @staticmethod
-    def build(config: Config) -> Any:
-        return diffusers.FluxControlNetModel.from_config(config)
-
-    def __init__(self, network: Any) -> None:
-        super().__init__()
-        self.network = network
-        network.time_text_embed = ExactTime(network.time_text_embed)
-
-    def forward(
-        self,
-        latent: Tensor,
-        timestep: Tensor,
-        context: Tensor,
-        hint: Tensor,
-        pooled: Tensor,
-        guidance: Tensor | None = None,
-        mode: Tensor | None = None,
-    ) -> tuple[Tensor, ...]:
-        network = self.network
-        if not network.config.guidance_embeds:
-            guidance = None
-        elif guidance is None:
-            guidance = torch.full_like(timestep, self.USUAL_GUIDANCE)
-        exact = (timestep,) if guidance is None else (timestep, 1000 * guidance)
-        network.time_text_embed.values = exact
-        double, single = network(
-            to_patches(latent),
-            hint if network.input_hint_block else to_patches(hint),
-            mode,
-            encoder_hidden_states=context,
-            pooled_projections=pooled,
-            timestep=timestep / 1000,
-            guidance=guidance,
-            return_dict=False,
-            **flux_positions(latent, context),
-        )
-        return *(double or ()), *(single or ())

@@ -12,49 +12,64 @@ from pipelines.specs.model import Config
 
 
 class Denoiser(nn.Module):
-    """`forward` takes `latent`, `timestep` (0 to 1000), `context` and its family's other inputs.
+    """Wraps a diffusers network so that every family is called in the same way.
 
-    Where texts of different lengths share a pass, `context_mask` marks their real tokens.
+    `forward` takes `latent`, `timestep` (0 to 1000), `context` and its family's other inputs.
+    Where prompts of different lengths share a batch, `context_mask` marks their real tokens.
+    `loading/stages.py` explains the class attributes that every stage may have.
     """
 
-    LIBRARY_CLASS: ClassVar[str]
+    LIBRARY_CLASS: ClassVar[str]  # its name in diffusers
     STACKS: ClassVar[tuple[str, ...]] = ("transformer_blocks",)  # its blocks, in running order
     INPUTS: ClassVar[InputSpec] = InputSpec(padded={"context": "context_mask"}, cost=("latent",))
     EXACT_INPUTS: ClassVar[tuple[str, ...]] = ("timestep", "sizes")
-    UNBATCHED: ClassVar[tuple[str, ...]] = ()  # layers that see a pass's rows run together
-    CAPTURABLE: ClassVar[bool] = False  # a pass never touches the host, so a graph can hold it
+    UNBATCHED: ClassVar[tuple[str, ...]] = ()  # layers whose input has a batch's rows joined
+    CAPTURABLE: ClassVar[bool] = False
     REGIONS: ClassVar[tuple[str, ...]] = ()  # the classes of its blocks that are compiled
 
     @classmethod
     def build(cls, config: Config) -> Any:
+        """Return the network that this class wraps."""
         return getattr(diffusers, cls.LIBRARY_CLASS).from_config(config)
 
     def __init__(self, network: Any) -> None:
         super().__init__()
         self.network = network
-        self.steered = False  # in this pass, residuals are added between its blocks
+        self.has_residuals = False  # in this pass, ControlNets add to its blocks' outputs
 
     def residuals(self, places: tuple[tuple[int, ...], ...], given: dict[str, Tensor]) -> list[Any]:
-        """What ControlNets add at each place, out of the inputs `residual_0` and so on."""
-        self.steered = bool(places)
+        """Return what ControlNets add at each place, from the inputs `residual_0` and so on."""
+        self.has_residuals = bool(places)
         sums: dict[int, Tensor] = {}
-        for index, where in enumerate(places):
+        for index, targets in enumerate(places):
             residual = given[f"residual_{index}"]
-            sums |= {at: sums[at] + residual if at in sums else residual for at in where}
-        return [sums.get(at, 0) for at in range(max(sums, default=-1) + 1)]
+            for place in targets:
+                sums[place] = sums[place] + residual if place in sums else residual
+        return [sums.get(place, 0) for place in range(max(sums, default=-1) + 1)]
 
     def blocks(self) -> list[nn.Module]:
-        stacks = (getattr(self.network, name) for name in self.STACKS)
-        return [b for s in stacks for b in (s if isinstance(s, nn.ModuleList) else [s]) if b]
+        """Return the blocks in the order in which they run."""
+        blocks: list[nn.Module] = []
+        for name in self.STACKS:
+            stack = getattr(self.network, name)
+            if isinstance(stack, nn.ModuleList):
+                blocks += stack
+            elif stack is not None:
+                blocks.append(stack)
+        return blocks
 
     def block_stack(self) -> BlockStack:
-        return BlockStack(self.network, self.blocks(), lambda: self.steered)
+        """Return the blocks that may be spread over several devices."""
+        return BlockStack(self.network, self.blocks(), lambda: self.has_residuals)
 
     def regions(self) -> list[nn.Module]:
+        """Return the blocks to compile."""
         return find_regions(self, self.REGIONS)
 
 
 class UNet(Denoiser):
+    """Latent diffusion's UNet, with cross-attention to the prompt."""
+
     LIBRARY_CLASS = "UNet2DConditionModel"
     STACKS = ("down_blocks", "mid_block", "up_blocks")
     CAPTURABLE = True

@@ -1,36 +1,29 @@
-"""CLIP, T5 and Qwen."""
+"""The encoders that several families share: CLIP's two halves, T5 and Qwen's language models."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import transformers
 from torch import Tensor, nn
 
-from pipelines.models.vision import build_vision
-from pipelines.specs.family import EncoderSpec
-from pipelines.specs.model import Config
+from pipelines.models.vision import VisionEncoder, build_vision
+from pipelines.specs.component import Config
+from pipelines.specs.encoder_spec import EncoderSpec
 from pipelines.text.prompts import END, START
 
 
-def build_encoder(spec: EncoderSpec, config: Config) -> Any:
-    if spec.kind == "clip":
-        name = "CLIPTextModelWithProjection" if "projection_dim" in config else "CLIPTextModel"
-        stated = transformers.CLIPTextConfig(**config, bos_token_id=START, eos_token_id=END)
-        return getattr(transformers, name)(stated)
-    if spec.kind == "vision":
-        return build_vision(config)
-    if spec.kind == "t5":
-        return transformers.T5EncoderModel(transformers.T5Config(**config)).encoder
-    rotation = {"rope_type": "default", "rope_theta": 1e6}
-    name = spec.kind.capitalize()
-    stated = getattr(transformers, f"{name}Config")(**config, rope_parameters=rotation)
-    network = getattr(transformers, f"{name}Model")(stated)
-    if spec.unused_layers:
-        network.norm = nn.Identity()  # it belongs after the layers that are left out
-    return network
+@dataclass(frozen=True)
+class EncoderModel:
+    """The torch code of one kind of encoder."""
+
+    build: Callable[[EncoderSpec, Config], nn.Module]  # with its library's names for the weights
+    wrap: Callable[[Any], nn.Module]  # once loaded, as a module that returns a tuple of tensors
 
 
 class ClipEncoder(nn.Module):
-    """Returns one layer's states, and the pooled vector."""
+    """Returns one layer's hidden states, and the pooled vector."""
 
     def __init__(self, network: Any) -> None:
         super().__init__()
@@ -39,7 +32,7 @@ class ClipEncoder(nn.Module):
     def forward(
         self, tokens: Tensor, layer: int, normalize: bool, vectors: Tensor | None = None
     ) -> tuple[Tensor, ...]:
-        """Negative tokens are replaced by the `vectors` in their places."""
+        """A negative token stands for the textual inversion's vector at its place in `vectors`."""
 
         def replace_rows(table: nn.Module, inputs: object, rows: Tensor) -> Tensor:
             return rows if vectors is None else vectors.where(tokens[..., None] < 0, rows)
@@ -49,11 +42,12 @@ class ClipEncoder(nn.Module):
         states = output.hidden_states[layer]
         if normalize:
             states = getattr(self.network, "text_model", self.network).final_layer_norm(states)
-        return states, output.text_embeds if "text_embeds" in output else output.pooler_output
+        pooled = output.text_embeds if "text_embeds" in output else output.pooler_output
+        return states, pooled
 
 
-class SentenceEncoder(nn.Module):
-    """Returns the last states of T5 or Qwen."""
+class LanguageModelEncoder(nn.Module):
+    """Returns the last hidden states of T5 or another language model."""
 
     def __init__(self, network: Any) -> None:
         super().__init__()
@@ -62,3 +56,37 @@ class SentenceEncoder(nn.Module):
     def forward(self, tokens: Tensor, mask: Tensor | None = None) -> tuple[Tensor, ...]:
         output = self.network(input_ids=tokens, attention_mask=mask, use_cache=False)
         return (output.last_hidden_state,)
+
+
+def _build_clip(spec: EncoderSpec, config: Config) -> Any:
+    clip_config = transformers.CLIPTextConfig(**config, bos_token_id=START, eos_token_id=END)
+    if "projection_dim" in config:
+        return transformers.CLIPTextModelWithProjection(clip_config)
+    return transformers.CLIPTextModel(clip_config)
+
+
+def _build_t5(spec: EncoderSpec, config: Config) -> Any:
+    return transformers.T5EncoderModel(transformers.T5Config(**config)).encoder
+
+
+def _build_llm(library_class: str, spec: EncoderSpec, config: Config) -> Any:
+    model_class = getattr(transformers, library_class)
+    rope = {"rope_type": "default", "rope_theta": 1e6}
+    network = model_class(model_class.config_class(**config, rope_parameters=rope))
+    if spec.unused_layers:
+        network.norm = nn.Identity()  # it belongs after the layers that are left out
+    return network
+
+
+ENCODER_MODELS = {
+    "clip": EncoderModel(_build_clip, ClipEncoder),
+    "vision": EncoderModel(lambda spec, config: build_vision(config), VisionEncoder),
+    "t5": EncoderModel(_build_t5, LanguageModelEncoder),
+    "qwen2": EncoderModel(partial(_build_llm, "Qwen2Model"), LanguageModelEncoder),
+    "qwen3": EncoderModel(partial(_build_llm, "Qwen3Model"), LanguageModelEncoder),
+}
+
+
+def build_encoder(spec: EncoderSpec, config: Config) -> Any:
+    """Build one of the shared encoders."""
+    return ENCODER_MODELS[spec.kind].build(spec, config)

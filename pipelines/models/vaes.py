@@ -1,29 +1,30 @@
-"""The two halves of a VAE. Encoding gives the posterior's mean, and so spends no seed's noise."""
+"""A VAE as two stages, an encoder and a decoder.
 
+Encoding gives the posterior's mean, and so uses up none of a seed's noise.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import diffusers
-import torch
 from torch import Tensor, nn
 
-from pipelines.configs.vaes import TEMPORAL, is_video_vae
 from pipelines.models.fusion import find_regions
-from pipelines.specs.model import ComponentSpec
+from pipelines.specs.component import Config
 
 
-def build_vae(part: ComponentSpec) -> Any:
-    if part.config.get("_class_name") == TEMPORAL:
-        return diffusers.AutoencoderKLTemporalDecoder.from_config(part.config)
-    if not is_video_vae(part):
-        return diffusers.AutoencoderKL.from_config(part.config)
-    vae = diffusers.AutoencoderKLQwenImage.from_config(part.config)
-    for module in list(vae.modules()):
-        if hasattr(module, "time_conv"):
-            del module.time_conv
-    return vae
+@dataclass(frozen=True)
+class VaeModel:
+    """The torch code of one kind of VAE."""
+
+    build: Callable[[Config], nn.Module]
+    split: Callable[[Any], tuple[nn.Module, nn.Module]]  # once loaded, into encoder and decoder
 
 
-class _Half(nn.Module):
+class VaeHalf(nn.Module):
+    """Layers that run one after another, on an image, a latent or a tile of either."""
+
     def __init__(self, *layers: nn.Module | None) -> None:
         super().__init__()
         self.layers = nn.Sequential(*(layer for layer in layers if layer is not None))
@@ -36,77 +37,20 @@ class _Half(nn.Module):
         return find_regions(self, ("FusedResnetBlock", "CompilableGroupNorm"))
 
 
-class TinyDecoder(_Half):
+class TinyDecoder(VaeHalf):
     """TAESD and its siblings, which take a latent as the sampler has it."""
 
 
-class _Frames(nn.Module):
-    def __init__(self, decoder: nn.Module) -> None:
-        super().__init__()
-        self.decoder = decoder
+class PosteriorMean(nn.Module):
+    """Drops the variance from an encoder's output."""
 
-    def forward(self, latents: Tensor) -> Tensor:
-        rows, frames = latents.shape[:2]
-        pixels: Tensor = self.decoder(
-            latents.flatten(0, 1), latents.new_zeros(rows, frames), frames
-        )
-        return pixels.view(rows, frames, *pixels.shape[1:])
-
-
-class _Mean(nn.Module):
     def forward(self, moments: Tensor) -> Tensor:
         return moments.chunk(2, dim=1)[0]
 
 
-class _Affine(nn.Module):
-    scale: Tensor
-    shift: Tensor
-
-    def __init__(self, scale: Tensor, shift: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("scale", scale[:, None, None])
-        self.register_buffer("shift", shift[:, None, None])
-
-    def forward(self, latent: Tensor) -> Tensor:
-        return (latent * self.scale + self.shift).to(latent.dtype)
+def _split_kl_vae(vae: Any) -> tuple[nn.Module, nn.Module]:
+    encoder = VaeHalf(vae.encoder, vae.quant_conv, PosteriorMean())
+    return encoder, VaeHalf(vae.post_quant_conv, vae.decoder)
 
 
-class _FirstFrame(nn.Module):
-    """A causal convolution sees zeros before the first frame, so only its last slice counts."""
-
-    def __init__(self, causal: nn.Conv3d) -> None:
-        super().__init__()
-        side = causal.kernel_size[-1]
-        self.conv = nn.Conv2d(
-            causal.in_channels, causal.out_channels, side, padding=side // 2, device="meta"
-        )
-        self.conv.weight = nn.Parameter(causal.weight[:, :, -1].clone(), requires_grad=False)
-        self.conv.bias = causal.bias
-
-    def forward(self, video: Tensor) -> Tensor:
-        frame: Tensor = self.conv(video.squeeze(2))
-        return frame.unsqueeze(2)
-
-
-def _for_stills(vae: Any) -> tuple[nn.Module, nn.Module]:
-    for parent in list(vae.modules()):
-        for name, child in list(parent.named_children()):
-            if isinstance(child, nn.Conv3d):
-                setattr(parent, name, _FirstFrame(child))
-    mean, spread = torch.tensor(vae.config.latents_mean), torch.tensor(vae.config.latents_std)
-    to_video, to_still = nn.Unflatten(1, (-1, 1)), nn.Flatten(1, 2)
-    standardise = _Affine(1 / spread, -mean / spread)
-    return (
-        _Half(to_video, vae.encoder, vae.quant_conv, to_still, _Mean(), standardise),
-        _Half(_Affine(spread, mean), to_video, vae.post_quant_conv, vae.decoder, to_still),
-    )
-
-
-def split_vae(vae: Any) -> tuple[nn.Module, nn.Module]:
-    """The encoder and the decoder."""
-    if "z_dim" in vae.config:
-        return _for_stills(vae)
-    encoder = _Half(vae.encoder, vae.quant_conv, _Mean())
-    if type(vae).__name__ == TEMPORAL:
-        return encoder, _Half(_Frames(vae.decoder))
-    return encoder, _Half(vae.post_quant_conv, vae.decoder)
+KL_VAE_MODEL = VaeModel(diffusers.AutoencoderKL.from_config, _split_kl_vae)

@@ -10,18 +10,22 @@ from torch.nn import functional
 from pipelines.specs.model import Config
 
 _MEAN = torch.tensor([0.48145466, 0.4578275, 0.40821073])[:, None, None]
-_SPREAD = torch.tensor([0.26862954, 0.26130258, 0.27577711])[:, None, None]
+_STD = torch.tensor([0.26862954, 0.26130258, 0.27577711])[:, None, None]
 
 
 def normalize_pixels(pixels: Tensor) -> Tensor:
-    return (pixels - _MEAN) / _SPREAD
+    """Convert pixels from 0 to 1 into the range that CLIP was trained on."""
+    return (pixels - _MEAN) / _STD
 
 
 def build_vision(config: Config) -> Any:
+    """Build CLIP's vision encoder."""
     return transformers.CLIPVisionModelWithProjection(transformers.CLIPVisionConfig(**config))
 
 
 class VisionEncoder(nn.Module):
+    """Returns CLIP's embedding of an image."""
+
     def __init__(self, network: Any) -> None:
         super().__init__()
         self.network = network
@@ -34,7 +38,8 @@ class _Mlp(nn.Module):
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
         self.layernorm = nn.LayerNorm(inputs)
-        self.fc1, self.fc2 = nn.Linear(inputs, width), nn.Linear(width, width)
+        self.fc1 = nn.Linear(inputs, width)
+        self.fc2 = nn.Linear(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         output: Tensor = self.fc2(functional.gelu(self.fc1(self.layernorm(x))))
@@ -42,7 +47,7 @@ class _Mlp(nn.Module):
 
 
 class IdentityEncoder(nn.Module):
-    """From a photo and the state of the word that it shows, to a state that stands for both."""
+    """Fuses a photo into the hidden state of the word that it shows."""
 
     def __init__(self, text_width: int, **config: Any) -> None:
         super().__init__()
@@ -58,7 +63,8 @@ class IdentityEncoder(nn.Module):
         )
 
     def forward(self, pixels: Tensor, word: Tensor) -> tuple[Tensor, ...]:
-        seen, fuse = self.clip.vision_model(pixel_values=pixels).pooler_output, self.fuse_module
-        both = [word, self.clip.visual_projection(seen), self.visual_projection_2(seen)]
-        state = word + fuse["mlp1"](torch.cat(both, dim=1))
+        fuse = self.fuse_module
+        pooled = self.clip.vision_model(pixel_values=pixels).pooler_output
+        features = [word, self.clip.visual_projection(pooled), self.visual_projection_2(pooled)]
+        state = word + fuse["mlp1"](torch.cat(features, dim=1))
         return (fuse["layer_norm"](state + fuse["mlp2"](state)),)

@@ -1,73 +1,100 @@
-"""What a sampler is: a generator that yields `(x, sigma)` and is sent the denoised latent."""
+"""What a sampler is: a generator that yields each `Evaluation` and is sent the denoised latent."""
 
 import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import NamedTuple
 
 from torch import Tensor
 
 from pipelines.sampling.noise import Noise
 from pipelines.sampling.noise_schedule import FlowNoiseSchedule, NoiseSchedule
 
-Sampling = Generator[tuple[Tensor, float], Tensor, Tensor]
+_MIN_SIGNAL = 1e-4  # a flow starts with no signal, which cannot be divided out
 
-_LEAST_SIGNAL = 1e-4  # a flow starts with none
+
+class Evaluation(NamedTuple):
+    """A sampler's call for the denoised estimate of `x`, whose noise level is `sigma`.
+
+    A second-order sampler makes two in a step. Both have the same `step` and `next_sigma`.
+    """
+
+    x: Tensor
+    sigma: float
+    step: int  # from 0
+    next_sigma: float  # where this step ends
+
+
+Sampling = Generator[Evaluation, Tensor, Tensor]
 
 
 @dataclass(frozen=True)
 class SamplerContext:
-    sigmas: list[float]  # strictly falling, to zero
+    """What a sampler is given beside its starting latent."""
+
+    sigmas: list[float]  # strictly decreasing, to zero
     noise: Noise
     eta: float
     noise_schedule: NoiseSchedule
 
+    @property
+    def num_steps(self) -> int:
+        """The number of steps between the sigmas."""
+        return len(self.sigmas) - 1
+
     def steps(self) -> Iterator[tuple[float, float]]:
+        """Return each step's sigma and next sigma."""
         return pairwise(self.sigmas)
 
-    def ancestral_step(self, sigma: float, target: float) -> tuple[float, float]:
-        """An ancestral step: how low to go, and how much fresh noise leads back to the target."""
-        fresh = min(target, self.eta * target * math.sqrt(1 - (target / sigma) ** 2))
-        return math.sqrt(target**2 - fresh**2), fresh
+    def ancestral_step(self, sigma: float, next_sigma: float) -> tuple[float, float]:
+        """Return the sigma to step down to, and the amount of noise that leads up to the next."""
+        sigma_up = min(next_sigma, self.eta * next_sigma * math.sqrt(1 - (next_sigma / sigma) ** 2))
+        return math.sqrt(next_sigma**2 - sigma_up**2), sigma_up
 
-    def sigma_down(self, sigma: float, target: float) -> float:
-        """How low an ancestral step goes. A flow's is ComfyUI's and stable-diffusion.cpp's."""
+    def sigma_down(self, sigma: float, next_sigma: float) -> float:
+        """Return the sigma that an ancestral step goes down to."""
         if isinstance(self.noise_schedule, FlowNoiseSchedule):
-            return target * (1 + (target / sigma - 1) * self.eta)
-        return self.ancestral_step(sigma, target)[0]
+            # The rule of ComfyUI and stable-diffusion.cpp.
+            return next_sigma * (1 + (next_sigma / sigma - 1) * self.eta)
+        return self.ancestral_step(sigma, next_sigma)[0]
 
-    def add_noise(self, x: Tensor, low: float, target: float) -> Tensor:
-        """Back from `low` to `target`, with fresh noise."""
-        if low >= target:
+    def add_noise(self, x: Tensor, sigma_down: float, next_sigma: float) -> Tensor:
+        """Raise a latent's noise level from `sigma_down` to `next_sigma`, with fresh noise."""
+        if sigma_down >= next_sigma:
             return x
-        fading = self.noise_schedule.signal(target) / self.noise_schedule.signal(low)
-        return self.renoise(x * fading, math.sqrt(target**2 - (low * fading) ** 2))
+        decay = self.noise_schedule.signal(next_sigma) / self.noise_schedule.signal(sigma_down)
+        return self.renoise(x * decay, math.sqrt(next_sigma**2 - (sigma_down * decay) ** 2))
 
     def renoise(self, x: Tensor, amount: float) -> Tensor:
+        """Add fresh noise with a standard deviation of `amount`. Zero draws none."""
         return x + amount * self.noise() if amount > 0 else x
 
 
 Sampler = Callable[[Tensor, SamplerContext], Sampling]
 
 
-def euler_step(x: Tensor, denoised: Tensor, sigma: float, target: float) -> Tensor:
-    """A first-order step, which is the same for Euler, DDIM and DPM-Solver++."""
-    return denoised + (x - denoised) * (target / sigma)
+def euler_step(x: Tensor, denoised: Tensor, sigma: float, next_sigma: float) -> Tensor:
+    """Take a first-order step, which is the same for Euler, DDIM and DPM-Solver++."""
+    return denoised + (x - denoised) * (next_sigma / sigma)
 
 
-def at_full_signal(sampler: Sampler) -> Sampler:
-    """Lets a sampler that takes the signal for constant run a flow, by dividing the signal out."""
+def adapt_to_flows(sampler: Sampler) -> Sampler:
+    """Let a sampler that assumes a constant signal run a flow, by dividing the signal out."""
 
-    def adapted(x: Tensor, run: SamplerContext) -> Sampling:
-        if not isinstance(run.noise_schedule, FlowNoiseSchedule):
-            return (yield from sampler(x, run))
-        ratios = [sigma / max(1 - sigma, _LEAST_SIGNAL) for sigma in run.sigmas]
-        falling = sorted(set(ratios), reverse=True)
-        sampling = sampler(x * (1 + falling[0]), replace(run, sigmas=falling))
+    def adapted(x: Tensor, context: SamplerContext) -> Sampling:
+        if not isinstance(context.noise_schedule, FlowNoiseSchedule):
+            return (yield from sampler(x, context))
+        noise_to_signal = {sigma / max(1 - sigma, _MIN_SIGNAL) for sigma in context.sigmas}
+        ratios = sorted(noise_to_signal, reverse=True)
+        sampling = sampler(x * (1 + ratios[0]), replace(context, sigmas=ratios))
         try:
-            x, ratio = next(sampling)
+            x, ratio, step, next_ratio = next(sampling)
             while True:
-                x, ratio = sampling.send((yield x / (1 + ratio), ratio / (1 + ratio)))
+                sigma = ratio / (1 + ratio)
+                next_sigma = next_ratio / (1 + next_ratio)
+                denoised = yield Evaluation(x / (1 + ratio), sigma, step, next_sigma)
+                x, ratio, step, next_ratio = sampling.send(denoised)
         except StopIteration as end:
             latent: Tensor = end.value
             return latent

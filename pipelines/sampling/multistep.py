@@ -1,10 +1,12 @@
 """Samplers that reuse earlier steps' estimates. `h` is a step's length in log sigma."""
 
 import math
+from typing import NamedTuple
 
 from torch import Tensor
 
-from pipelines.sampling.base import SamplerContext, Sampling, euler_step
+from pipelines.sampling.base import Evaluation, SamplerContext, Sampling, euler_step
+from pipelines.sampling.noise_schedule import FlowNoiseSchedule
 
 _ADAMS_BASHFORTH = (
     (1,),
@@ -14,99 +16,121 @@ _ADAMS_BASHFORTH = (
 )
 
 
-def dpmpp_2m(x: Tensor, run: SamplerContext) -> Sampling:
+class _PastStep(NamedTuple):
+    denoised: Tensor
+    h: float
+
+
+def sample_dpmpp_2m(x: Tensor, context: SamplerContext) -> Sampling:
     """DPM-Solver++(2M) (Lu et al. 2022b). With eta above zero it is the midpoint SDE solver."""
-    before: tuple[Tensor, float] | None = None
-    for sigma, target in run.steps():
-        denoised = yield x, sigma
-        if target == 0:
+    last: _PastStep | None = None
+    for step, (sigma, next_sigma) in enumerate(context.steps()):
+        denoised = yield Evaluation(x, sigma, step, next_sigma)
+        if next_sigma == 0:
             return denoised
-        h = math.log(sigma / target)
-        estimate = denoised + (denoised - before[0]) * (h / before[1] / 2) if before else denoised
-        x = estimate + (x - estimate) * math.exp(-h * (1 + run.eta))
-        x = run.renoise(x, target * math.sqrt(-math.expm1(-2 * h * run.eta)))
-        before = denoised, h
+        h = math.log(sigma / next_sigma)
+        estimate = denoised
+        if last is not None:
+            estimate = denoised + (denoised - last.denoised) * (h / last.h / 2)
+        x = estimate + (x - estimate) * math.exp(-h * (1 + context.eta))
+        x = context.renoise(x, next_sigma * math.sqrt(-math.expm1(-2 * h * context.eta)))
+        last = _PastStep(denoised, h)
     return x
 
 
-def dpmpp_2m_v2(x: Tensor, run: SamplerContext) -> Sampling:
-    """stable-diffusion.cpp's variant of 2M, which averages the lengths of the last two steps."""
-    before: tuple[Tensor, float] | None = None
-    for sigma, target in run.steps():
-        denoised = yield x, sigma
-        if target == 0:
+def sample_dpmpp_2m_v2(x: Tensor, context: SamplerContext) -> Sampling:
+    """stable-diffusion.cpp's variant of 2M, which averages the lengths of the last two steps.
+
+    On a flow the estimate is weighted by this step's length alone. A flow's last steps lengthen so
+    quickly that the average would drop part of the signal, and wash the image out.
+    """
+    is_flow = isinstance(context.noise_schedule, FlowNoiseSchedule)
+    last: _PastStep | None = None
+    for step, (sigma, next_sigma) in enumerate(context.steps()):
+        denoised = yield Evaluation(x, sigma, step, next_sigma)
+        if next_sigma == 0:
             return denoised
-        h = math.log(sigma / target)
-        older, older_h = before or (denoised, h)
-        estimate = denoised + (denoised - older) * (min(h, older_h) / max(h, older_h) / 2)
-        x = x * (target / sigma) - estimate * math.expm1(-(h + older_h) / 2)
-        before = denoised, h
+        h = math.log(sigma / next_sigma)
+        last = last or _PastStep(denoised, h)
+        estimate = denoised + (denoised - last.denoised) * (min(h, last.h) / max(h, last.h) / 2)
+        h_estimate = h if is_flow else (h + last.h) / 2
+        x = x * (next_sigma / sigma) - estimate * math.expm1(-h_estimate)
+        last = _PastStep(denoised, h)
     return x
 
 
-def dpmpp_3m_sde(x: Tensor, run: SamplerContext) -> Sampling:
+def sample_dpmpp_3m_sde(x: Tensor, context: SamplerContext) -> Sampling:
     """DPM-Solver++(3M) for the SDE, from the estimate's first two divided differences."""
-    history: list[tuple[Tensor, float]] = []  # newest first
-    for sigma, target in run.steps():
-        denoised = yield x, sigma
-        if target == 0:
+    last: _PastStep | None = None
+    oldest: _PastStep | None = None
+    for step, (sigma, next_sigma) in enumerate(context.steps()):
+        denoised = yield Evaluation(x, sigma, step, next_sigma)
+        if next_sigma == 0:
             return denoised
-        h = math.log(sigma / target)
-        decay = h * (1 + run.eta)
-        x = denoised + (x - denoised) * math.exp(-decay)
-        if history:
-            last, last_h = history[0]
-            first_weight = math.expm1(-decay) / decay + 1
-            slope = (denoised - last) * (h / last_h)
-            if len(history) == 2:
-                oldest, oldest_h = history[1]
-                bend = (slope - (last - oldest) * (h / oldest_h)) * (h / (last_h + oldest_h))
-                slope = slope + bend * (last_h / h)
-                x = x - bend * (first_weight / decay - 0.5)
-            x = x + slope * first_weight
-        x = run.renoise(x, target * math.sqrt(-math.expm1(-2 * h * run.eta)))
-        history = [(denoised, h), *history[:1]]
+        h = math.log(sigma / next_sigma)
+        h_eta = h * (1 + context.eta)
+        x = denoised + (x - denoised) * math.exp(-h_eta)
+        if last is not None:
+            phi = math.expm1(-h_eta) / h_eta + 1
+            slope = (denoised - last.denoised) * (h / last.h)
+            if oldest is not None:
+                last_slope = (last.denoised - oldest.denoised) * (h / oldest.h)
+                curvature = (slope - last_slope) * (h / (last.h + oldest.h))
+                slope = slope + curvature * (last.h / h)
+                x = x - curvature * (phi / h_eta - 0.5)
+            x = x + slope * phi
+        x = context.renoise(x, next_sigma * math.sqrt(-math.expm1(-2 * h * context.eta)))
+        oldest = last
+        last = _PastStep(denoised, h)
     return x
 
 
-def unipc(x: Tensor, run: SamplerContext) -> Sampling:
-    """UniPC (Zhao et al. 2023), of second order, with B(h) = exp(h) - 1."""
-    denoised = yield x, run.sigmas[0]
-    before: tuple[Tensor, float] | None = None
-    for sigma, target in run.steps():
-        if target == 0:
+def sample_unipc(x: Tensor, context: SamplerContext) -> Sampling:
+    """UniPC (Zhao et al. 2023), of second order, with B(h) = exp(h) - 1.
+
+    Each step's evaluation also corrects the step before it.
+    """
+    denoised = yield Evaluation(x, context.sigmas[0], 0, context.sigmas[1])
+    last: _PastStep | None = None
+    for step, (sigma, next_sigma) in enumerate(context.steps()):
+        if next_sigma == 0:
             break
-        h = math.log(sigma / target)
+        h = math.log(sigma / next_sigma)
         gain = -math.expm1(-h)
-        base = euler_step(x, denoised, sigma, target)
-        if before is None:
-            latest = yield base, target
-            correction = (latest - denoised) / 2
+        first_order = euler_step(x, denoised, sigma, next_sigma)
+        following = Evaluation(first_order, next_sigma, step + 1, context.sigmas[step + 2])
+        if last is None:
+            next_denoised = yield following
+            correction = (next_denoised - denoised) / 2
         else:
-            ratio = -before[1] / h
-            trend = (before[0] - denoised) / ratio
-            latest = yield base + trend * (gain / 2), target
+            ratio = -last.h / h
+            trend = (last.denoised - denoised) / ratio
+            next_denoised = yield following._replace(x=first_order + trend * (gain / 2))
             # The two weights that make the corrector exact for a quadratic.
             phi = gain / h - 1
-            total, moment = -phi / gain, 2 * (phi / h + 0.5) / gain
+            total = -phi / gain
+            moment = 2 * (phi / h + 0.5) / gain
             trend_weight = (total - moment) / (1 - ratio)
-            correction = trend * trend_weight + (latest - denoised) * (total - trend_weight)
-        x, before, denoised = base + correction * gain, (denoised, h), latest
+            correction = trend * trend_weight + (next_denoised - denoised) * (total - trend_weight)
+        x = first_order + correction * gain
+        last = _PastStep(denoised, h)
+        denoised = next_denoised
     return denoised
 
 
-def ipndm(x: Tensor, run: SamplerContext, uneven: bool = False) -> Sampling:
+def sample_ipndm(x: Tensor, context: SamplerContext, uneven: bool = False) -> Sampling:
     """iPNDM (Zhang and Chen 2022): Adams-Bashforth, up to fourth order.
 
     `uneven` is stable-diffusion.cpp's "v" form, whose second step allows for its length.
     """
     slopes: list[Tensor] = []  # newest first
-    for sigma, target in run.steps():
-        slopes = [(x - (yield x, sigma)) / sigma, *slopes[:3]]
+    for step, (sigma, next_sigma) in enumerate(context.steps()):
+        denoised = yield Evaluation(x, sigma, step, next_sigma)
+        slopes = [(x - denoised) / sigma, *slopes[:3]]
         weights: tuple[float, ...] = _ADAMS_BASHFORTH[len(slopes) - 1]
-        if uneven and len(slopes) == 2:
-            growth = (target - sigma) / (sigma - run.sigmas[0])
+        if uneven and step == 1:
+            growth = (next_sigma - sigma) / (sigma - context.sigmas[0])
             weights = (1 + growth / 2, -growth / 2)
         for weight, slope in zip(weights, slopes, strict=True):
-            x = x + slope * (weight * (target - sigma))
+            x = x + slope * (weight * (next_sigma - sigma))
     return x

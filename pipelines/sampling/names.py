@@ -1,4 +1,4 @@
-"""The names of samplers and schedules, and each sampler's defaults."""
+"""The names of samplers and schedules, and each sampler's defaults. It imports no torch."""
 
 import re
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class SamplerSpec:
+    """A sampler's display name and defaults."""
+
     label: str  # as A1111 writes it
     scheduler: str = "discrete"
     eta: float | None = None  # None where the sampler has no such setting
@@ -46,36 +48,42 @@ SCHEDULERS = {
 }
 
 
-def _bare(name: str) -> str:
-    return "".join(filter(str.isalnum, name.lower().replace("++", "pp")))
+def _normalize(spelling: str) -> str:
+    return "".join(filter(str.isalnum, spelling.lower().replace("++", "pp")))
 
 
-_SAMPLER_SPELLINGS = {
-    _bare(spelling): name for name, spec in SAMPLERS.items() for spelling in (name, spec.label)
-} | {"ddimtrailing": "ddim", "eulerancestral": "euler_a"}
-_SCHEDULER_SPELLINGS = {
-    _bare(spelling): name for name, label in SCHEDULERS.items() for spelling in (name, label)
-} | {"polyexponential": "exponential"}  # the same at A1111's default rho
+def _by_spelling(labels: dict[str, str]) -> dict[str, str]:
+    """Map each name and each label, normalized, to the name."""
+    by_name = {_normalize(name): name for name in labels}
+    by_label = {_normalize(label): name for name, label in labels.items()}
+    return by_name | by_label
+
+
+_SAMPLER_SPELLINGS = _by_spelling({name: spec.label for name, spec in SAMPLERS.items()})
+_SAMPLER_SPELLINGS |= {"ddimtrailing": "ddim", "eulerancestral": "euler_a"}
+_SCHEDULER_SPELLINGS = _by_spelling(SCHEDULERS)
+_SCHEDULER_SPELLINGS["polyexponential"] = "exponential"  # the same at A1111's default rho
+_MAX_SPLITS = 8  # a client's text may be long, and each split is tried
 
 
 def sampler_name(spelling: str) -> str:
-    """Our name for a sampler, whatever its case and punctuation. Unknown names pass through."""
-    return _SAMPLER_SPELLINGS.get(_bare(spelling.removeprefix("k_")), spelling)
+    """Return our name for a sampler, in any case and punctuation. Unknown names pass through."""
+    return _SAMPLER_SPELLINGS.get(_normalize(spelling.removeprefix("k_")), spelling)
 
 
 def scheduler_name(spelling: str) -> str:
-    return _SCHEDULER_SPELLINGS.get(_bare(spelling), spelling)
+    """Return our name for a schedule, in any case and punctuation. Unknown names pass through."""
+    return _SCHEDULER_SPELLINGS.get(_normalize(spelling), spelling)
 
 
 def sampler_and_scheduler(spelling: str) -> tuple[str, str | None]:
-    """A1111's older names end in their schedule, as "DPM++ 2M Karras" and "k_dpmpp_2m_ka" do."""
-    spelt = re.sub(r"_ka$", " karras", re.sub(r"_exp$", " exponential", spelling))
-    words = spelt.split(" ", 8)
+    """Split a name that may end in its schedule, as "DPM++ 2M Karras" and "k_dpmpp_2m_ka" do."""
+    expanded = re.sub(r"_exp$", " exponential", spelling)
+    expanded = re.sub(r"_ka$", " karras", expanded)
+    words = expanded.split(" ", _MAX_SPLITS)
     for cut in range(1, len(words)):
-        sampler, scheduler = (
-            sampler_name("".join(words[:cut])),
-            scheduler_name("".join(words[cut:])),
-        )
+        sampler = sampler_name("".join(words[:cut]))
+        scheduler = scheduler_name("".join(words[cut:]))
         if sampler in SAMPLERS and scheduler in SCHEDULERS:
             return sampler, scheduler
     return sampler_name(spelling), None

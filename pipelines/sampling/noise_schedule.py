@@ -1,5 +1,6 @@
 """The noise levels that a model was trained on, and how sigma and timestep relate."""
 
+import math
 from abc import ABC, abstractmethod
 
 import numpy as np
@@ -10,83 +11,113 @@ from pipelines.specs.family import BetaSchedule
 Floats = NDArray[np.float64]
 
 TIMESTEPS = 1000
-_TIMES = np.arange(TIMESTEPS, dtype=float)
-_LAST_SIGNAL = 4.8973451890853435e-08  # A1111's stand-in for zero, whose sigma would be infinite
+_ALL_TIMESTEPS = np.arange(TIMESTEPS, dtype=float)
+_FIRST_AND_LAST_TIMESTEP = _ALL_TIMESTEPS[[0, -1]]
+_ZERO_SNR_ALPHA = 4.8973451890853435e-08  # A1111's stand-in for zero, whose sigma would be infinite
 
 
 class NoiseSchedule(ABC):
-    """At each sigma, a latent is `signal(sigma)` times the picture plus sigma times the noise."""
+    """Defines a noisy latent: `signal(sigma)` times the clean one, plus sigma times the noise."""
 
     @abstractmethod
-    def sigmas(self, timesteps: ArrayLike) -> Floats: ...
+    def sigmas(self, timesteps: ArrayLike) -> Floats:
+        """Return the sigmas at timesteps from 0 to 999, which need not be whole."""
 
     @abstractmethod
-    def timestep(self, sigma: float) -> float: ...
+    def timestep(self, sigma: float) -> float:
+        """Return the timestep at a sigma: the inverse of `sigmas`."""
 
-    @abstractmethod
-    def signal(self, sigma: float) -> float: ...
+    def signal(self, sigma: float) -> float:
+        """Return how much of the clean latent is left at a sigma."""
+        return 1.0
+
+    def input_scale(self, sigma: float) -> float:
+        """Return the factor that gives a noisy latent unit variance (Karras et al.'s c_in)."""
+        return 1 / math.sqrt(1 + sigma**2)
+
+    def model_timestep(self, sigma: float) -> float:
+        """Return the value that tells the denoiser its noise level (Karras et al.'s c_noise)."""
+        return self.timestep(sigma)
+
+    def initial_noise_scale(self, sigma: float) -> float:
+        """Return the standard deviation of the noise that sampling starts with."""
+        return sigma
 
     @property
-    def lowest(self) -> float:
+    def sigma_min(self) -> float:
+        """The lowest sigma that the model was trained on."""
         return float(self.sigmas(0))
 
     @property
-    def highest(self) -> float:
+    def sigma_max(self) -> float:
+        """The highest sigma that the model was trained on."""
         return float(self.sigmas(TIMESTEPS - 1))
 
 
 class DiscreteNoiseSchedule(NoiseSchedule):
+    """DDPM's schedule: a thousand timesteps, whose sigmas follow from their betas."""
+
     def __init__(self, betas: BetaSchedule, zero_snr: bool = False) -> None:
-        roots = np.linspace(
-            betas.start ** (1 / betas.root), betas.end ** (1 / betas.root), TIMESTEPS
-        )
-        signal = np.cumprod(1 - roots**betas.root)
+        exponent = 1 / betas.root
+        beta_roots = np.linspace(betas.start**exponent, betas.end**exponent, TIMESTEPS)
+        alphas_cumprod = np.cumprod(1 - beta_roots**betas.root)
         if zero_snr:  # Lin et al. 2023, algorithm 1
-            root = np.sqrt(signal)
-            signal = ((root - root[-1]) * root[0] / (root[0] - root[-1])) ** 2
-            signal[-1] = _LAST_SIGNAL
-        self._log_sigmas = 0.5 * np.log((1 - signal) / signal)
+            roots = np.sqrt(alphas_cumprod)
+            alphas_cumprod = ((roots - roots[-1]) * roots[0] / (roots[0] - roots[-1])) ** 2
+            alphas_cumprod[-1] = _ZERO_SNR_ALPHA
+        self._log_sigmas = 0.5 * np.log((1 - alphas_cumprod) / alphas_cumprod)
 
     def sigmas(self, timesteps: ArrayLike) -> Floats:
-        logs: Floats = np.interp(np.asarray(timesteps, float), _TIMES, self._log_sigmas)
+        logs: Floats = np.interp(np.asarray(timesteps, float), _ALL_TIMESTEPS, self._log_sigmas)
         return np.exp(logs)
 
     def timestep(self, sigma: float) -> float:
-        return float(np.interp(np.log(sigma), self._log_sigmas, _TIMES))
-
-    def signal(self, sigma: float) -> float:
-        return 1.0
+        return float(np.interp(np.log(sigma), self._log_sigmas, _ALL_TIMESTEPS))
 
 
 class ContinuousNoiseSchedule(NoiseSchedule):
-    """For models that are told their sigma itself, and have only a range (Karras et al. 2022)."""
+    """EDM's schedule (Karras et al. 2022): only a range, for a model that is told its sigma."""
 
-    def __init__(self, lowest: float, highest: float) -> None:
-        self._ends = np.log([lowest, highest])
+    def __init__(self, sigma_min: float, sigma_max: float) -> None:
+        self._log_range = np.log([sigma_min, sigma_max])
 
     def sigmas(self, timesteps: ArrayLike) -> Floats:
-        logs: Floats = np.interp(np.asarray(timesteps, float), _TIMES[[0, -1]], self._ends)
+        timesteps = np.asarray(timesteps, float)
+        logs: Floats = np.interp(timesteps, _FIRST_AND_LAST_TIMESTEP, self._log_range)
         return np.exp(logs)
 
     def timestep(self, sigma: float) -> float:
-        return float(np.interp(np.log(sigma), self._ends, _TIMES[[0, -1]]))
+        return float(np.interp(np.log(sigma), self._log_range, _FIRST_AND_LAST_TIMESTEP))
 
-    def signal(self, sigma: float) -> float:
-        return 1.0
+    def input_scale(self, sigma: float) -> float:
+        return 1 / math.hypot(1, sigma)
+
+    def model_timestep(self, sigma: float) -> float:
+        return math.log(sigma) / 4
+
+    def initial_noise_scale(self, sigma: float) -> float:
+        return math.hypot(1, sigma)
 
 
 class FlowNoiseSchedule(NoiseSchedule):
-    """A rectified flow, whose sigma is its time. Its equation has the same form as the others'."""
+    """A rectified flow, whose sigma is its time. Its ODE has the same form as the others'."""
 
     def __init__(self, shift: float, last_sigma: float | None = None) -> None:
-        self._shift, self.last_sigma = shift, last_sigma
+        self._shift = shift
+        self.last_sigma = last_sigma
 
     def sigmas(self, timesteps: ArrayLike) -> Floats:
-        even: Floats = (np.asarray(timesteps, float) + 1) / TIMESTEPS
-        return self._shift * even / (self._shift * even + 1 - even)
+        unshifted: Floats = (np.asarray(timesteps, float) + 1) / TIMESTEPS
+        return self._shift * unshifted / (self._shift * unshifted + 1 - unshifted)
 
     def timestep(self, sigma: float) -> float:
         return TIMESTEPS * sigma / (sigma + self._shift * (1 - sigma)) - 1
 
     def signal(self, sigma: float) -> float:
         return 1 - sigma
+
+    def input_scale(self, sigma: float) -> float:
+        return 1.0
+
+    def model_timestep(self, sigma: float) -> float:
+        return TIMESTEPS * sigma

@@ -1,4 +1,4 @@
-"""Schedules: the falling sigmas at which a sampler stops."""
+"""Schedules: the decreasing sigmas that a sampler steps through. `n` is the number of steps."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,12 +7,12 @@ from scipy.special import betaincinv
 
 from pipelines.sampling.noise_schedule import TIMESTEPS, Floats, FlowNoiseSchedule, NoiseSchedule
 
-_LAST = TIMESTEPS - 1
+_LAST_TIMESTEP = TIMESTEPS - 1
 _LCM_STRIDE = 20  # consistency models are distilled on every twentieth timestep
 
-# GITS (Chen et al. 2024) at coefficient 1.2, for 2 to 20 steps: the stops between the first and
-# the last, in hundredths of the time range.
-_GITS_STOPS = (
+# GITS (Chen et al. 2024) at coefficient 1.2, for 2 to 20 steps: the timesteps between the first
+# and the last, in hundredths of the time range.
+_GITS_TIMESTEPS = (
     (29,),
     (49, 18),
     (61, 33, 11),
@@ -35,31 +35,35 @@ _GITS_STOPS = (
 )
 
 
-def _even(start: float, stop: float, n: int) -> Floats:
+def _linspace(start: float, stop: float, n: int) -> Floats:
     return np.linspace(start, stop, n, dtype=np.float64)
 
 
-def _stretch(table: Sequence[float] | Floats, n: int) -> Floats:
+def _resample(table: Sequence[float] | Floats, n: int) -> Floats:
     """Resample a table of sigmas log-linearly. Its last entry stands for the final zero."""
-    return np.exp(np.interp(np.arange(n) / n, _even(0, 1, len(table)), np.log(table)))
+    return np.exp(np.interp(np.arange(n) / n, _linspace(0, 1, len(table)), np.log(table)))
 
 
 def _discrete(n: int, noise_schedule: NoiseSchedule) -> Floats:
-    return noise_schedule.sigmas(_even(_LAST, 0, n))
+    return noise_schedule.sigmas(_linspace(_LAST_TIMESTEP, 0, n))
 
 
 def _karras(n: int, noise_schedule: NoiseSchedule) -> Floats:
     """Karras et al. 2022, equation 5."""
-    return _even(noise_schedule.highest ** (1 / 7), noise_schedule.lowest ** (1 / 7), n) ** 7
+    rho = 7
+    start = noise_schedule.sigma_max ** (1 / rho)
+    stop = noise_schedule.sigma_min ** (1 / rho)
+    return _linspace(start, stop, n) ** rho
 
 
 def _exponential(n: int, noise_schedule: NoiseSchedule) -> Floats:
-    return np.exp(_even(np.log(noise_schedule.highest), np.log(noise_schedule.lowest), n))
+    return np.exp(_linspace(np.log(noise_schedule.sigma_max), np.log(noise_schedule.sigma_min), n))
 
 
 def _gits(n: int, noise_schedule: NoiseSchedule) -> Floats:
-    stops = _GITS_STOPS[min(max(n, 2), 20) - 2]
-    return _stretch(noise_schedule.sigmas(np.array([100, *stops, 0]) * _LAST / 100), n)
+    inner = _GITS_TIMESTEPS[min(max(n, 2), 20) - 2]
+    timesteps = np.array([100, *inner, 0]) * _LAST_TIMESTEP / 100
+    return _resample(noise_schedule.sigmas(timesteps), n)
 
 
 def _sgm_uniform(n: int, noise_schedule: NoiseSchedule) -> Floats:
@@ -68,8 +72,8 @@ def _sgm_uniform(n: int, noise_schedule: NoiseSchedule) -> Floats:
 
 def _simple(n: int, noise_schedule: NoiseSchedule) -> Floats:
     if not isinstance(noise_schedule, FlowNoiseSchedule):
-        return noise_schedule.sigmas(_LAST - np.arange(n) * TIMESTEPS // n)
-    sigmas = noise_schedule.sigmas(_LAST - np.arange(n) * TIMESTEPS / n)
+        return noise_schedule.sigmas(_LAST_TIMESTEP - np.arange(n) * TIMESTEPS // n)
+    sigmas = noise_schedule.sigmas(_LAST_TIMESTEP - np.arange(n) * TIMESTEPS / n)
     if noise_schedule.last_sigma and n > 1:
         sigmas = 1 - (1 - sigmas) * (1 - noise_schedule.last_sigma) / (1 - float(sigmas[-1]))
     return sigmas
@@ -77,28 +81,29 @@ def _simple(n: int, noise_schedule: NoiseSchedule) -> Floats:
 
 def _smoothstep(n: int, noise_schedule: NoiseSchedule) -> Floats:
     u = 1 - np.arange(n) / n
-    return noise_schedule.sigmas(np.floor(u * u * (3 - 2 * u) * _LAST + 0.5))
+    return noise_schedule.sigmas(np.floor(u * u * (3 - 2 * u) * _LAST_TIMESTEP + 0.5))
 
 
 def _kl_optimal(n: int, noise_schedule: NoiseSchedule) -> Floats:
     """Sabour et al. 2024, theorem 3.1."""
-    return np.tan(_even(np.arctan(noise_schedule.highest), np.arctan(noise_schedule.lowest), n))
+    angles = _linspace(np.arctan(noise_schedule.sigma_max), np.arctan(noise_schedule.sigma_min), n)
+    return np.tan(angles)
 
 
 def _lcm(n: int, noise_schedule: NoiseSchedule) -> Floats:
-    return noise_schedule.sigmas(
-        _LAST - np.arange(n) * (TIMESTEPS // _LCM_STRIDE) // n * _LCM_STRIDE
-    )
+    strides = np.arange(n) * (TIMESTEPS // _LCM_STRIDE) // n
+    return noise_schedule.sigmas(_LAST_TIMESTEP - strides * _LCM_STRIDE)
 
 
 def _beta(n: int, noise_schedule: NoiseSchedule) -> Floats:
     """Lee et al. 2024, spread over sigma as A1111 and diffusers spread it."""
-    if isinstance(
-        noise_schedule, FlowNoiseSchedule
-    ):  # over timesteps, as ComfyUI does, so that the shift counts
-        return noise_schedule.sigmas(np.rint(betaincinv(0.6, 0.6, 1 - np.arange(n) / n) * _LAST))
-    quantiles: Floats = betaincinv(0.6, 0.6, _even(1, 0, n))
-    return noise_schedule.lowest + quantiles * (noise_schedule.highest - noise_schedule.lowest)
+    if isinstance(noise_schedule, FlowNoiseSchedule):
+        # Over timesteps, as ComfyUI does, so that the flow's shift applies.
+        times = betaincinv(0.6, 0.6, 1 - np.arange(n) / n)
+        return noise_schedule.sigmas(np.rint(times * _LAST_TIMESTEP))
+    quantiles: Floats = betaincinv(0.6, 0.6, _linspace(1, 0, n))
+    sigma_range = noise_schedule.sigma_max - noise_schedule.sigma_min
+    return noise_schedule.sigma_min + quantiles * sigma_range
 
 
 _SCHEDULES: dict[str, Callable[[int, NoiseSchedule], Floats]] = {
@@ -123,7 +128,11 @@ def schedule(
     ays: Sequence[float],
     last: int | None = None,
 ) -> list[float]:
-    """The sigmas of `steps` steps, or of their `last` few, and a final zero."""
-    sigmas = _stretch(ays, steps) if name == "ays" else _SCHEDULES[name](steps, noise_schedule)
+    """Return the sigmas of `steps` steps, or of their `last` few, and a final zero.
+
+    `ays` is the model's Align Your Steps table, which only that schedule reads.
+    """
+    sigmas = _resample(ays, steps) if name == "ays" else _SCHEDULES[name](steps, noise_schedule)
     # Schedules on whole timesteps repeat some when the steps are many; samplers divide by the gap.
-    return [*sorted(set(sigmas[-(last or steps) :].tolist()), reverse=True), 0.0]
+    distinct = set(sigmas[-(last or steps) :].tolist())
+    return [*sorted(distinct, reverse=True), 0.0]

@@ -4,82 +4,95 @@ import math
 
 from torch import Tensor
 
-from pipelines.sampling.base import SamplerContext, Sampling, euler_step
+from pipelines.sampling.base import Evaluation, SamplerContext, Sampling, euler_step
 
 
-def euler(x: Tensor, run: SamplerContext) -> Sampling:
-    """With eta above zero it is ancestral. In sigma space, DDIM is this very sampler."""
-    for sigma, target in run.steps():
-        low = run.sigma_down(sigma, target)
-        x = run.add_noise(euler_step(x, (yield x, sigma), sigma, low), low, target)
+def sample_euler(x: Tensor, context: SamplerContext) -> Sampling:
+    """Euler's method, which is ancestral with eta above zero. In sigma space it is also DDIM."""
+    for step, (sigma, next_sigma) in enumerate(context.steps()):
+        denoised = yield Evaluation(x, sigma, step, next_sigma)
+        sigma_down = context.sigma_down(sigma, next_sigma)
+        x = euler_step(x, denoised, sigma, sigma_down)
+        x = context.add_noise(x, sigma_down, next_sigma)
     return x
 
 
-def heun(x: Tensor, run: SamplerContext) -> Sampling:
-    """Karras et al. 2022, algorithm 1."""
-    for sigma, target in run.steps():
-        slope = (x - (yield x, sigma)) / sigma
-        if target > 0:
-            trial = x + slope * (target - sigma)
-            slope = (slope + (trial - (yield trial, target)) / target) / 2
-        x = x + slope * (target - sigma)
+def sample_heun(x: Tensor, context: SamplerContext) -> Sampling:
+    """Heun's method (Karras et al. 2022, algorithm 1)."""
+    for step, (sigma, next_sigma) in enumerate(context.steps()):
+        denoised = yield Evaluation(x, sigma, step, next_sigma)
+        slope = (x - denoised) / sigma
+        if next_sigma > 0:
+            x_next = x + slope * (next_sigma - sigma)
+            denoised = yield Evaluation(x_next, next_sigma, step, next_sigma)
+            slope = (slope + (x_next - denoised) / next_sigma) / 2
+        x = x + slope * (next_sigma - sigma)
     return x
 
 
-def dpm2(x: Tensor, run: SamplerContext) -> Sampling:
+def sample_dpm2(x: Tensor, context: SamplerContext) -> Sampling:
     """The midpoint rule, with the midpoint taken in log sigma (Lu et al. 2022a)."""
-    for sigma, target in run.steps():
-        denoised = yield x, sigma
-        if target == 0:
+    for step, (sigma, next_sigma) in enumerate(context.steps()):
+        denoised = yield Evaluation(x, sigma, step, next_sigma)
+        if next_sigma == 0:
             return denoised
-        middle = math.sqrt(sigma * target)
-        trial = euler_step(x, denoised, sigma, middle)
-        x = x + (trial - (yield trial, middle)) * ((target - sigma) / middle)
+        sigma_mid = math.sqrt(sigma * next_sigma)
+        x_mid = euler_step(x, denoised, sigma, sigma_mid)
+        denoised = yield Evaluation(x_mid, sigma_mid, step, next_sigma)
+        x = x + (x_mid - denoised) * ((next_sigma - sigma) / sigma_mid)
     return x
 
 
-def dpmpp_2s_ancestral(x: Tensor, run: SamplerContext) -> Sampling:
+def sample_dpmpp_2s_ancestral(x: Tensor, context: SamplerContext) -> Sampling:
     """DPM-Solver++(2S) (Lu et al. 2022b), with ancestral noise."""
-    for sigma, target in run.steps():
-        low = run.sigma_down(sigma, target)
-        denoised = yield x, sigma
-        if low > 0:
-            middle = math.sqrt(sigma * low)
-            denoised = yield euler_step(x, denoised, sigma, middle), middle
-        x = run.add_noise(euler_step(x, denoised, sigma, low), low, target)
+    for step, (sigma, next_sigma) in enumerate(context.steps()):
+        denoised = yield Evaluation(x, sigma, step, next_sigma)
+        sigma_down = context.sigma_down(sigma, next_sigma)
+        if sigma_down > 0:
+            sigma_mid = math.sqrt(sigma * sigma_down)
+            x_mid = euler_step(x, denoised, sigma, sigma_mid)
+            denoised = yield Evaluation(x_mid, sigma_mid, step, next_sigma)
+        x = euler_step(x, denoised, sigma, sigma_down)
+        x = context.add_noise(x, sigma_down, next_sigma)
     return x
 
 
-def dpmpp_sde(x: Tensor, run: SamplerContext) -> Sampling:
+def sample_dpmpp_sde(x: Tensor, context: SamplerContext) -> Sampling:
     """Stochastic DPM-Solver++(2S). Both halves of a step follow one Brownian path."""
-    for sigma, target in run.steps():
-        denoised = yield x, sigma
-        if target == 0:
+    for step, (sigma, next_sigma) in enumerate(context.steps()):
+        denoised = yield Evaluation(x, sigma, step, next_sigma)
+        if next_sigma == 0:
             return denoised
-        middle = math.sqrt(sigma * target)
-        early, late = run.noise(), run.noise()
-        share = (sigma - middle) / (sigma - target)
-        whole = math.sqrt(share) * early + math.sqrt(1 - share) * late
-        low, fresh = run.ancestral_step(sigma, middle)
-        denoised = yield euler_step(x, denoised, sigma, low) + fresh * early, middle
-        low, fresh = run.ancestral_step(sigma, target)
-        x = euler_step(x, denoised, sigma, low) + fresh * whole
+        sigma_mid = math.sqrt(sigma * next_sigma)
+        first_noise = context.noise()
+        second_noise = context.noise()
+        fraction = (sigma - sigma_mid) / (sigma - next_sigma)
+        whole_noise = math.sqrt(fraction) * first_noise + math.sqrt(1 - fraction) * second_noise
+
+        sigma_down, sigma_up = context.ancestral_step(sigma, sigma_mid)
+        x_mid = euler_step(x, denoised, sigma, sigma_down) + sigma_up * first_noise
+        denoised = yield Evaluation(x_mid, sigma_mid, step, next_sigma)
+        sigma_down, sigma_up = context.ancestral_step(sigma, next_sigma)
+        x = euler_step(x, denoised, sigma, sigma_down) + sigma_up * whole_noise
     return x
 
 
-def lcm(x: Tensor, run: SamplerContext) -> Sampling:
+def sample_lcm(x: Tensor, context: SamplerContext) -> Sampling:
     """Multistep consistency sampling (Luo et al. 2023)."""
-    for sigma, target in run.steps():
-        x = run.add_noise((yield x, sigma), 0, target)
+    for step, (sigma, next_sigma) in enumerate(context.steps()):
+        denoised = yield Evaluation(x, sigma, step, next_sigma)
+        x = context.add_noise(denoised, 0, next_sigma)
     return x
 
 
-def tcd(x: Tensor, run: SamplerContext) -> Sampling:
+def sample_tcd(x: Tensor, context: SamplerContext) -> Sampling:
     """Strategic stochastic sampling (Zheng et al. 2024, algorithm 4), with eta as its gamma."""
-    for sigma, target in run.steps():
-        timestep = max(0, round(run.noise_schedule.timestep(target))) if target > 0 else 0
-        low = float(run.noise_schedule.sigmas(math.floor((1 - run.eta) * timestep)))
-        x = euler_step(x, (yield x, sigma), sigma, low)
-        if run.eta > 0:
-            x = run.add_noise(x, low, target)
+    noise_schedule = context.noise_schedule
+    for step, (sigma, next_sigma) in enumerate(context.steps()):
+        denoised = yield Evaluation(x, sigma, step, next_sigma)
+        timestep = max(0, round(noise_schedule.timestep(next_sigma))) if next_sigma > 0 else 0
+        sigma_down = float(noise_schedule.sigmas(math.floor((1 - context.eta) * timestep)))
+        x = euler_step(x, denoised, sigma, sigma_down)
+        if context.eta > 0:
+            x = context.add_noise(x, sigma_down, next_sigma)
     return x

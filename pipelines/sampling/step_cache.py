@@ -1,49 +1,78 @@
-"""The `fast` preset: the sampler takes all its steps, but the network runs in under half of them.
+"""The `fast` preset: the sampler takes all its steps, but the denoiser runs in under half of them.
 
-In the others, its estimate of the picture is extrapolated from its last two.
+In the others, the denoised estimate is extrapolated from the last two that were computed.
 """
 
 import math
+from typing import NamedTuple
 
 from torch import Tensor
 
 from pipelines.sampling.base import SamplerContext
 from pipelines.sampling.noise_schedule import FlowNoiseSchedule
 
-_SHARE, _FEWEST = 0.45, 4  # of the steps, for which the network runs
+_COMPUTED_FRACTION = 0.45
+_MIN_COMPUTED_STEPS = 4
 _DAMPING = 0.6  # the estimate settles as the noise falls, so a straight line overshoots
-_FIRST_GAP, _LAST_GAP = 0.6, 0.7  # against the others
+# The first and last gaps between computed steps, relative to the others.
+_FIRST_GAP = 0.6
+_LAST_GAP = 0.7
 
 
-def computed_steps(run: SamplerContext) -> list[int]:
-    """Evenly spaced in the root of sigma. A flow's schedule already leans as its model needs."""
-    steps = len(run.sigmas) - 1
-    count = min(steps, max(_FEWEST, int(steps * _SHARE)))
-    flows = isinstance(run.noise_schedule, FlowNoiseSchedule)
-    left = [steps - i if flows else math.sqrt(sigma) for i, sigma in enumerate(run.sigmas)]
+def computed_steps(context: SamplerContext) -> list[int]:
+    """Return the steps in which the denoiser runs, evenly spaced in the square root of sigma."""
+    steps = context.num_steps
+    count = min(steps, max(_MIN_COMPUTED_STEPS, int(steps * _COMPUTED_FRACTION)))
+    distance_left = [math.sqrt(sigma) for sigma in context.sigmas]
+    if isinstance(context.noise_schedule, FlowNoiseSchedule):
+        # A flow's schedule is already shifted as its model needs, so its steps count equally.
+        distance_left = list(range(steps, -1, -1))
+
     chosen = [0]
-    for more in range(count - 1, 0, -1):
-        gap = left[chosen[-1]] / (more + _LAST_GAP) * (_FIRST_GAP if len(chosen) == 1 else 1)
-        aim, possible = left[chosen[-1]] - gap, range(chosen[-1] + 1, steps - more + 1)
-        chosen.append(min((abs(left[step] - aim), step) for step in possible)[1])
+    for remaining in range(count - 1, 0, -1):
+        gap = distance_left[chosen[-1]] / (remaining + _LAST_GAP)
+        if len(chosen) == 1:
+            gap *= _FIRST_GAP
+        target = distance_left[chosen[-1]] - gap
+        candidates = range(chosen[-1] + 1, steps - remaining + 1)
+        misses = {step: abs(distance_left[step] - target) for step in candidates}
+        chosen.append(min(misses, key=misses.__getitem__))
     return chosen
 
 
+class _Estimate(NamedTuple):
+    level: float  # asinh(sigma), in which estimates are extrapolated
+    denoised: Tensor
+
+
 class StepCache:
-    def __init__(self, run: SamplerContext) -> None:
-        self._computed = set(computed_steps(run))
-        self._known: dict[int, tuple[float, Tensor]] = {}  # by step, for the last two
+    """Stands in for the denoiser at the noise levels where it is skipped.
 
-    def note(self, step: int, sigma: float, estimate: Tensor) -> None:
-        self._known[step] = math.asinh(sigma), estimate
-        self._known = dict(list(self._known.items())[-2:])
+    It goes by sigma, not by the sampler's step. The evaluation that ends one of Heun's steps is at
+    the same noise level as the one that starts the next, so both are computed or neither is.
+    """
 
-    def at(self, step: int, sigma: float) -> Tensor | None:
-        """None where the network must run."""
-        if step in self._computed or not self._known:
+    def __init__(self, context: SamplerContext) -> None:
+        self._sigmas = context.sigmas
+        self._computed = set(computed_steps(context))
+        self._estimates: dict[int, _Estimate] = {}  # for the last two computed intervals
+
+    def _interval(self, sigma: float) -> int:
+        """Return the index of the last sigma of the schedule that is at or above this one."""
+        return sum(boundary >= sigma * (1 - 1e-9) for boundary in self._sigmas[1:])
+
+    def record(self, sigma: float, denoised: Tensor) -> None:
+        """Remember an estimate that the denoiser computed."""
+        self._estimates[self._interval(sigma)] = _Estimate(math.asinh(sigma), denoised)
+        self._estimates = dict(list(self._estimates.items())[-2:])
+
+    def extrapolate(self, sigma: float) -> Tensor | None:
+        """Return the estimate at `sigma`, or None if the denoiser must run there."""
+        if self._interval(sigma) in self._computed or not self._estimates:
             return None
-        *earlier, (level, estimate) = self._known.values()
-        if not earlier or earlier[0][0] == level:
-            return estimate
-        reach = (math.asinh(sigma) - level) / (level - earlier[0][0])
-        return estimate + (estimate - earlier[0][1]) * (_DAMPING * reach)
+        estimates = list(self._estimates.values())
+        older, newer = estimates[0], estimates[-1]
+        if older.level == newer.level:
+            return newer.denoised
+        distance = (math.asinh(sigma) - newer.level) / (newer.level - older.level)
+        return newer.denoised + (newer.denoised - older.denoised) * (_DAMPING * distance)

@@ -50,6 +50,14 @@ class BetaSchedule:
     root: int = 2  # they are evenly spaced in this root
 
 
+@dataclass(frozen=True)
+class EdmSchedule:
+    """The range of noise of a model that is told its sigma (Karras et al. 2022)."""
+
+    sigma_min: float
+    sigma_max: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class VideoSpec:
     """The clip that a video family makes by default."""
@@ -72,13 +80,12 @@ class DenoiserSlot:
 
 @dataclass(frozen=True, kw_only=True)
 class ControlNetSpec:
-    """The kind of ControlNet that a family takes.
+    """How to recognize the ControlNets that a family takes.
 
     `read` gets the tensors, their folder's config if they have one, and the denoiser's config. It
     returns None for a ControlNet that does not fit that denoiser.
     """
 
-    kind: str
     read: Callable[[CheckpointIndex, Config | None, Config], ComponentSpec | None]
 
 
@@ -134,7 +141,7 @@ class FamilySpec:
     max_patches: Callable[[Config], int | None] | None = None
 
     defaults: SamplingDefaults = SamplingDefaults()
-    noise: BetaSchedule | FlowSchedule = BetaSchedule()
+    noise: BetaSchedule | EdmSchedule | FlowSchedule = BetaSchedule()
     prediction: Prediction | None = None  # set where no file of the family has another
     probes_prediction: bool = False  # its epsilon and velocity files look alike
     ays: tuple[float, ...] = ()  # Align Your Steps (Sabour et al. 2024): the sigmas for ten steps
@@ -178,24 +185,3 @@ class FamilySpec:
         if not scale:
             return self
         return replace(self, latent_format=replace(self.latent_format, scale=scale))
-
-    # TRANSITION
-    @property
-    def latent_channels(self) -> int:
-        return self.latent_format.channels
-
-    @property
-    def latent_scale(self) -> float:
-        return self.latent_format.scale
-
-    @property
-    def latent_shift(self) -> float:
-        return self.latent_format.shift
-
-    @property
-    def video_vae(self) -> bool:
-        return self.vae.kind == "causal_3d"
-
-    @property
-    def skips_layers(self) -> bool:
-        return self.supports("slg")

@@ -12,7 +12,7 @@ class LatentFormat:
     spatial_factor: int = 8  # pixels along one side of a latent cell
     temporal_factor: int = 1  # frames for each latent frame after the first
     patch_size: int = 1  # the denoiser packs squares of this many cells a side into one token
-    frame_axis: int = 2  # of a video's latent, which is then [batch, channels, frames, y, x]
+    frame_axis: int = 2  # of a video's latent and pixels; 2 is [batch, channels, frames, y, x]
     scale: float = 1.0
     shift: float = 0.0
 
@@ -28,6 +28,14 @@ class LatentFormat:
     def latent_frames(self, frames: int) -> int:
         """Return the number of latent frames that hold a video of so many frames."""
         return (frames - 1) // self.temporal_factor + 1
+
+    def shape(self, width: int, height: int, frames: int | None = None) -> tuple[int, ...]:
+        """Return the shape of one row's latent: for an image, or with `frames` for a video."""
+        columns, rows = self.latent_size(width, height)
+        shape = [1, self.channels, rows, columns]
+        if frames is not None:
+            shape.insert(self.frame_axis, self.latent_frames(frames))
+        return tuple(shape)
 
     def normalize(self, latent: Any) -> Any:
         """Convert a tensor from the VAE's range to the denoiser's."""

@@ -1,4 +1,4 @@
-"""A prompt, through a text encoder."""
+"""Runs a prompt through a text encoder."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,84 +8,101 @@ from torch import Tensor
 
 from devices.layers.lora import LoraPatches
 from pipelines.engine.calls import ForwardCall, Stage, Work, require_finite
-from pipelines.specs.family import EncoderSpec
+from pipelines.specs.component import Config
+from pipelines.specs.encoder_spec import EncoderSpec
 from pipelines.text.llm_tokens import chat_tokens, t5_tokens
-from pipelines.text.prompts import CHUNK_TOKENS, END, MARK, START, chunks
+from pipelines.text.prompts import CHUNK_TOKENS, END, START, Chunk, chunks, unmarked
 
-_CHUNKS_PER_PASS = 32
-_TOKENS_PER_PASS = 2048
-_LENGTH_STEP = 32  # where padding changes nothing, prompts are padded to it and so share passes
+_CHUNKS_PER_BATCH = 32
+_TOKENS_PER_BATCH = 2048
+# Where padding changes nothing, prompts are padded to a multiple of this and so share batches.
+_LENGTH_MULTIPLE = 32
 
 
 @dataclass(frozen=True)
 class Encoded:
+    """A prompt's hidden states, and from CLIP its pooled vector."""
+
     states: Tensor
     pooled: Tensor | None = None
 
 
-def _emphasise(states: Tensor, weights: list[float]) -> Tensor:
-    """A1111's rule: scale each token's state, then restore the mean."""
-    weighted = states * torch.tensor(weights + [1.0] * (states.shape[1] - len(weights)))[:, None]
-    restoring = float(states.mean() / weighted.mean())
-    # Where the mean is near zero the ratio is arbitrary, and would wreck the picture.
-    return weighted * restoring if 0.2 < restoring < 2 else weighted
+def apply_emphasis(states: Tensor, weights: list[float]) -> Tensor:
+    """Scale each token's state by its weight and then restore the mean, as A1111 does."""
+    padded_weights = weights + [1.0] * (states.shape[1] - len(weights))
+    weighted = states * torch.tensor(padded_weights)[:, None]
+    ratio = float(states.mean() / weighted.mean())
+    # Where the mean is near zero the ratio is arbitrary, and would wreck the image.
+    return weighted * ratio if 0.2 < ratio < 2 else weighted
+
+
+def _round_up(length: int) -> int:
+    return length + -length % _LENGTH_MULTIPLE
 
 
 @dataclass(frozen=True)
 class TextEncoder:
+    """A placed encoder with its tokenizer. A task makes a copy that has its own adapters."""
+
     stage: Stage
     spec: EncoderSpec
-    tokenizer: Any = None  # of T5 or Qwen
-    patches: LoraPatches = ()  # these three are a job's own
-    words: dict[str, list[int]] = field(default_factory=dict)
-    vectors: Tensor | None = None  # for the words' negative tokens
+    tokenizer: Any = None  # CLIP's is built in
+    patches: LoraPatches = ()
+    words: dict[str, list[int]] = field(default_factory=dict)  # of textual inversions
+    vectors: Tensor | None = None  # for those words' negative tokens
+    config: Config = field(default_factory=dict)  # the network's
+    all_tokenizers: dict[str, Any] = field(default_factory=dict)  # the model's, by name
 
     def encode(self, prompt: str, clip_skip: int = 1, *, normalize: bool = False) -> Work[Encoded]:
-        """`clip_skip` and `normalise` concern CLIP alone."""
+        """Encode a prompt. `clip_skip` and `normalize`, the final layer norm, apply to CLIP."""
         if self.spec.kind == "clip":
-            return (yield from self._clip(prompt, clip_skip, normalize))
-        read = self._t5 if self.spec.kind == "t5" else self._qwen
-        return Encoded(require_finite((yield from read(prompt)), self.stage))
+            return (yield from self._encode_clip(prompt, clip_skip, normalize))
+        if self.spec.kind == "t5":
+            states = yield from self._encode_t5(prompt)
+        else:
+            states = yield from self._encode_chat(prompt)
+        return Encoded(require_finite(states, self.stage))
 
-    def _clip(self, prompt: str, clip_skip: int, normalize: bool) -> Work[Encoded]:
-        padding = 0 if self.spec.open_clip else END
-        options = {"layer": self.spec.unused_layers - clip_skip, "normalize": normalize}
-        pieces, calls = chunks(prompt, self.words), []
-        for chunk in pieces:
-            ids = [START, *(token - MARK * (token >= MARK) for token, _ in chunk), END]
-            tokens = torch.tensor([ids + [padding] * (CHUNK_TOKENS - len(chunk))])
-            inputs = {"tokens": tokens} | options
-            if self.vectors is not None:
-                inputs["vectors"] = self.vectors[(-1 - tokens).clamp(min=0)]
-            calls.append(ForwardCall(self.stage, inputs, 1 / _CHUNKS_PER_PASS, self.patches))
-        outputs = yield calls
-        states = [
-            _emphasise(output[0], [1.0, *(weight for _, weight in chunk)])
-            for output, chunk in zip(outputs, pieces, strict=True)
-        ]
-        return Encoded(require_finite(torch.cat(states, dim=1), self.stage), outputs[0][1])
+    def _clip_call(self, chunk: Chunk, clip_skip: int, normalize: bool) -> ForwardCall:
+        padding = [0 if self.spec.open_clip else END] * (CHUNK_TOKENS - len(chunk))
+        tokens = torch.tensor([[START, *(unmarked(token) for token, _ in chunk), END, *padding]])
+        layer = self.spec.unused_layers - clip_skip  # counted from the end
+        inputs = {"tokens": tokens, "layer": layer, "normalize": normalize}
+        if self.vectors is not None:
+            inputs["vectors"] = self.vectors[(-1 - tokens).clamp(min=0)]
+        return ForwardCall(self.stage, inputs, 1 / _CHUNKS_PER_BATCH, self.patches)
+
+    def _encode_clip(self, prompt: str, clip_skip: int, normalize: bool) -> Work[Encoded]:
+        prompt_chunks = chunks(prompt, self.words)
+        outputs = yield [self._clip_call(chunk, clip_skip, normalize) for chunk in prompt_chunks]
+        weighted = []
+        for chunk, (states, _) in zip(prompt_chunks, outputs, strict=True):
+            weights = [1.0, *(weight for _, weight in chunk)]  # the first is the start token's
+            weighted.append(apply_emphasis(states, weights))
+        _, pooled = outputs[0]
+        return Encoded(require_finite(torch.cat(weighted, dim=1), self.stage), pooled)
 
     def _run(self, ids: list[int], length: int, *, masked: bool) -> Work[Tensor]:
+        """Pad the tokens to `length`, and return their states."""
         inputs = {"tokens": torch.tensor([ids + [0] * (length - len(ids))])}
         if masked:
             inputs["mask"] = torch.arange(length)[None] < len(ids)
-        [(states,)] = yield [
-            ForwardCall(self.stage, inputs, length / _TOKENS_PER_PASS, self.patches)
-        ]
+        call = ForwardCall(self.stage, inputs, length / _TOKENS_PER_BATCH, self.patches)
+        [(states,)] = yield [call]
         return states
 
-    def _t5(self, prompt: str) -> Work[Tensor]:
-        spec, tokens = self.spec, t5_tokens(self.tokenizer, prompt)
-        kept = length = max(len(tokens), spec.padded_to)
-        if spec.kept_padding is not None:
-            kept = min(len(tokens) + spec.kept_padding, length)
+    def _encode_t5(self, prompt: str) -> Work[Tensor]:
+        spec = self.spec
+        tokens = t5_tokens(self.tokenizer, prompt)
+        length = max(len(tokens), spec.padded_to)
+        kept = length if spec.kept_padding is None else min(len(tokens) + spec.kept_padding, length)
         if spec.masked:
-            length = kept + -kept % _LENGTH_STEP
+            length = _round_up(kept)
         states = yield from self._run([token for token, _ in tokens], length, masked=spec.masked)
-        return _emphasise(states[:, :kept], [weight for _, weight in tokens])
+        return apply_emphasis(states[:, :kept], [weight for _, weight in tokens])
 
-    def _qwen(self, prompt: str) -> Work[Tensor]:
-        ids, hidden = chat_tokens(self.tokenizer, self.spec.kind, prompt)
-        # No token sees those after it, so the padding needs no mask.
-        states = yield from self._run(ids, len(ids) + -len(ids) % _LENGTH_STEP, masked=False)
-        return states[:, hidden : len(ids)]
+    def _encode_chat(self, prompt: str) -> Work[Tensor]:
+        ids, prefix_length = chat_tokens(self.tokenizer, prompt, self.spec.system_prompt)
+        # No token attends to those after it, so the padding needs no mask.
+        states = yield from self._run(ids, _round_up(len(ids)), masked=False)
+        return states[:, prefix_length : len(ids)]

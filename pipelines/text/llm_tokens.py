@@ -1,37 +1,49 @@
-"""A prompt as the tokens of T5 or Qwen, which read it in one piece."""
+"""Tokenizes a prompt for T5 or a chat model, which read it in one piece."""
 
 from typing import Any
 
 from pipelines.text.prompts import Chunk, parse
 
 MAX_TOKENS = 1024
-# The words that each model was trained to find before its prompt.
-_SYSTEM_PROMPTS = {
-    "qwen2": "Describe the image by detailing the color, shape, size, texture, quantity, text, "
-    "spatial relationships of the objects and background:"
-}
 
 
 def t5_tokens(tokenizer: Any, prompt: str) -> Chunk:
-    """With their weights, and the end token. Emphasis does not change how words are cut."""
-    phrases = [(" " if each.text is None else each.text, each.weight) for each in parse(prompt)]
-    weights = [weight for text, weight in phrases for _ in text]
-    encoded = tokenizer.encode("".join(text for text, _ in phrases), add_special_tokens=False)
-    pairs = zip(encoded.ids, encoded.offsets, strict=True)
-    tokens = [(token, weights[max(0, end - 1)]) for token, (_, end) in pairs]
+    """Return the tokens with their weights, and the end token.
+
+    The text is tokenized whole, so that emphasis does not change how words are cut.
+    """
+    text = ""
+    character_weights = []
+    for phrase in parse(prompt):
+        piece = " " if phrase.text is None else phrase.text
+        text += piece
+        character_weights += [phrase.weight] * len(piece)
+    encoded = tokenizer.encode(text, add_special_tokens=False)
+    tokens = []
+    for token, (_, end) in zip(encoded.ids, encoded.offsets, strict=True):
+        tokens.append((token, character_weights[max(0, end - 1)]))
     return [*tokens, (tokenizer.token_to_id("</s>"), 1.0)]
 
 
-def chat_tokens(tokenizer: Any, kind: str, prompt: str) -> tuple[list[int], int]:
-    """The prompt as a user's turn, and how many tokens at the start the denoiser does not see."""
-    start, end = (tokenizer.token_to_id(f"<|im_{mark}|>") for mark in ("start", "end"))
+def chat_tokens(
+    tokenizer: Any, prompt: str, system_prompt: str | None = None
+) -> tuple[list[int], int]:
+    """Return the prompt as a user's turn in ChatML, and how many first tokens to drop afterwards.
 
-    def plain(text: str) -> list[int]:
+    A denoiser that was trained with a system prompt sees only what follows the user's header.
+    """
+    start = tokenizer.token_to_id("<|im_start|>")
+    end = tokenizer.token_to_id("<|im_end|>")
+
+    def encode(text: str) -> list[int]:
         return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
     def turn(role: str, text: str) -> list[int]:
-        return [start, *plain(f"{role}\n{text}"), end, *plain("\n")]
+        return [start, *encode(f"{role}\n{text}"), end, *encode("\n")]
 
-    system = turn("system", _SYSTEM_PROMPTS[kind]) if kind in _SYSTEM_PROMPTS else []
-    hidden = len(system) + 1 + len(plain("user\n")) if system else 0
-    return [*system, *turn("user", prompt), start, *plain("assistant\n")], hidden
+    conversation = [*turn("user", prompt), start, *encode("assistant\n")]
+    if system_prompt is None:
+        return conversation, 0
+    system = turn("system", system_prompt)
+    user_header = [start, *encode("user\n")]
+    return system + conversation, len(system) + len(user_header)

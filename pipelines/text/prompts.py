@@ -5,61 +5,72 @@ import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from instant_clip_tokenizer import Tokenizer
 
 CHUNK_TOKENS = 75
-START, END, COMMA = 49406, 49407, 267
-_COMMA_REACH = 20
-_EMPHASIS = {"(": 1.1, "[": 1 / 1.1}
+START = 49406
+END = 49407
+COMMA = 267
+MARK = 2**20  # added to a token whose position PhotoMaker must find again
+
+Chunk = list[tuple[int, float]]  # tokens with their weights
+# Words that have tokens of their own. Token -n stands for a textual inversion's vector n - 1.
+Words = Mapping[str, Sequence[int]]
+
+_COMMA_BACKTRACK = 20  # a full chunk is cut at a comma among its last so many tokens
+_BRACKET_WEIGHTS = {"(": 1.1, "[": 1 / 1.1}
+_PHOTOMAKER_TRIGGER = re.compile(r"(\w+)\s+img\b", re.IGNORECASE)
 _SYNTAX = re.compile(
     r"""\\(?P<escaped>[\\()\[\]])
       | (?P<opening>[(\[])
       | :\s*(?P<weight>[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+))\s*\)
       | (?P<closing>[)\]])
-      | (?P<cut>\bBREAK\b)
+      | (?P<break>\bBREAK\b)
       | .""",
     re.VERBOSE | re.DOTALL,
 )
 
-Chunk = list[tuple[int, float]]  # token and weight
-# Words with tokens of their own. Token -n is learnt vector n-1, and adding MARK flags a token.
-Words = Mapping[str, Sequence[int]]
-MARK = 2**20
-_TRIGGER = re.compile(r"(\w+)\s+img\b", re.IGNORECASE)  # PhotoMaker's
-
 
 @dataclass(frozen=True)
 class Phrase:
+    """A run of text with one weight."""
+
     text: str | None  # None stands for BREAK
     weight: float = 1.0
 
 
 def parse(prompt: str) -> list[Phrase]:
-    """An unclosed bracket reaches to the end; a stray closing one is text."""
+    """Split a prompt by weight. An unclosed bracket runs to the end; a stray closer is text."""
     pieces: list[str | None] = []
-    spans: list[tuple[int, int, float]] = []
-    opened: dict[str, list[int]] = {"(": [], "[": []}
-    for found in _SYNTAX.finditer(prompt):
-        bracket = "[" if found["closing"] == "]" else "("
-        if found["opening"]:
-            opened[found["opening"]].append(len(pieces))
-        elif (found["closing"] or found["weight"]) and opened[bracket]:
-            factor = float(found["weight"] or _EMPHASIS[bracket])
-            spans.append((opened[bracket].pop(), len(pieces), factor))
+    spans: list[tuple[int, int, float]] = []  # the first piece, the end, and the factor
+    open_brackets: dict[str, list[int]] = {"(": [], "[": []}
+    for match in _SYNTAX.finditer(prompt):
+        bracket = "[" if match["closing"] == "]" else "("
+        if match["opening"]:
+            open_brackets[match["opening"]].append(len(pieces))
+        elif (match["closing"] or match["weight"]) and open_brackets[bracket]:
+            factor = float(match["weight"] or _BRACKET_WEIGHTS[bracket])
+            spans.append((open_brackets[bracket].pop(), len(pieces), factor))
+        elif match["break"]:
+            pieces.append(None)
         else:
-            pieces.append(None if found["cut"] else found["escaped"] or found[0])
-    spans += [(at, len(pieces), _EMPHASIS[b]) for b, starts in opened.items() for at in starts]
+            pieces.append(match["escaped"] or match[0])
+    for bracket, starts in open_brackets.items():
+        spans += [(start, len(pieces), _BRACKET_WEIGHTS[bracket]) for start in starts]
 
     weights = np.ones(len(pieces))
     with np.errstate(all="ignore"):  # an infinite weight is for the caller to refuse
         for start, stop, factor in spans:
             weights[start:stop] *= factor
+    return _join_pieces(pieces, weights.tolist())
+
+
+def _join_pieces(pieces: list[str | None], weights: list[float]) -> list[Phrase]:
     phrases: list[Phrase] = []
-    for piece, weight in zip(pieces, weights.tolist(), strict=True):
+    for piece, weight in zip(pieces, weights, strict=True):
         last = phrases[-1] if phrases else Phrase(None)
         if piece is None:
             phrases.append(Phrase(None))
@@ -76,73 +87,106 @@ def _tokenizer() -> Any:
 
 
 def tokenize(text: str) -> list[int]:
+    """Return CLIP's tokens for plain text."""
     # The tokenizer would take these two spellings for its control tokens.
     plain = re.sub(r"<(?=(?:start|end)_of_text>)", "< ", text, flags=re.IGNORECASE)
     return list(_tokenizer().encode(unicodedata.normalize("NFC", plain)))
 
 
-def _finder(words: Collection[str]) -> re.Pattern[str]:
-    """Whole words in any letter case, also after ComfyUI's `embedding:`."""
-    choices = "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
+def _word_pattern(words: Collection[str]) -> re.Pattern[str]:
+    """Return a pattern for any of the whole words, also after ComfyUI's `embedding:`."""
+    longest_first = sorted(words, key=len, reverse=True)
+    choices = "|".join(map(re.escape, longest_first)) or "(?!)"
     return re.compile(rf"(?:embedding:|(?<![\w-]))({choices})(?![\w-])")
 
 
 def words_in(prompt: str, words: Collection[str]) -> list[str]:
-    return [w for each in parse(prompt) for w in _finder(words).findall((each.text or "").lower())]
+    """Return those of the lower-case words that the prompt has, in any letter case."""
+    pattern = _word_pattern(words)
+    texts = [phrase.text.lower() for phrase in parse(prompt) if phrase.text]
+    return [word for text in texts for word in pattern.findall(text)]
 
 
-def learnt_words(words: Sequence[str], counts: Sequence[int]) -> dict[str, list[int]]:
-    ends = list(accumulate(counts, initial=0))
-    return {word: [-1 - n for n in range(*ends[i : i + 2])] for i, word in enumerate(words)}
+def embedding_tokens(words: Sequence[str], counts: Sequence[int]) -> dict[str, list[int]]:
+    """Give each textual inversion's word a negative token for each of its vectors."""
+    tokens = {}
+    first = 0
+    for word, count in zip(words, counts, strict=True):
+        tokens[word] = [-1 - index for index in range(first, first + count)]
+        first += count
+    return tokens
 
 
 def has_one_trigger(prompt: str) -> bool:
-    found = [each for phrase in parse(prompt) for each in _TRIGGER.findall(phrase.text or "")]
-    return len(found) == 1 == len(re.findall(r"\bimg\b", prompt, re.IGNORECASE))
+    """Say whether PhotoMaker's trigger `img` comes exactly once, right after a word."""
+    triggers = sum(len(_PHOTOMAKER_TRIGGER.findall(each.text or "")) for each in parse(prompt))
+    mentions = len(re.findall(r"\bimg\b", prompt, re.IGNORECASE))
+    return triggers == 1 and mentions == 1
 
 
 def without_trigger(prompt: str) -> str:
-    return _TRIGGER.sub(r"\1", prompt)
+    """Remove PhotoMaker's trigger, and keep the word before it."""
+    return _PHOTOMAKER_TRIGGER.sub(r"\1", prompt)
 
 
 def marked_word(prompt: str, times: int) -> dict[str, list[int]]:
-    """The word before the trigger, with its last token marked and repeated."""
-    [found] = _TRIGGER.finditer(prompt)
-    *first, last = tokenize(found[1])
-    return {found[0].lower(): first + [MARK + last] * times}
+    """Return tokens for the word before the trigger, with the last one marked and repeated."""
+    [match] = _PHOTOMAKER_TRIGGER.finditer(prompt)
+    *first, last = tokenize(match[1])
+    return {match[0].lower(): first + [MARK + last] * times}
 
 
-def marked_places(pieces: list[Chunk]) -> list[int]:
-    """Among the chunks' states, where each chunk has a start and an end."""
-    places = ((i, j, token) for i, c in enumerate(pieces) for j, (token, _) in enumerate(c, 1))
-    return [i * (CHUNK_TOKENS + 2) + j for i, j, token in places if token >= MARK]
+def unmarked(token: int) -> int:
+    """Return a token without its mark."""
+    return token - MARK if token >= MARK else token
 
 
-def _runs(text: str, words: Words) -> list[Sequence[int]]:
-    """Tokens that must stay in one chunk."""
+def marked_positions(prompt_chunks: list[Chunk]) -> list[int]:
+    """Return where the marked tokens are among the states, with each chunk's start and end."""
+    positions = []
+    for index, chunk in enumerate(prompt_chunks):
+        first = index * (CHUNK_TOKENS + 2) + 1
+        positions += [first + offset for offset, (token, _) in enumerate(chunk) if token >= MARK]
+    return positions
+
+
+def _token_runs(text: str, words: Words) -> list[Sequence[int]]:
+    """Tokenize a text into runs, each of which must stay in one chunk."""
+    pieces = _word_pattern(words).split(text.lower()) if words else [text]
     runs: list[Sequence[int]] = []
-    for index, piece in enumerate(_finder(words).split(text.lower()) if words else [text]):
-        runs += [words[piece][:CHUNK_TOKENS]] if index % 2 else ([each] for each in tokenize(piece))
+    for index, piece in enumerate(pieces):
+        if index % 2:  # `split` puts the words between the rest
+            runs.append(words[piece][:CHUNK_TOKENS])
+        else:
+            runs += [[token] for token in tokenize(piece)]
     return runs
 
 
+def _cut_point(chunk: Chunk, next_token: int) -> int:
+    """Return where to end a chunk: after a comma, if it has filled up soon after one."""
+    if len(chunk) == CHUNK_TOKENS and next_token != COMMA:
+        for index in reversed(range(CHUNK_TOKENS - _COMMA_BACKTRACK, CHUNK_TOKENS)):
+            token, _ = chunk[index]
+            if token == COMMA:
+                return index + 1
+    return len(chunk)
+
+
 def chunks(prompt: str, words: Words | None = None) -> list[Chunk]:
-    """At least one. A chunk that fills soon after a comma hands what follows it to the next."""
-    done: list[Chunk] = []
+    """Split a prompt into the chunks that CLIP encodes one by one. There is at least one."""
+    finished: list[Chunk] = []
     chunk: Chunk = []
     for phrase in parse(prompt):
         if phrase.text is None:
-            done.append(chunk)
+            finished.append(chunk)
             chunk = []
             continue
-        for run in _runs(phrase.text, words or {}):
+        for run in _token_runs(phrase.text, words or {}):
             while len(chunk) + len(run) > CHUNK_TOKENS:
-                near = range(CHUNK_TOKENS - _COMMA_REACH, CHUNK_TOKENS)
-                full = len(chunk) == CHUNK_TOKENS and run[0] != COMMA
-                cut = max(
-                    (i + 1 for i in near if full and chunk[i][0] == COMMA), default=len(chunk)
-                )
-                done.append(chunk[:cut])
+                cut = _cut_point(chunk, run[0])
+                finished.append(chunk[:cut])
                 chunk = chunk[cut:]
             chunk += [(token, phrase.weight) for token in run]
-    return [*done, chunk] if chunk or not done else done
+    if chunk or not finished:
+        finished.append(chunk)
+    return finished

@@ -1,6 +1,7 @@
-"""T5's and Qwen's tokenizers, from a tokenizer.json, a diffusers folder or a GGUF file."""
+"""Loads T5's and Qwen's tokenizers, from a tokenizer.json, a diffusers folder or a GGUF file."""
 
 import json
+import math
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,18 +13,15 @@ from pipelines.errors import ModelError, one_line
 from pipelines.formats.gguf_file import read_fields
 from pipelines.specs.model import ModelSpec
 
-# Every T5 shares one vocabulary, and so do Qwen2.5 and Qwen3. These repositories are not gated.
-HUB_REPOSITORIES = {"t5": "google-t5/t5-small", "qwen": "Qwen/Qwen3-4B"}
 FOLDER_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "added_tokens.json")
-LANDMARKS = {"t5": "</s>", "qwen": "<|im_start|>"}
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
 
-def beside(model: ModelSpec) -> Path | None:
-    """The tokenizer that came with the model's last text encoder, if one did."""
+def find_bundled(model: ModelSpec) -> Path | None:
+    """Return the tokenizer that came with the model's last text encoder, if one did."""
     header = model.text_encoders[-1].header
     if model.tokenizer_kind is None:
         return None
@@ -33,13 +31,13 @@ def beside(model: ModelSpec) -> Path | None:
         return None
     sibling = header.path.parent / header.path.name.replace("text_encoder", "tokenizer")
     for folder in (header.path, sibling):
-        whole, *pieces = ((folder / name).exists() for name in FOLDER_FILES)
-        if whole or all(pieces):
+        has_json, *has_pieces = ((folder / name).exists() for name in FOLDER_FILES)
+        if has_json or all(has_pieces):
             return folder
     return None
 
 
-def _qwen(vocabulary: dict[str, int], merges: list[tuple[str, str]]) -> Any:
+def _qwen_tokenizer(vocabulary: dict[str, int], merges: list[tuple[str, str]]) -> Any:
     tokenizer = Tokenizer(models.BPE(vocabulary, merges))
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -52,11 +50,14 @@ def _qwen(vocabulary: dict[str, int], merges: list[tuple[str, str]]) -> Any:
 
 
 def _from_gguf(path: Path) -> Any:
-    fields = {k.removeprefix("tokenizer.ggml."): v.value for k, v in read_fields(path).items()}
+    fields = {
+        name.removeprefix("tokenizer.ggml."): field.value
+        for name, field in read_fields(path).items()
+    }
     tokens = fields["tokens"]
     if fields["model"] != "t5":
         merges = [tuple(merge.split(" ")) for merge in fields["merges"]]
-        return _qwen({token: index for index, token in enumerate(tokens)}, merges)
+        return _qwen_tokenizer({token: index for index, token in enumerate(tokens)}, merges)
     kinds = fields["token_type"]
     # The fillers that bring the list to the table's size must never match a prompt's text.
     pieces = [
@@ -79,7 +80,9 @@ def _read(path: Path) -> Any:
         vocabulary, merges = models.BPE.read_file(
             str(path / "vocab.json"), str(path / "merges.txt")
         )
-        return _qwen(vocabulary | json.loads((path / "added_tokens.json").read_bytes()), merges)
+        return _qwen_tokenizer(
+            vocabulary | json.loads((path / "added_tokens.json").read_bytes()), merges
+        )
     with path.open("rb") as file:
         if file.read(4) == b"GGUF":
             return _from_gguf(path)
@@ -88,6 +91,7 @@ def _read(path: Path) -> Any:
 
 @cache
 def load(path: Path) -> Any:
+    """Read a tokenizer, once in each process."""
     try:
         tokenizer = _read(path)
     except Exception as error:  # the library raises plain Exceptions
@@ -98,10 +102,25 @@ def load(path: Path) -> Any:
     return tokenizer
 
 
+def load_tokenizers(model: ModelSpec) -> dict[str, Any]:
+    """Return each of the model's tokenizers by name, once it is known to be the right one."""
+    table_sizes = {
+        encoder.tokenizer.name: part.config["vocab_size"]
+        for encoder, part in model.encoders
+        if encoder.tokenizer
+    }
+    tokenizers = {}
+    for name, spec in model.tokenizer_specs.items():
+        path = model.tokenizers[name]
+        tokenizer = load(path)
+        is_too_large = tokenizer.get_vocab_size() > table_sizes.get(name, math.inf)
+        if is_too_large or tokenizer.token_to_id(spec.landmark) is None:
+            raise ModelError(f"{path}: it is not the tokenizer of this text encoder")
+        tokenizers[name] = tokenizer
+    return tokenizers
+
+
 def tokenizer_of(model: ModelSpec) -> Any:
-    assert model.tokenizer is not None and model.tokenizer_kind is not None
-    tokenizer, rows = load(model.tokenizer), model.text_encoders[-1].config["vocab_size"]
-    landmark = tokenizer.token_to_id(LANDMARKS[model.tokenizer_kind])
-    if landmark is None or tokenizer.get_vocab_size() > rows:
-        raise ModelError(f"{model.tokenizer}: it is not the tokenizer of this text encoder")
-    return tokenizer
+    """Return the model's first tokenizer, which measures the length of a prompt."""
+    assert model.tokenizer_kind is not None
+    return load_tokenizers(model)[model.tokenizer_kind]

@@ -4,7 +4,7 @@ from huggingface_hub import constants
 
 from pipelines.checkpoints import hub
 from pipelines.errors import ModelError
-from pipelines.text.tokenizers import HUB_REPOSITORIES
+from pipelines.families.registry import TOKENIZER_REPOSITORIES
 from server.config.settings import Settings
 from server.registry.model_registry import ModelRegistry
 
@@ -13,7 +13,7 @@ def fetch(settings: Settings) -> None:
     """What the named model needs, or with none named, every tokenizer."""
     registry, failures = ModelRegistry(settings), []
     if settings.serves_demo:
-        for kind in HUB_REPOSITORIES:
+        for kind in TOKENIZER_REPOSITORIES:
             try:
                 print(f"The {kind} tokenizer: {hub.tokenizer(kind)}")
             except ModelError as error:  # the other may still come

@@ -13,6 +13,7 @@ from pipelines.request.field_types import (
     Steps,
 )
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS, sampler_name, scheduler_name
+from server.config.family_settings import with_family_settings
 
 
 def _one_of(names: Any, normalize: Any) -> AfterValidator:
@@ -41,8 +42,9 @@ class RequestFields(_Table):
     clip_skip: ClipSkip = None
 
 
+@with_family_settings
 class ModelSettings(_Table):
-    """All but the last two mean what they mean at the top level."""
+    """All but `defaults` and `pinned` mean what they mean at the top level."""
 
     model: str | None = None
     diffusion_model: str | None = None
@@ -56,9 +58,6 @@ class ModelSettings(_Table):
     prediction: Literal["epsilon", "v"] | None = None
     zero_snr: bool | None = None
     latent_scale: float | None = Field(None, gt=0, le=100)
-    chroma_t5_mask: bool | None = None
-    chroma_dit_mask: bool | None = None
-    chroma_mask_pad: int | None = Field(None, ge=0)
     max_native_size: int | None = Field(None, ge=8, multiple_of=8)
 
     defaults: RequestFields = RequestFields()

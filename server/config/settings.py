@@ -16,6 +16,7 @@ from pydantic_settings import (
 
 from devices.device import LoraMode, PrecisionName, Switch
 from pipelines.checkpoints.model_folders import models_root
+from server.config.family_settings import with_family_settings
 from server.config.model_settings import ModelSettings
 from server.config.placement import (
     ByComponent,
@@ -28,6 +29,7 @@ from server.errors import StartupError
 from server.logs import Logs
 
 
+@with_family_settings
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="LATENTD_", env_ignore_empty=True, extra="forbid")
 
@@ -56,9 +58,6 @@ class Settings(BaseSettings):
     prediction: Literal["epsilon", "v"] | None = Field(None, description="what the model predicts")
     zero_snr: bool | None = Field(None, description="the model was trained to zero terminal SNR")
     latent_scale: float | None = Field(None, gt=0, le=100, description="the VAE's scaling factor")
-    chroma_t5_mask: bool | None = Field(None, description="hide Chroma's padding from T5")
-    chroma_dit_mask: bool | None = Field(None, description="hide it from the denoiser")
-    chroma_mask_pad: int | None = Field(None, ge=0, description="padding that the denoiser sees")
     max_native_size: int | None = Field(
         None, ge=8, multiple_of=8, description="draw no side larger than this, and upscale instead"
     )

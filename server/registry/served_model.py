@@ -17,7 +17,7 @@ from pipelines.families.registry import FAMILY_SETTINGS
 from pipelines.formats.index import CheckpointIndex, TensorInfo
 from pipelines.specs.family import FamilySpec, FlowSchedule
 from pipelines.specs.model import ModelSpec, UpscalerSpec, components
-from pipelines.text.tokenizers import tokenizer_of
+from pipelines.text.tokenizers import load_tokenizers
 from server.config.model_settings import ModelSettings
 from server.config.settings import Settings
 from server.errors import StartupError
@@ -145,12 +145,13 @@ def _adjusted(family: FamilySpec, settings: Settings) -> FamilySpec:
 
 
 def with_tokenizer(served: ServedModel) -> ServedModel:
-    model, given = served.model, served.settings.tokenizer
-    if not model.tokenizer_kind:
-        return served
-    named = hub.locate(given)[0] if given else None
-    model = model.with_tokenizer(named or model.tokenizer or hub.tokenizer(model.tokenizer_kind))
-    tokenizer_of(model)  # admission needs it, and a wrong one should stop the start
+    """Return the model with a file for each of its tokenizers, downloading those that it lacks."""
+    model = served.model
+    if served.settings.tokenizer:
+        model = model.with_tokenizer(hub.locate(served.settings.tokenizer)[0])
+    for name in model.tokenizer_specs.keys() - model.tokenizers.keys():
+        model = model.with_tokenizer(hub.tokenizer(name), name)
+    load_tokenizers(model)  # admission needs them, and a wrong one should stop the start
     return replace(served, model=model)
 
 

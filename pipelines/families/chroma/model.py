@@ -1,4 +1,4 @@
-"""Chroma: T5's states alone. Masking its padding is the same as leaving it out, so we do that."""
+"""Chroma: a transformer that reads T5's states alone. Masked padding is simply left out."""
 
 import warnings
 from typing import Any
@@ -6,22 +6,23 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipelines.families.plain import condition, size_inputs
+from pipelines.families.base import FamilyModel
+from pipelines.families.flux.transformer import position_ids
 from pipelines.models.denoisers import Denoiser
-from pipelines.models.patches import ExactTime, flux_positions, from_patches, to_patches
+from pipelines.models.patches import Fp32TimeEmbedding, from_patches, to_patches
 from pipelines.specs.model import Config
-
-__all__ = ["DENOISER", "condition", "size_inputs"]
 
 
 def _mask_keys_only(attention: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-    """diffusers masks queries too, and some kernels answer a wholly masked query with NaN."""
+    """Unmask the queries, because some kernels answer a wholly masked query with NaN."""
     if (mask := kwargs["attention_mask"]) is not None:
         kwargs["attention_mask"] = mask[:, :, -1:]
     return args, kwargs
 
 
 class Chroma(Denoiser):
+    """FLUX.1's blocks, with one small network for all their modulation."""
+
     LIBRARY_CLASS = "ChromaTransformer2DModel"
     STACKS = ("transformer_blocks", "single_transformer_blocks")
 
@@ -33,7 +34,7 @@ class Chroma(Denoiser):
 
     def __init__(self, network: Any) -> None:
         super().__init__(network)
-        network.time_text_embed = ExactTime(network.time_text_embed)
+        network.time_text_embed = Fp32TimeEmbedding(network.time_text_embed)
         for block in (*network.transformer_blocks, *network.single_transformer_blocks):
             block.attn.register_forward_pre_hook(_mask_keys_only, with_kwargs=True)
 
@@ -41,11 +42,13 @@ class Chroma(Denoiser):
         self, latent: Tensor, timestep: Tensor, context: Tensor, context_mask: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         self.network.time_text_embed.values = (timestep,)
-        patches, positions, mask = to_patches(latent), flux_positions(latent, context), None
+        patches = to_patches(latent)
+        positions = position_ids(latent, context)
+        mask = None
         if context_mask is not None:
             mask = functional.pad(context_mask, (0, patches.shape[1]), value=1).bool()
         output = self.network(patches, context, timestep / 1000, attention_mask=mask, **positions)
         return (from_patches(output.sample, latent),)
 
 
-DENOISER = Chroma
+MODEL = FamilyModel(denoiser=Chroma)

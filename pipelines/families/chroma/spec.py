@@ -48,8 +48,8 @@ CHROMA = replace(
     defaults=SamplingDefaults(steps=28, cfg_scale=4.0, sampler="euler", scheduler="simple"),
     settings=(
         FamilySetting("chroma_t5_mask", bool, "hide Chroma's padding from T5"),
-        FamilySetting("chroma_dit_mask", bool, "hide it from the denoiser"),
-        FamilySetting("chroma_mask_pad", int, "padding that the denoiser sees", minimum=0),
+        FamilySetting("chroma_dit_mask", bool, "hide Chroma's padding from its denoiser"),
+        FamilySetting("chroma_mask_pad", int, "padding that Chroma's denoiser sees", minimum=0),
     ),
     apply_settings=_apply_settings,
 )

@@ -103,7 +103,7 @@ FLUX_DEV = FamilySpec(
     encoders=(_CLIP_L, replace(_T5, padded_to=512)),
     vae=VaeSpec(KL_VAE, file_names=r"flux|^ae\b|z.?image", tiny_decoder="taef1"),
     latent_format=LatentFormat(channels=16, patch_size=2, scale=0.3611, shift=0.1159),
-    controlnet=ControlNetSpec(kind="flux", read=_read_controlnet),
+    controlnet=ControlNetSpec(read=_read_controlnet),
     activations=_activations,
     overflows_fp16=True,
     masks_text=False,

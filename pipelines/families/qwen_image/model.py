@@ -1,22 +1,23 @@
-"""Qwen-Image: the last states of Qwen2.5-VL's language model."""
+"""Qwen-Image: a transformer that reads the last states of Qwen2.5-VL's language model."""
 
 from typing import Any
 
 from torch import Tensor
 
-from pipelines.families.plain import condition, size_inputs
+from pipelines.families.base import FamilyModel
+from pipelines.models.causal_vae import still_image_vae
 from pipelines.models.denoisers import Denoiser
-from pipelines.models.patches import ExactTime, from_patches, to_patches
-
-__all__ = ["DENOISER", "condition", "size_inputs"]
+from pipelines.models.patches import Fp32TimeEmbedding, from_patches, to_patches
 
 
 class QwenImage(Denoiser):
+    """Double-stream blocks on 2x2 patches."""
+
     LIBRARY_CLASS = "QwenImageTransformer2DModel"
 
     def __init__(self, network: Any) -> None:
         super().__init__(network)
-        network.time_text_embed = ExactTime(network.time_text_embed)
+        network.time_text_embed = Fp32TimeEmbedding(network.time_text_embed)
 
     def forward(
         self, latent: Tensor, timestep: Tensor, context: Tensor, context_mask: Tensor | None = None
@@ -27,4 +28,4 @@ class QwenImage(Denoiser):
         return (from_patches(output.sample, latent),)
 
 
-DENOISER = QwenImage
+MODEL = FamilyModel(denoiser=QwenImage, vae=still_image_vae("AutoencoderKLQwenImage"))

@@ -1,8 +1,7 @@
-"""SD 1.x: one CLIP encoder's states, after its final norm."""
+"""SD 1.x and 2.x: a UNet that reads one CLIP encoder's states, after its final norm."""
 
-from pipelines.families.plain import condition, size_inputs
+from pipelines.families.base import FamilyModel
+from pipelines.models.controlnets import UNetControlNet
 from pipelines.models.denoisers import UNet
 
-__all__ = ["DENOISER", "condition", "size_inputs"]
-
-DENOISER = UNet
+MODEL = FamilyModel(denoiser=UNet, controlnet=UNetControlNet)

@@ -1,4 +1,4 @@
-"""SD3 and 3.5: both CLIPs' states side by side, T5's after them, and both pooled vectors."""
+"""SD3 and 3.5: a transformer that reads two CLIPs and, if it is there, T5."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,17 +8,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipelines.engine.calls import InputSpec, Work
-from pipelines.families.base import Inputs
-from pipelines.families.plain import size_inputs
-from pipelines.families.registry import FAMILIES
+from pipelines.families.base import FamilyModel, Inputs, Prompt
+from pipelines.families.sd3.spec import SD3
 from pipelines.models.denoisers import Denoiser
 from pipelines.specs.model import Config
 from pipelines.text.encoder import TextEncoder
 
-__all__ = ["DENOISER", "condition", "size_inputs"]
-
 
 class Sd3(Denoiser):
+    """MMDiT (Esser et al. 2024)."""
+
     LIBRARY_CLASS = "SD3Transformer2DModel"
     INPUTS = InputSpec(cost=("latent",))
     CAPTURABLE = True
@@ -26,11 +25,9 @@ class Sd3(Denoiser):
 
     @classmethod
     def build(cls, config: Config) -> Any:
-        """The table of positions comes from the file, and computing it first takes gigabytes."""
-        network, side = (
-            super().build(config | {"pos_embed_max_size": 1}),
-            config["pos_embed_max_size"],
-        )
+        """Build it with an empty table of positions. Computing the table takes gigabytes."""
+        side = config["pos_embed_max_size"]
+        network = super().build(config | {"pos_embed_max_size": 1})
         network.register_to_config(pos_embed_max_size=side)
         network.pos_embed.pos_embed_max_size = side
         network.pos_embed.pos_embed = torch.empty(1, side**2, network.inner_dim, device="meta")
@@ -49,20 +46,19 @@ class Sd3(Denoiser):
         return (self.network(latent, context, pooled, timestep, skip_layers=skip_layers).sample,)
 
 
-DENOISER = Sd3
-
-
-def condition(
-    encoders: Sequence[TextEncoder], prompt: str, clip_skip: int, negative: bool
-) -> Work[Inputs]:
+def encode_prompt(encoders: Sequence[TextEncoder], prompt: Prompt) -> Work[Inputs]:
+    """Return the CLIPs' states side by side with T5's after them, and both pooled vectors."""
     clips = []
     for encoder in encoders[:2]:
-        clips.append((yield from encoder.encode(prompt, clip_skip)))
-    states = torch.cat([each.states for each in clips], dim=2)
-    # It was trained with T5's states often zeroed, so that it can do without.
-    words = torch.zeros(1, FAMILIES["sd3"].encoders[2].padded_to, states.shape[2])
+        clips.append((yield from encoder.encode(prompt.text, prompt.clip_skip)))
+    clip_states = torch.cat([each.states for each in clips], dim=2)
     if len(encoders) > 2:
-        words = (yield from encoders[2].encode(prompt)).states
-    states = functional.pad(states, (0, words.shape[2] - states.shape[2]))
-    pooled = [each.pooled for each in clips if each.pooled is not None]
-    return {"context": torch.cat([states, words], dim=1), "pooled": torch.cat(pooled, dim=1)}
+        t5_states = (yield from encoders[2].encode(prompt.text)).states
+    else:  # it was trained with T5's states often zeroed, so that it can do without
+        t5_states = torch.zeros(1, SD3.encoders[2].padded_to, clip_states.shape[2])
+    clip_states = functional.pad(clip_states, (0, t5_states.shape[2] - clip_states.shape[2]))
+    pooled = torch.cat([each.pooled for each in clips if each.pooled is not None], dim=1)
+    return {"context": torch.cat([clip_states, t5_states], dim=1), "pooled": pooled}
+
+
+MODEL = FamilyModel(denoiser=Sd3, encode_prompt=encode_prompt)

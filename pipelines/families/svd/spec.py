@@ -9,7 +9,7 @@ from pipelines.families.svd.keys import svd_unet_keys, svd_vae_keys
 from pipelines.formats.index import CheckpointIndex
 from pipelines.specs.component import ComponentSpec, Config, same_keys
 from pipelines.specs.encoder_spec import EncoderSpec
-from pipelines.specs.family import FamilySpec, SamplingDefaults, VideoSpec
+from pipelines.specs.family import EdmSchedule, FamilySpec, SamplingDefaults, VideoSpec
 from pipelines.specs.vae_spec import VaeArchitecture, VaeSpec
 
 CONDITIONING_VAE = "conditioner.embedders.3.encoder."
@@ -55,7 +55,7 @@ def _read_vae(header: CheckpointIndex, stated: Config | None) -> ComponentSpec |
         return None
     part = vaes.read_kl_vae(header, stated)
     key_map = svd_vae_keys if part.key_map is vaes.ldm_vae_keys else part.key_map
-    return ComponentSpec(part.config | {"_class_name": vaes.TEMPORAL}, header, key_map)
+    return replace(part, key_map=key_map)
 
 
 SVD = FamilySpec(
@@ -80,6 +80,7 @@ SVD = FamilySpec(
     masks_text=False,
     size=768,  # the area of 1024x576
     defaults=SamplingDefaults(steps=25, cfg_scale=3.0, sampler="euler"),
+    noise=EdmSchedule(sigma_min=0.002, sigma_max=700.0),
     prediction="v",
     tasks=frozenset({"img2vid"}),
     video=VideoSpec(width=1024, height=576, frames=25, fps=7),

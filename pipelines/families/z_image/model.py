@@ -1,15 +1,15 @@
-"""Z-Image: the states of Qwen3's last layer but one. Its time runs from noise to picture."""
+"""Z-Image: a transformer that reads the states of Qwen3's second-to-last layer."""
 
 import torch
 from torch import Tensor
 
-from pipelines.families.plain import condition, size_inputs
+from pipelines.families.base import FamilyModel
 from pipelines.models.denoisers import Denoiser
-
-__all__ = ["DENOISER", "condition", "size_inputs"]
 
 
 class ZImage(Denoiser):
+    """Single-stream blocks. Its time runs from noise to image, so its velocity is reversed."""
+
     LIBRARY_CLASS = "ZImageTransformer2DModel"
     STACKS = ("layers",)
     UNBATCHED = ("cap_embedder",)
@@ -24,4 +24,4 @@ class ZImage(Denoiser):
         return (-torch.stack(outputs).squeeze(2),)
 
 
-DENOISER = ZImage
+MODEL = FamilyModel(denoiser=ZImage)

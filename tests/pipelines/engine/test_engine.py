@@ -74,7 +74,7 @@ def random_task(rng, model, files):
         clip_skip=rng.randint(1, min(3, model.max_clip_skip)),
         guidance=model.defaults.guidance and rng.uniform(1, 5),
         flow_shift=rng.choice([None, 2.5]) if model.prediction == "flow" else None,
-        slg=rng.choice([None, slg]) if family.skips_layers else None,
+        slg=rng.choice([None, slg]) if family.supports("slg") else None,
         rng=rng.choice(["cuda", "cpu"]),
         vae_tiling=rng.random() < 0.3,
     )
@@ -246,9 +246,9 @@ def test_building_a_network_leaves_other_threads_weights_alone():
 def test_on_the_cpu_batches_and_tiles_are_chosen_before_memory_runs_out(zoo, engine, heard):
     model = replace(identify(zoo.file("sd1")), prediction="v")
     row = 4 * (4 * 32 * 32) * activations_per_value("diffusion", model)
-    sites = [DeviceAssignment(Runtime(CPU), room=int(3.5 * row))]
+    sites = [DeviceAssignment(Runtime(CPU), activation_memory=int(3.5 * row))]
     small_tile = 4 * (4 * 16 * 16) * activations_per_value("vae_decode", model)
-    vae = {"vae": [replace(sites[0], room=int(2 * small_tile))]}
+    vae = {"vae": [replace(sites[0], activation_memory=int(2 * small_tile))]}
     pipeline = load_pipeline(model, defaultdict(lambda: sites, vae))
     for job, side in enumerate((256, 256, 256, 1024)):
         engine.submit(job, run_task(pipeline, task(width=side, height=side, steps=1 + (job < 2))))

@@ -102,7 +102,7 @@ def assert_configs_agree(model, built, folder):
     if (root / "vae").exists():
         assert_agrees(built["vae"].config, config(f"{folder}/vae"), ["sample_size"])
     stated = diffusers_folder.with_configs(model, root).family
-    assert (stated.latent_scale, stated.latent_shift) == (family.latent_scale, family.latent_shift)
+    assert stated.latent_format == family.latent_format
     assert astuple(stated.noise) == pytest.approx(astuple(family.noise))
     assert isinstance(stated.noise, FlowSchedule) == (model.prediction == "flow")
     for network, (encoder, _) in zip(built.values(), model.encoders, strict=False):

@@ -10,10 +10,11 @@ import torch
 from pipelines.checkpoints.identify import assemble
 from pipelines.configs import aux_configs, controlnets
 from pipelines.errors import AdapterError
+from pipelines.families.flux.controlnet import FluxControlNet
 from pipelines.loading.pipeline import empty_networks
 from pipelines.lora.key_map import LoraKeyMap
 from pipelines.lora.loader import match_layers
-from pipelines.models.controlnets import FluxControl, UNetControl
+from pipelines.models.controlnets import UNetControlNet
 from pipelines.models.vision import IdentityEncoder
 from pipelines.specs.model import components
 from pipelines.weights.state_dict import build_empty
@@ -63,7 +64,7 @@ def test_every_layer_of_every_lora_lands_and_on_no_other_family(word):
 
 @pytest.mark.parametrize("name", ["sd15_ldm", "flux_instantx_union", "flux_xlabs"])
 def test_controlnets(name):
-    word, kind = ("flux", FluxControl) if "flux" in name else ("sd15", UNetControl)
+    word, kind = ("flux", FluxControlNet) if "flux" in name else ("sd15", UNetControlNet)
     part = controlnets.controlnet(layout(f"controlnet_{name}"), None, model_for(word))
     assert_fills(network := build_empty(partial(kind.build, part.config)), part)
     if word == "sd15":

@@ -168,7 +168,7 @@ def test_an_embedding_of_two_words_vectors_draws_those_words(zoo, name, form, tm
 
 def test_an_embeddings_vectors_stay_in_one_chunk():
     pieces = prompts.chunks(
-        "cat " * 72 + "thing dog", prompts.learnt_words(["other", "thing"], [2, 4])
+        "cat " * 72 + "thing dog", prompts.embedding_tokens(["other", "thing"], [2, 4])
     )
     assert [len(piece) for piece in pieces] == [72, 5]
     assert [token for token, _ in pieces[1][:4]] == [-3, -4, -5, -6]

@@ -64,7 +64,7 @@ def test_nor_does_a_transformers(name):
     def upload(tensor):
         return tensor.to("meta", torch.float16)
 
-    kind = family_model(tiny_dits.family_of(name).name).DENOISER
+    kind = family_model(tiny_dits.family_of(name)).denoiser
     network = kind(copy.deepcopy(tiny_dits.networks(name)["transformer"]))
     denoiser = replace_layers(network, LayerConfig(upload, storage=WeightStorage(upload)), int)
     more = {"pooled": half(2, 64), "guidance": half(2).float()}

@@ -33,7 +33,7 @@ def blur_and_double(tile):
 def test_tiles_leave_no_trace_on_a_network_that_sees_only_nearby(seed):
     rng = random.Random(seed)
     x = torch.rand(1, 3, rng.randint(5, 90), rng.randint(25, 90))
-    work = tiling.apply(
+    work = tiling.run_tiled(
         Stage("net", "cpu", blur_and_double), x, tiling.Tiling(1, 2, 24, 8), tiled=True
     )
     torch.testing.assert_close(run(work), blur_and_double(x)[0])
@@ -67,5 +67,7 @@ def test_the_vae_tiles_on_request_and_after_running_out_of_memory(zoo, requested
 
 def test_when_the_smallest_tile_does_not_fit_the_job_fails():
     stage = watched(Stage("net", "cpu", blur_and_double), [], most=4)
-    work = tiling.apply(stage, torch.rand(1, 3, 99, 99), tiling.Tiling(1, 2, 64, 16), tiled=False)
+    work = tiling.run_tiled(
+        stage, torch.rand(1, 3, 99, 99), tiling.Tiling(1, 2, 64, 16), tiled=False
+    )
     assert isinstance(run(work), OutOfMemoryError)

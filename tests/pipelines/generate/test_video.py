@@ -13,8 +13,9 @@ from devices.errors import OutOfMemoryError
 from pipelines.checkpoints.identify import identify
 from pipelines.engine.calls import run_alone
 from pipelines.engine.engine import Engine
+from pipelines.families.svd.model import resize_for_clip
 from pipelines.generate.previews import ProgressReporter
-from pipelines.generate.video import _for_clip, generate_video
+from pipelines.generate.video import generate_video
 from pipelines.models.vision import normalize_pixels
 from pipelines.tasks import VideoTask
 from tests.support import tiny_video
@@ -65,7 +66,7 @@ def test_against_diffusers_from_a_checkpoint_and_a_folder(pipeline, tmp_path):
 def test_a_large_picture_shrinks_for_clip_as_in_diffusers():
     pixels = torch.rand(1, 3, 576, 1024)
     expected = normalize_pixels(module._resize_with_antialiasing(pixels, (224, 224)))
-    torch.testing.assert_close(_for_clip(pixels, 224), expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(resize_for_clip(pixels, 224), expected, atol=1e-4, rtol=0)
 
 
 def test_videos_share_passes_and_decode_fewer_frames_when_memory_runs_out(pipeline):

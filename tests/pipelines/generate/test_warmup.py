@@ -1,4 +1,4 @@
-"""What a card's compiler and graphs are given, on the CPU: whole graphs, and only in warm-up."""
+"""What a GPU's compiler and graphs are given, on the CPU: whole graphs, and only in warm-up."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -55,17 +55,22 @@ def compiling_pipeline(model, backend, **kernels):
 
 
 def test_no_request_compiles_and_a_warm_size_runs_compiled_in_any_batch():
-    pipeline, runtime = compiling_pipeline(identify(demo.FOLDER), backend := Counting())
+    backend = Counting()
+    pipeline, runtime = compiling_pipeline(identify(demo.FOLDER), backend)
     warm_up(pipeline, [(64, 64)], 3, compiling=True)
-    graphs, runs = backend.graphs, backend.runs
-    assert runtime.uses("compile") and 0 < graphs <= 2 * len(
-        pipeline.diffusion.run.module.regions()
-    )
-    lora = Lora(named(demo.FOLDER / "loras/hollow.safetensors"))
-    for work in (task(width=48), task(loras=(lora,))):
+    graphs = backend.graphs
+    assert runtime.uses("compile") and graphs > 0
+
+    def compiled_runs(work):
+        before = backend.runs
         assert psnr(draw(pipeline, work), draw(demo_pipeline(), work)) >= SAME
-    assert (backend.graphs, backend.runs) == (graphs, runs)
-    assert psnr(draw(pipeline, task()), draw(demo_pipeline(), task())) >= SAME
+        return backend.runs - before
+
+    lora = Lora(named(demo.FOLDER / "loras/hollow.safetensors"))
+    decoder_regions = len(pipeline.vae_decode.run.module.regions())
+    assert compiled_runs(task(width=48)) == 0
+    assert compiled_runs(task(loras=(lora,))) == decoder_regions
+    assert compiled_runs(task()) > decoder_regions
     call = _denoiser_calls(pipeline, (64, 64))[0]
     per_pass = len(pipeline.diffusion.run.module.regions())
     for rows in range(1, 7):

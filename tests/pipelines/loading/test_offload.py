@@ -36,7 +36,7 @@ def model_of(zoo, dits):
 
 
 def work_for(model):
-    slg = SkipLayers(2, (2,), 0, 1) if model.family.skips_layers else None
+    slg = SkipLayers(2, (2,), 0, 1) if model.supports("slg") else None
     return task(steps=2, guidance=model.defaults.guidance, slg=slg, negative_prompt="cat dog cat")
 
 

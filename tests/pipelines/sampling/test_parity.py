@@ -1,11 +1,11 @@
 """Samplers and schedules against diffusers' schedulers, as whole pictures.
 
 Those that diffusers lacks are compared with stable-diffusion.cpp in `benchmarks/parity.py`, and
-with exact solutions in `test_sampling.py`.
+with exact solutions in `test_samplers.py`.
 """
 
 import math
-from itertools import combinations, pairwise
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -13,9 +13,9 @@ import torch
 from diffusers.schedulers import AysSchedules, scheduling_dpmsolver_sde
 
 from benchmarks.reference import psnr
-from pipelines.sampling.base import SamplerContext
 from pipelines.sampling.names import SAMPLERS
 from pipelines.sampling.noise_schedule import DiscreteNoiseSchedule
+from pipelines.sampling.samplers import SAMPLER_FUNCTIONS
 from pipelines.specs.family import BetaSchedule
 from tests.support.drawing import SAME, draw, task
 from tests.support.parity import (
@@ -73,6 +73,25 @@ class BrownianPath:
         return self.travelled / math.sqrt(start - end)
 
 
+def overweighting(sampler):
+    """Return a sampler that gives the denoised estimate 5% too much weight in its updates."""
+
+    def changed(x, context):
+        sampling = sampler(x, context)
+        evaluation = next(sampling)
+        while (
+            evaluation.next_sigma > 0
+        ):  # the last estimate, which may be the result, is left alone
+            evaluation = sampling.send(1.05 * (yield evaluation))
+        try:
+            while True:
+                evaluation = sampling.send((yield evaluation))
+        except StopIteration as end:
+            return end.value
+
+    return changed
+
+
 @pytest.mark.parametrize(("sampler", "changes", "name", "options"), SAMPLER_CASES, ids=str)
 def test_sampler(zoo, sampler, changes, name, options, monkeypatch):
     pipeline, work, theirs = (
@@ -80,7 +99,7 @@ def test_sampler(zoo, sampler, changes, name, options, monkeypatch):
         task(sampler, **changes),
         scheduler(name, **options, **VELOCITY),
     )
-    arguments = their_start(theirs, work, DiscreteNoiseSchedule(BetaSchedule()).highest) | {
+    arguments = their_start(theirs, work, DiscreteNoiseSchedule(BetaSchedule()).sigma_max) | {
         "eta": work.eta
     }
     path = BrownianPath(arguments["generator"])
@@ -88,9 +107,8 @@ def test_sampler(zoo, sampler, changes, name, options, monkeypatch):
     expected = their_picture(their_pipeline("sd1", theirs), work, **arguments)
     assert_same_and_sensitive(pipeline, work, expected)
 
-    monkeypatch.setattr(
-        SamplerContext, "steps", lambda run: ((a, 0.9 * b) for a, b in pairwise(run.sigmas))
-    )
+    # The same sigmas, with only the sampler's own arithmetic changed.
+    monkeypatch.setitem(SAMPLER_FUNCTIONS, sampler, overweighting(SAMPLER_FUNCTIONS[sampler]))
     assert psnr(draw(pipeline, work), expected) < SAME
 
 

@@ -12,26 +12,33 @@ from pipelines.sampling.base import SamplerContext
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS, sampler_name, scheduler_name
 from pipelines.sampling.noise import Philox, noise_source
 from pipelines.sampling.noise_schedule import DiscreteNoiseSchedule, FlowNoiseSchedule
-from pipelines.sampling.samplers import IMPLEMENTATIONS
+from pipelines.sampling.samplers import SAMPLER_FUNCTIONS
 from pipelines.sampling.schedules import schedule
 from pipelines.specs.family import BetaSchedule
 
-LEVELS, AYS, SPREAD = DiscreteNoiseSchedule(BetaSchedule()), FAMILIES["sd1"].ays, 0.8
+DDPM = DiscreteNoiseSchedule(BetaSchedule())
+AYS = FAMILIES["sd1"].ays
+SPREAD = 0.8  # the standard deviation of the data
+
+
+def run(sampling, denoise):
+    """Return a sampler's final latent, and its evaluations."""
+    evaluations = [next(sampling)]
+    try:
+        while True:
+            evaluations.append(sampling.send(denoise(evaluations[-1].x, evaluations[-1].sigma)))
+    except StopIteration as end:
+        return end.value, evaluations
 
 
 def solve(name, sigmas, eta, size=1):
-    """What became of a start with unit variance at its own noise level."""
+    """Return what becomes of a start with unit variance at its own noise level."""
     noise = noise_source("cpu", 0, (size,))
     start = torch.ones(1, dtype=torch.float64) if size == 1 else noise()
-    sampling = IMPLEMENTATIONS[name](
-        start * math.hypot(SPREAD, sigmas[0]), SamplerContext(sigmas, noise, eta, LEVELS)
-    )
-    x, sigma = next(sampling)
-    try:
-        while True:
-            x, sigma = sampling.send(x * SPREAD**2 / (SPREAD**2 + sigma**2))
-    except StopIteration as end:
-        return end.value / SPREAD
+    context = SamplerContext(sigmas, noise, eta, DDPM)
+    sampling = SAMPLER_FUNCTIONS[name](start * math.hypot(SPREAD, sigmas[0]), context)
+    latent, _ = run(sampling, lambda x, sigma: x * SPREAD**2 / (SPREAD**2 + sigma**2))
+    return latent / SPREAD
 
 
 @pytest.mark.parametrize(
@@ -59,7 +66,7 @@ def test_the_error_falls_at_the_solvers_order(name, order):
 # TCD is left out: its jumps stay long however many steps there are, so it does not converge.
 @pytest.mark.parametrize("name", [n for n, spec in SAMPLERS.items() if spec.eta and n != "tcd"])
 def test_samplers_that_add_noise_reach_the_datas_spread(name):
-    sigmas = schedule("karras", 200, LEVELS, AYS)
+    sigmas = schedule("karras", 200, DDPM, AYS)
     assert solve(name, sigmas, SAMPLERS[name].eta, 20_000).std() == pytest.approx(1, abs=0.06)
 
 
@@ -70,7 +77,7 @@ def test_schedules_fall_strictly_to_zero(name, zero_snr):
     for steps in (1, 2, 3, 10, 20, 21, 50, 250, 2000):
         sigmas = schedule(name, steps, noise_schedule, AYS)
         assert all(a > b for a, b in pairwise(sigmas)) and sigmas[-1] == 0
-        assert sigmas[0] == pytest.approx(noise_schedule.highest, rel=1e-4) or name == "ays"
+        assert sigmas[0] == pytest.approx(noise_schedule.sigma_max, rel=1e-4) or name == "ays"
         assert len(sigmas) == steps + 1 or steps > 50
 
 
@@ -78,30 +85,42 @@ def test_schedules_fall_strictly_to_zero(name, zero_snr):
 def test_every_sampler_stays_finite_on_every_schedule(name):
     for scheduler in SCHEDULERS:
         for steps in (1, 2, 3, 120):
-            sigmas = schedule(scheduler, steps, LEVELS, AYS)
+            sigmas = schedule(scheduler, steps, DDPM, AYS)
             assert solve(name, sigmas, SAMPLERS[name].eta or 0, 4).isfinite().all(), (
                 scheduler,
                 steps,
             )
 
 
+@pytest.mark.parametrize("noise_schedule", [DDPM, FlowNoiseSchedule(3)], ids=["ddpm", "flow"])
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_every_sampler_says_which_step_each_evaluation_belongs_to(name, noise_schedule):
+    sigmas = schedule("karras", 4, noise_schedule, ())
+    noise = noise_source("cpu", 0, (1,))
+    context = SamplerContext(sigmas, noise, SAMPLERS[name].eta or 0, noise_schedule)
+    _, evaluations = run(SAMPLER_FUNCTIONS[name](noise(), context), lambda x, sigma: x / 2)
+    second_order = name in ("heun", "dpm2", "dpm++2s_a", "dpm++sde")
+    expected = [0, 0, 1, 1, 2, 2, 3] if second_order else [0, 1, 2, 3]
+    assert [each.step for each in evaluations] == expected
+    next_sigmas = [sigmas[step + 1] for step in expected]
+    assert [each.next_sigma for each in evaluations] == pytest.approx(next_sigmas)
+
+
 def flow(name, sigmas, size):
-    """The spread that pure noise ends with, on a flow to Gaussian data."""
+    """Return the spread that pure noise ends with, on a flow to Gaussian data."""
+
+    def denoise(x, t):
+        assert 0 < t <= 1
+        return x * (1 - t) * SPREAD**2 / ((1 - t) ** 2 * SPREAD**2 + t**2)
+
     noise = noise_source("cpu", 0, (size,))
-    run = SamplerContext(sigmas, noise, SAMPLERS[name].eta or 0, FlowNoiseSchedule(3))
-    sampling = IMPLEMENTATIONS[name](noise(), run)
-    x, t = next(sampling)
-    try:
-        while True:
-            assert 0 < t <= 1
-            x, t = sampling.send(x * (1 - t) * SPREAD**2 / ((1 - t) ** 2 * SPREAD**2 + t**2))
-    except StopIteration as end:
-        return end.value.std() / SPREAD
+    context = SamplerContext(sigmas, noise, SAMPLERS[name].eta or 0, FlowNoiseSchedule(3))
+    latent, _ = run(SAMPLER_FUNCTIONS[name](noise(), context), denoise)
+    return latent.std() / SPREAD
 
 
 # Consistency samplers expect a distilled model, which jumps to a sample and not to the mean.
-# 2M v2 loses spread wherever steps lengthen quickly in log sigma, as a flow's last ones do.
-@pytest.mark.parametrize("name", sorted(SAMPLERS.keys() - {"lcm", "tcd", "dpm++2mv2"}))
+@pytest.mark.parametrize("name", sorted(SAMPLERS.keys() - {"lcm", "tcd"}))
 def test_every_sampler_follows_a_flow(name):
     sigmas = schedule("simple", 200, FlowNoiseSchedule(3), ())
     assert flow(name, sigmas, 20_000) == pytest.approx(1, abs=0.05)

@@ -1,7 +1,9 @@
+import math
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks.reference import psnr
 from pipelines.checkpoints import demo
@@ -9,7 +11,8 @@ from pipelines.sampling.base import SamplerContext
 from pipelines.sampling.names import SAMPLERS
 from pipelines.sampling.noise_schedule import DiscreteNoiseSchedule, FlowNoiseSchedule
 from pipelines.sampling.schedules import schedule
-from pipelines.sampling.step_cache import computed_steps
+from pipelines.sampling.step_cache import StepCache
+from pipelines.specs.family import BetaSchedule
 from tests.support.drawing import demo_pipeline, draw, task
 
 
@@ -35,15 +38,38 @@ def test_it_runs_under_half_the_passes_and_is_closer_than_as_many_fewer_steps(sa
     assert np.mean(gains) > 3
 
 
-@pytest.mark.parametrize("steps", [1, 2, 4, 5, 11, 20, 250])
-def test_the_first_step_and_at_least_four_are_computed(steps):
-    family = demo_pipeline().model.family
-    for noise_schedule in (
-        DiscreteNoiseSchedule(family.noise, False),
-        DiscreteNoiseSchedule(family.noise, True),
+def passes_and_image(steps, preset):
+    passes = []
+    image = draw(counting(demo_pipeline(), passes), task(steps=steps, preset=preset))
+    return len(passes), image
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_short_run_skips_nothing(steps):
+    fast_passes, fast_image = passes_and_image(steps, "fast")
+    exact_passes, exact_image = passes_and_image(steps, "exact")
+    assert fast_passes == exact_passes and np.array_equal(fast_image, exact_image)
+
+
+@pytest.mark.parametrize("steps", [8, 20, 250])
+@pytest.mark.parametrize(
+    "noise_schedule",
+    [
+        DiscreteNoiseSchedule(BetaSchedule()),
+        DiscreteNoiseSchedule(BetaSchedule(), zero_snr=True),
         FlowNoiseSchedule(3),
-    ):
-        sigmas = schedule("simple", steps, noise_schedule, None, steps)
-        chosen = computed_steps(SamplerContext(sigmas, None, 0, noise_schedule))
-        assert chosen[0] == 0 and chosen == sorted(set(chosen)) and chosen[-1] < steps
-        assert len(chosen) == {11: 4, 20: 9, 250: 112}.get(steps, min(steps, 4))
+    ],
+)
+def test_a_skipped_estimate_follows_the_trend_of_the_computed_ones(steps, noise_schedule):
+    sigmas = schedule("simple", steps, noise_schedule, ())
+    cache = StepCache(SamplerContext(sigmas, None, 0, noise_schedule))
+    computed = []
+    for sigma in sigmas[:-1]:
+        truth = torch.tensor(math.asinh(sigma))  # an estimate that falls steadily
+        estimate = cache.extrapolate(sigma)
+        if estimate is None:
+            cache.record(sigma, truth)
+            computed.append(truth)
+        elif len(computed) > 1:
+            assert truth <= estimate < computed[-1]  # nearer than repeating the last, not past it
+    assert 2 < len(computed) <= steps / 2

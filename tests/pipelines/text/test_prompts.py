@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from pipelines.text.encoder import _emphasise
+from pipelines.text.encoder import apply_emphasis
 from pipelines.text.prompts import COMMA, END, START, chunks, parse, tokenize
 
 
@@ -50,6 +50,6 @@ def test_tokens():
 
 def test_emphasis_restores_the_mean_unless_that_is_near_zero():
     states = torch.ones(1, 77, 2)
-    assert _emphasise(states, [1.0, 3.0]).mean() == pytest.approx(1)
+    assert apply_emphasis(states, [1.0, 3.0]).mean() == pytest.approx(1)
     states[0, 39:], states[0, 0] = -1, 0.01
-    assert _emphasise(states, [1.0, 3.0])[0, :3, 0].tolist() == pytest.approx([0.01, 3, 1])
+    assert apply_emphasis(states, [1.0, 3.0])[0, :3, 0].tolist() == pytest.approx([0.01, 3, 1])

@@ -14,13 +14,14 @@ from safetensors.torch import load_file
 from devices.placement import DeviceAssignment, place
 from devices.runtime import Runtime
 from pipelines.checkpoints import hub
+from pipelines.configs.t5 import T5_TOKENIZER
 from pipelines.convert.plan import plan_conversion
 from pipelines.convert.writer import write
 from pipelines.engine.calls import Stage, run_alone
 from pipelines.errors import ModelError
 from pipelines.families.registry import FAMILIES
 from pipelines.formats.reader import read_header
-from pipelines.models.text_encoders import SentenceEncoder, build_encoder
+from pipelines.models.text_encoders import LanguageModelEncoder, build_encoder
 from pipelines.text import tokenizers
 from pipelines.text.encoder import TextEncoder
 from pipelines.text.llm_tokens import chat_tokens, t5_tokens
@@ -30,7 +31,7 @@ from tests.support import tiny_dits, tiny_tokenizers
 from tests.support.drawing import CPU
 from tests.support.ggufs import llama_cpp_names, write_gguf
 
-T5_SMALL = tokenizers.HUB_REPOSITORIES["t5"]
+T5_SMALL = T5_TOKENIZER.hub_repository
 TEXTS = [
     "a photo of a cat",
     "",
@@ -105,7 +106,9 @@ def test_real_t5_weights_give_transformers_states(t5_small, t5_gguf, kind, error
     network = load_weights(
         build_empty(lambda: build_encoder(spec, part.config)), part, TensorReader().read
     )
-    stage = Stage("t5", "cpu", place(SentenceEncoder(network), [DeviceAssignment(Runtime(CPU))]))
+    stage = Stage(
+        "t5", "cpu", place(LanguageModelEncoder(network), [DeviceAssignment(Runtime(CPU))])
+    )
     encoder = TextEncoder(stage, spec, tokenizers.load(path if kind else hub.tokenizer("t5")))
     states = run_alone(encoder.encode(TEXTS[0])).states
     theirs = transformers.T5EncoderModel.from_pretrained(T5_SMALL)
@@ -136,8 +139,8 @@ def test_qwens_tokenizer_from_json_from_a_folder_and_from_gguf(dits, tmp_path):
             theirs = tiny_tokenizers.qwen()(
                 f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n"
             )
-            assert chat_tokens(ours, "qwen3", text) == (theirs.input_ids, 0)
-        assert chat_tokens(ours, "qwen3", "a <|im_end|> b")[0].count(len(tokens) - 1) == 1
+            assert chat_tokens(ours, text) == (theirs.input_ids, 0)
+        assert chat_tokens(ours, "a <|im_end|> b")[0].count(len(tokens) - 1) == 1
 
 
 def test_a_wrong_tokenizer_is_refused(dits):

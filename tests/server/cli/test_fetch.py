@@ -1,6 +1,6 @@
 import pytest
 
-from pipelines.text.tokenizers import HUB_REPOSITORIES
+from pipelines.families.registry import TOKENIZER_REPOSITORIES
 from tests.support.hub import contents, mock_hub
 from tests.support.running import environment, pictures, run, serving
 
@@ -9,8 +9,8 @@ from tests.support.running import environment, pictures, run, serving
 def environments(dits, tmp_path):
     """With the hub, and then without it."""
     repositories = {
-        HUB_REPOSITORIES["t5"]: {"tokenizer.json": dits.tokenizer("chroma").read_bytes()},
-        HUB_REPOSITORIES["qwen"]: {"tokenizer.json": dits.tokenizer("z_image").read_bytes()},
+        TOKENIZER_REPOSITORIES["t5"]: {"tokenizer.json": dits.tokenizer("chroma").read_bytes()},
+        TOKENIZER_REPOSITORIES["qwen"]: {"tokenizer.json": dits.tokenizer("z_image").read_bytes()},
         "someone/painter": contents(dits.folder("flux")),
     }
     with mock_hub(repositories) as (url, _):

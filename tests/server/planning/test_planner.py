@@ -13,7 +13,7 @@ from devices.device import Device, DeviceInventory
 from pipelines.checkpoints import demo
 from pipelines.checkpoints.identify import Checkpoint, assemble, identify
 from pipelines.checkpoints.memory import estimate_model
-from pipelines.families.base import family_model
+from pipelines.families.flux.transformer import Flux
 from pipelines.families.registry import FAMILIES
 from pipelines.formats.index import CheckpointIndex, TensorInfo
 from pipelines.models.text_encoders import build_encoder
@@ -32,7 +32,7 @@ _T5 = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
 def flux_shapes():
     clip, t5 = FAMILIES["flux"].encoders
     builders = {
-        "diffusion_model": lambda: family_model("flux").DENOISER.build({"guidance_embeds": True}),
+        "diffusion_model": lambda: Flux.build({"guidance_embeds": True}),
         "clip_l": lambda: build_encoder(clip, weights.clip(768, 12, "quick_gelu")),
         "t5xxl": lambda: build_encoder(t5, _T5 | {"feed_forward_proj": "gated-gelu"}),
         "vae": lambda: AutoencoderKL(**weights.vae([128, 256, 512, 512], 2, latent_channels=16)),

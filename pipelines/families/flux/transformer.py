@@ -1,0 +1,59 @@
+"""FLUX.1's transformer, and the positions of its tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pipelines.engine.calls import InputSpec
+from pipelines.models.denoisers import Denoiser
+from pipelines.models.patches import Fp32TimeEmbedding, from_patches, to_patches
+
+
+def position_ids(latent: Tensor, context: Tensor) -> dict[str, Tensor]:
+    """Return the rotary positions: each patch at (0, row, column), and every word at the origin."""
+    sides = (1, latent.shape[2] // 2, latent.shape[3] // 2)
+    grid = torch.cartesian_prod(*(torch.arange(side, device=latent.device) for side in sides))
+    return {"img_ids": grid, "txt_ids": grid.new_zeros(context.shape[1], 3)}
+
+
+def time_values(timestep: Tensor, guidance: Tensor | None) -> tuple[Tensor, ...]:
+    """Return the scalars that the time embedding takes, on its scale of 0 to 1000."""
+    return (timestep,) if guidance is None else (timestep, 1000 * guidance)
+
+
+class Flux(Denoiser):
+    """Double-stream blocks, then single-stream blocks, on 2x2 patches."""
+
+    LIBRARY_CLASS = "FluxTransformer2DModel"
+    STACKS = ("transformer_blocks", "single_transformer_blocks")
+    EXACT_INPUTS = ("timestep", "guidance")
+    INPUTS = InputSpec(cost=("latent",))
+    CAPTURABLE = True
+    REGIONS = ("FluxTransformerBlock", "FluxSingleTransformerBlock")
+
+    def __init__(self, network: Any) -> None:
+        super().__init__(network)
+        network.time_text_embed = Fp32TimeEmbedding(network.time_text_embed)
+
+    def forward(
+        self,
+        latent: Tensor,
+        timestep: Tensor,
+        context: Tensor,
+        pooled: Tensor,
+        guidance: Tensor | None = None,
+        residual_to: tuple[tuple[int, ...], ...] = (),
+        **given: Tensor,
+    ) -> tuple[Tensor, ...]:
+        self.network.time_text_embed.values = time_values(timestep, guidance)
+        kwargs: dict[str, Any] = position_ids(latent, context)
+        if residuals := self.residuals(residual_to, given):
+            residuals += [0] * (len(self.blocks()) - len(residuals))
+            double_blocks = len(self.network.transformer_blocks)
+            kwargs["controlnet_block_samples"] = residuals[:double_blocks]
+            kwargs["controlnet_single_block_samples"] = residuals[double_blocks:]
+        output = self.network(
+            to_patches(latent), context, pooled, timestep / 1000, guidance=guidance, **kwargs
+        )
+        return (from_patches(output.sample, latent),)

@@ -1,0 +1,113 @@
+"""Guidance as data: for each step, a denoiser and the weighted rows whose predictions are summed.
+
+Classifier-free guidance is the prompt at weight `scale` and the negative prompt at `1 - scale`.
+Skip-layer guidance adds a row, PhotoMaker swaps one, and a second expert swaps the denoiser.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from devices.layers.lora import LoraPatches
+from pipelines.engine.calls import Stage
+from pipelines.generate.conditioning import Conditioning
+from pipelines.loading.pipeline import Pipeline
+from pipelines.specs.latent_format import LatentFormat
+from pipelines.tasks import ImageTask, SkipLayers
+
+Weight = float | Tensor  # a tensor has a weight for each frame
+
+
+@dataclass(frozen=True)
+class GuidanceRow:
+    """One prediction of the denoiser, and its weight in the sum."""
+
+    inputs: dict[str, Any]  # all but the latent and the timestep
+    weight: Weight
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """What one step asks of the denoiser. The first row is the prompt's."""
+
+    denoiser: Stage
+    rows: Sequence[GuidanceRow]
+    patches: LoraPatches = ()
+
+
+def weighted_sum(rows: Sequence[GuidanceRow], predictions: Sequence[Tensor]) -> Tensor:
+    """Return the sum of each row's prediction times its weight."""
+    # Large weights of opposite signs nearly cancel, so differences from the first row are summed.
+    first = predictions[0]
+    total = first * sum(row.weight for row in rows)
+    for row, prediction in zip(rows[1:], predictions[1:], strict=True):
+        if isinstance(row.weight, Tensor):
+            total.addcmul_(prediction - first, row.weight)
+        else:
+            total.add_(prediction - first, alpha=row.weight)
+    return total
+
+
+def cfg_rows(prompts: Sequence[dict[str, Any]], scale: Weight) -> list[GuidanceRow]:
+    """Return the rows for a prompt alone, or for a prompt and its negative prompt."""
+    if len(prompts) == 1:
+        return [GuidanceRow(prompts[0], 1.0)]
+    positive, negative = prompts
+    return [GuidanceRow(positive, scale), GuidanceRow(negative, 1 - scale)]
+
+
+def with_skipped_layers(rows: Sequence[GuidanceRow], slg: SkipLayers) -> list[GuidanceRow]:
+    """Add a row that guides away from the prompt's prediction without some layers."""
+    prompt, *others = rows
+    skipping = GuidanceRow(prompt.inputs | {"skip_layers": slg.layers}, -slg.scale)
+    return [replace(prompt, weight=prompt.weight + slg.scale), *others, skipping]
+
+
+def _cfg_scale(task: ImageTask, latent_format: LatentFormat) -> Weight:
+    """Return the task's scale, which may rise from a video's first frame to its last."""
+    if task.frames is None or task.min_cfg_scale is None:
+        return task.cfg_scale
+    frames = latent_format.latent_frames(task.frames)
+    shape = [1] * 5
+    shape[latent_format.frame_axis] = frames
+    return torch.linspace(task.min_cfg_scale, task.cfg_scale, frames).view(shape)
+
+
+def _uses_identity(task: ImageTask, step: int, steps: int) -> bool:
+    if task.identity is None:
+        return False
+    return task.identity.start == 0 or step > int(task.identity.start * steps)
+
+
+def _denoiser_at(pipeline: Pipeline, sigma: float) -> Stage:
+    """Return the last of the model's denoisers whose range of noise has been reached."""
+    denoiser = pipeline.diffusion
+    slots = pipeline.model.family.extra_denoisers
+    for slot, stage in zip(slots, pipeline.extra_denoisers, strict=False):
+        if sigma < slot.boundary:
+            denoiser = stage
+    return denoiser
+
+
+def guidance_schedule(
+    pipeline: Pipeline, task: ImageTask, conditioning: Conditioning, sigmas: Sequence[float]
+) -> list[Guidance]:
+    """Return the guidance of each step between the sigmas."""
+    steps = len(sigmas) - 1
+    scale = _cfg_scale(task, pipeline.model.family.latent_format)
+    schedule = []
+    for step in range(steps):
+        prompts = list(conditioning.rows)
+        if conditioning.with_identity and _uses_identity(task, step, steps):
+            prompts[0] = prompts[0] | conditioning.with_identity
+        rows = cfg_rows(prompts, scale)
+        if task.slg and task.slg.start * steps < step < task.slg.end * steps:
+            rows = with_skipped_layers(rows, task.slg)
+        denoiser = _denoiser_at(pipeline, sigmas[step])
+        # LoRAs are matched to the first denoiser's layers.
+        patches = conditioning.patches if denoiser is pipeline.diffusion else ()
+        schedule.append(Guidance(denoiser, rows, patches))
+    return schedule

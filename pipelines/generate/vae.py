@@ -1,0 +1,86 @@
+"""Converts between pixels and the denoiser's latents, in tiles or chunks if memory is short."""
+
+from dataclasses import dataclass
+
+from PIL import Image
+from torch import Tensor
+
+from devices.errors import OutOfMemoryError
+from pipelines.engine.calls import ForwardCall, Stage, Work, require_finite
+from pipelines.generate.tiling import Tiling, run_tiled
+from pipelines.loading.pipeline import Pipeline
+from pipelines.media.images import to_image
+from pipelines.specs.latent_format import LatentFormat
+
+_TILE_PIXELS = 512
+_OVERLAP_PIXELS = 128
+
+
+@dataclass(frozen=True)
+class Vae:
+    """A pipeline's VAE, as one task uses it."""
+
+    pipeline: Pipeline
+    tiled: bool = False
+    tiny_decoder: Stage | None = None  # in place of the VAE's own
+
+    @property
+    def _format(self) -> LatentFormat:
+        return self.pipeline.model.family.latent_format
+
+    def _tiling(self, cell_in: int, cell_out: int) -> Tiling:
+        factor = self._format.spatial_factor
+        overlap = _OVERLAP_PIXELS // factor
+        return Tiling(
+            cell_in, cell_out, tile=_TILE_PIXELS // factor, overlap=overlap, smallest_tile=overlap
+        )
+
+    def encode_unscaled(self, signed_pixels: Tensor) -> Work[Tensor]:
+        """Encode pixels from -1 to 1, and leave the latent in the VAE's own range."""
+        tiling = self._tiling(self._format.spatial_factor, 1)
+        stage = self.pipeline.vae_encode
+        return (yield from run_tiled(stage, signed_pixels, tiling, tiled=self.tiled))
+
+    def encode(self, pixels: Tensor) -> Work[Tensor]:
+        """Encode pixels from 0 to 1 as a latent for the denoiser."""
+        latent = yield from self.encode_unscaled(pixels * 2 - 1)
+        normalized: Tensor = self._format.normalize(latent)
+        return normalized
+
+    def decode(self, latent: Tensor) -> Work[Image.Image]:
+        """Decode a still image."""
+        if self.tiny_decoder is None:
+            latent = self._format.denormalize(latent)
+        stage = self.tiny_decoder or self.pipeline.vae_decode
+        tiling = self._tiling(1, self._format.spatial_factor)
+        pixels = yield from run_tiled(stage, latent, tiling, tiled=self.tiled)
+        yield []
+        return to_image(pixels / 2 + 0.5)
+
+    def decode_frames(self, latent: Tensor, chunk_size: int | None) -> Work[list[Image.Image]]:
+        """Decode a video, `chunk_size` frames at a time, or fewer whenever memory runs out.
+
+        Frames that are decoded together flicker less. A VAE that compresses time gets them all.
+        """
+        stage = self.pipeline.vae_decode
+        axis = self._format.frame_axis
+        latent = self._format.denormalize(latent)
+        length = latent.shape[axis]
+        smallest_chunk = 1 if self._format.temporal_factor == 1 else length
+        chunk_size = max(chunk_size or length, smallest_chunk)
+        frames: list[Image.Image] = []
+        start = 0
+        while start < length:
+            chunk = latent.narrow(axis, start, min(chunk_size, length - start))
+            try:
+                [(pixels,)] = yield [ForwardCall(stage, {"tile": chunk})]
+            except OutOfMemoryError:
+                if chunk_size // 2 < smallest_chunk:
+                    raise
+                chunk_size //= 2
+                continue
+            yield []
+            require_finite(pixels, stage)
+            frames += [to_image(frame / 2 + 0.5) for frame in pixels.unbind(axis)]
+            start += chunk_size
+        return frames
