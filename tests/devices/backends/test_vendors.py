@@ -1,66 +1,140 @@
-"""The vendors' limits, as their sources state them, on stand-ins."""
+"""Passes run on the CPU under each vendor's back end, with stand-ins for that vendor's faults.
+
+The stand-ins show that a pass survives those faults. Only the hardware can show that they are real.
+"""
 
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 
+from devices import runner
 from devices.backends.vendors import Mps, Musa, Rocm, Xpu
-from devices.kernels import attention, im2col
+from devices.errors import ForwardError
+from devices.placement import DeviceAssignment, place
+from devices.runtime import Runtime
+from tests.support.drawing import CPU
+
+
+class FailsWhileCached(nn.Module):
+    """A network that raises an error until the runtime has dropped its cache."""
+
+    def __init__(self, message):
+        super().__init__()
+        self.message = message
+        self.cached = True
+
+    def drop(self):
+        was_cached = self.cached
+        self.cached = False
+        return was_cached
+
+    def forward(self, x):
+        if self.cached:
+            raise RuntimeError(self.message)
+        return (x + 1,)
 
 
 @pytest.mark.parametrize(
     ("backend", "message"),
     [
         (Mps, "Invalid buffer size: 18.00 GB"),
-        (Mps, "MPS backend out of memory (MPS allocated: 9 GB"),
-        (Xpu, "level_zero backend failed with error: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)"),
+        (Xpu, "Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)"),
         (Rocm, "miopenStatusAllocFailed"),
     ],
 )
-def test_out_of_memory_in_each_vendors_words(backend, message):
-    assert backend().is_out_of_memory(RuntimeError(message))
-    assert not backend().is_out_of_memory(RuntimeError("device lost"))
+def test_a_pass_that_runs_out_of_memory_in_a_vendors_words_is_retried(backend, message):
+    runtime = Runtime(CPU, tuned=False)
+    network = FailsWhileCached(message)
+    runtime.droppable.add(network)
+    run = place(network, [DeviceAssignment(runtime)])
+    with pytest.raises(ForwardError):  # to another back end, those words mean nothing
+        run(x=torch.zeros(1))
+    assert network.cached
+
+    runtime.backend.is_out_of_memory = backend().is_out_of_memory
+    assert run(x=torch.zeros(1))[0].item() == 1
 
 
-def fused_heads(backend, dtype=torch.half, causal=False):
-    heads = (torch.empty(1, 1, 1, size, dtype=dtype) for size in (40, 64, 160, 512, 640))
-    return [each.shape[-1] for each in heads if backend().fuses(each, each, None, causal)]
+class Attention(nn.Module):
+    def forward(self, query, key, value, causal):
+        return (functional.scaled_dot_product_attention(query, key, value, is_causal=causal),)
 
 
-def test_attention_is_fused_only_within_each_vendors_limits(monkeypatch):
-    card = SimpleNamespace(major=2, minor=2)
-    monkeypatch.setattr(torch, "musa", SimpleNamespace(get_device_properties=lambda _: card), False)
-    assert fused_heads(Musa) == [40, 64, 160] and not fused_heads(Musa, torch.float32)
-    card.minor = 1
-    assert not fused_heads(Musa)
-    assert fused_heads(Xpu) == [40, 64, 160, 512]
-    assert fused_heads(Mps) == [64] * (torch.__version__ >= "2.13")
-    assert not fused_heads(Mps, causal=True) and not fused_heads(Rocm)
+def wrong_results(backend, precision, is_broken, monkeypatch):
+    """Run attention with a fused kernel that gives zeros for the inputs that `is_broken` names.
 
+    Return the cases that came out wrong, and those for which the fused kernel ran.
+    """
+    fused = set()
 
-@pytest.mark.parametrize("kind", ["none", "causal", "rows", "keys"])
-def test_attention_in_chunks_equals_torchs(kind, monkeypatch):
-    monkeypatch.setattr(attention, "SCORES_AT_ONCE", 2 * 4 * 23 * 5)
-    query, (key, value) = torch.randn(2, 4, 23, 8), torch.randn(2, 2, 2, 23, 8)
-    masks = {"rows": torch.randn(23, 23), "keys": torch.arange(23).lt(9).expand(2, 1, 1, 23)}
-    given = {"attn_mask": masks.get(kind), "is_causal": kind == "causal", "enable_gqa": True}
-    expected = functional.scaled_dot_product_attention(query, key, value, scale=0.3, **given)
-    torch.testing.assert_close(
-        attention.chunked_attention(query, key, value, scale=0.3, **given), expected
+    def fused_kernel(query, key, value, mask, dropout, causal, **options):
+        fused.add((query.shape[-1], causal))
+        if is_broken(query, causal):
+            return torch.zeros_like(query)
+        return functional.scaled_dot_product_attention(query, key, value, is_causal=causal)
+
+    monkeypatch.setattr(
+        runner, "functional", SimpleNamespace(scaled_dot_product_attention=fused_kernel)
     )
+    runtime = Runtime(CPU, precision, tuned=False)
+    runtime.kernels["fused_attention"] = "on"
+    runtime.backend.mended = backend.mended
+    runtime.backend.fuses = backend.fuses
+    run = place(Attention(), [DeviceAssignment(runtime)])
+    wrong = set()
+    for head_dim in (40, 64, 160, 512, 640):
+        for causal in (False, True):
+            query, key, value = torch.randn(3, 1, 2, 12, head_dim)
+            (expected,) = Attention()(query, key, value, causal)
+            (output,) = run(query=query, key=key, value=value, causal=causal)
+            if not torch.allclose(output, expected, atol=0.02):
+                wrong.add((head_dim, causal))
+    return wrong, fused
 
 
-def test_unfolding_in_bands_equals_torchs_convolution(monkeypatch):
-    monkeypatch.setattr(im2col, "VALUES_AT_ONCE", 2000)
-    given = (
-        torch.randn(2, 4, 21, 9),
-        torch.randn(6, 2, 3, 3),
-        torch.randn(6),
-        (2, 1),
-        (1, 2),
-        (1, 2),
-        2,
-    )
-    torch.testing.assert_close(im2col.convolve(*given), functional.conv2d(*given))
+@pytest.fixture
+def musa_gpu(monkeypatch):
+    gpu = SimpleNamespace(major=2, minor=2)
+    musa = SimpleNamespace(get_device_properties=lambda index: gpu)
+    monkeypatch.setattr(torch, "musa", musa, raising=False)
+    return gpu
+
+
+@pytest.mark.parametrize(
+    ("backend", "is_broken"),
+    [
+        pytest.param(Musa, lambda query, causal: query.shape[-1] > 160, id="musa-wide-heads"),
+        pytest.param(Xpu, lambda query, causal: query.shape[-1] > 576, id="xpu-wide-heads"),
+        pytest.param(Mps, lambda query, causal: causal or query.shape[-1] > 256, id="mps-causal"),
+    ],
+)
+def test_attention_is_fused_where_it_works_and_is_right_everywhere(
+    backend, is_broken, musa_gpu, monkeypatch
+):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.13.0"))
+    wrong, fused = wrong_results(backend(), "fp16", is_broken, monkeypatch)
+    assert not wrong
+    assert (64, False) in fused
+
+    trusting = SimpleNamespace(mended=True, fuses=lambda *inputs: True)
+    wrong, _ = wrong_results(trusting, "fp16", is_broken, monkeypatch)
+    assert wrong
+
+
+@pytest.mark.parametrize(
+    ("backend", "precision", "musa_minor"),
+    [
+        pytest.param(Musa, "fp32", 2, id="musa-in-fp32"),
+        pytest.param(Musa, "fp16", 1, id="older-musa"),
+        pytest.param(Rocm, "fp16", 2, id="rocm-where-torch-has-no-kernel"),
+    ],
+)
+def test_attention_is_right_on_a_device_with_no_fused_kernel(
+    backend, precision, musa_minor, musa_gpu, monkeypatch
+):
+    musa_gpu.minor = musa_minor
+    wrong, fused = wrong_results(backend(), precision, lambda *inputs: True, monkeypatch)
+    assert not wrong and not fused

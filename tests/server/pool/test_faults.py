@@ -1,4 +1,4 @@
-"""Staying up. The server has one slot, so anything that holds it shows."""
+"""The server survives faults. It has one slot, so anything that keeps hold of that shows."""
 
 import contextlib
 import os
@@ -14,26 +14,35 @@ from PIL import Image
 
 from benchmarks.reference import psnr
 from tests.support.drawing import SAME, opened
-from tests.support.running import encoded, free_port, pictures, serving, until
+from tests.support.running import encoded, pictures, serving, until
 
 QUICK = {"prompt": "a red circle", "width": 64, "height": 64, "steps": 3, "seed": 5}
 ENDLESS = QUICK | {"steps": 100_000}
 NOISE = encoded(Image.fromarray(np.random.default_rng(0).integers(0, 256, (128, 128, 3), np.uint8)))
-PORT = free_port()
+FLAGS = (
+    "--device=cpu",
+    "--max-batch=1",
+    "--max-queue=2",
+    "--max-steps=100000",
+    "--hang-seconds=4",
+    "--drain-seconds=4",
+)
 HUGE_REPLY = {"image": NOISE, "repeats": 2}
 
 
 @pytest.fixture(scope="module")
-def state(tmp_path_factory):
-    return tmp_path_factory.mktemp("state")
-
-
-@pytest.fixture(scope="module")
-def server(state):
-    flags = ("--device=cpu", "--max-batch=1", "--max-queue=2", "--max-steps=100000")
-    flags += ("--hang-seconds=4", "--drain-seconds=4", f"--state-dir={state}")
-    with serving(*flags, port=PORT, wait_for="/healthz") as running:
+def shared_server():
+    with serving(*FLAGS) as running:
         yield running
+
+
+@pytest.fixture
+def server(shared_server):
+    """The shared server, ready and idle. Tests of starting and stopping run their own."""
+    until(lambda: shared_server.answers("/readyz"))
+    until(lambda: not shared_server.metric("latentd_jobs_queued"))
+    until(lambda: not shared_server.metric("latentd_jobs_running"))
+    return shared_server
 
 
 @pytest.fixture
@@ -52,19 +61,22 @@ def kill_worker(server):
     until(lambda: server.workers()[0]["pid"] != pid)
 
 
-def test_a_request_during_loading_is_answered_even_if_the_loading_worker_is_killed(server, clients):
-    assert server.http.get("/readyz").status_code == 503
-    reply = clients.submit(server.post, "/txt2img", **QUICK)
-    kill_worker(server)
-    assert pictures(reply.result())[0].size == (64, 64)
+def test_a_request_during_loading_is_answered_even_if_the_loading_worker_is_killed(clients):
+    with serving(*FLAGS, wait_for="/healthz") as server:
+        assert server.http.get("/readyz").status_code == 503
+        reply = clients.submit(server.post, "/txt2img", **QUICK)
+        kill_worker(server)
+        assert pictures(reply.result())[0].size == (64, 64)
 
 
 def test_a_worker_that_hangs_mid_job_is_replaced_and_the_job_finishes(server, clients):
-    fields, before = QUICK | {"steps": 60}, steps_done(server)
+    fields = QUICK | {"steps": 60}
+    before = steps_done(server)
     restarts = server.metric("latentd_worker_restarts_total")
     reply = clients.submit(server.post, "/txt2img", **fields)
     until(lambda: steps_done(server) > before)
-    (worker := psutil.Process(server.workers()[0]["pid"])).suspend()
+    worker = psutil.Process(server.workers()[0]["pid"])
+    worker.suspend()
     until(lambda: has_ended(worker))
     assert server.answers("/healthz") and not server.answers("/readyz")
     assert psnr(pictures(reply.result())[0], pictures(server.post("/txt2img", **fields))[0]) >= SAME
@@ -72,8 +84,8 @@ def test_a_worker_that_hangs_mid_job_is_replaced_and_the_job_finishes(server, cl
 
 
 def test_a_worker_killed_mid_reply_is_restarted_and_the_job_finishes(server, clients):
-    until(lambda: server.answers("/readyz"))
-    worker, front = psutil.Process(server.workers()[0]["pid"]), psutil.Process(server.process.pid)
+    worker = psutil.Process(server.workers()[0]["pid"])
+    front = psutil.Process(server.process.pid)
     done = server.metric("latentd_jobs_total", outcome="done")
     worker.suspend()
     reply = clients.submit(server.post, "/upscale", **HUGE_REPLY)
@@ -109,6 +121,8 @@ def test_a_full_queue_is_a_429_and_hanging_up_frees_slot_and_queue(server):
 
 def test_clients_that_stop_reading_or_sending_stall_nobody(server):
     done = server.metric("latentd_jobs_total", outcome="done")
+    hung_up = server.metric("latentd_requests_total", status="499")
+    logged = len(server.output)
     with (
         server.send("/upscale", **HUGE_REPLY),
         socket.create_connection(("127.0.0.1", server.port)) as mute,
@@ -116,32 +130,32 @@ def test_clients_that_stop_reading_or_sending_stall_nobody(server):
         mute.sendall(b"POST /txt2img HTTP/1.1\r\nHost: test\r\nContent-Length: 99\r\n\r\n{")
         until(lambda: server.metric("latentd_jobs_total", outcome="done") > done)
         assert pictures(server.post("/txt2img", **QUICK))
-    until(lambda: server.metric("latentd_requests_total", status="499"))
-    assert "Traceback" not in server.output
+    until(lambda: server.metric("latentd_requests_total", status="499") > hung_up)
+    assert "Traceback" not in server.output[logged:]
 
 
-def test_sigterm_finishes_what_it_can_and_the_next_start_does_the_rest(server, state, clients):
-    done = server.post("/jobs", **QUICK).headers["Location"]
-    picture = server.http.get(f"{done}/images/0?wait=1").content
-    family, before = psutil.Process(server.process.pid).children(recursive=True), steps_done(server)
-    reply = clients.submit(server.post, "/txt2img", **QUICK | {"steps": 30})
-    until(lambda: steps_done(server) > before)
-    endless, waiting = (
-        server.post("/jobs", **each).headers["Location"] for each in (ENDLESS, QUICK)
-    )
-    for each in (server.process, *family):  # as a service manager does
-        each.terminate()
-    until(lambda: not server.answers("/readyz"))
-    assert server.post("/jobs", **QUICK).status_code == 503 and server.answers(waiting)
-    assert pictures(reply.result())
-    assert server.process.wait(30) == 0
-    until(lambda: all(map(has_ended, family)))
-    with serving("--device=cpu", f"--state-dir={state}", port=PORT, wait_for="/healthz") as again:
-        assert again.http.get(f"{done}/images/0").content == picture
-        assert (
-            psnr(opened(again.http.get(f"{waiting}/images/0?wait=1").content), opened(picture))
-            >= SAME
-        )
+def test_sigterm_finishes_what_it_can_and_the_next_start_does_the_rest(clients, tmp_path):
+    state_dir = f"--state-dir={tmp_path}"
+    with serving(*FLAGS, state_dir) as server:
+        done = server.post("/jobs", **QUICK).headers["Location"]
+        image = server.http.get(f"{done}/images/0?wait=1").content
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        before = steps_done(server)
+        reply = clients.submit(server.post, "/txt2img", **QUICK | {"steps": 30})
+        until(lambda: steps_done(server) > before)
+        endless = server.post("/jobs", **ENDLESS).headers["Location"]
+        waiting = server.post("/jobs", **QUICK).headers["Location"]
+        for process in (server.process, *children):  # as a service manager does
+            process.terminate()
+        until(lambda: not server.answers("/readyz"))
+        assert server.post("/jobs", **QUICK).status_code == 503 and server.answers(waiting)
+        assert pictures(reply.result())
+        assert server.process.wait(30) == 0
+        until(lambda: all(map(has_ended, children)))
+    with serving("--device=cpu", state_dir, port=server.port, wait_for="/healthz") as again:
+        assert again.http.get(f"{done}/images/0").content == image
+        resumed = again.http.get(f"{waiting}/images/0?wait=1").content
+        assert psnr(opened(resumed), opened(image)) >= SAME
         assert "steps: must be at most 250" in again.http.get(endless).json()["error"]["detail"]
 
 

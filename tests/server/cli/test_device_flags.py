@@ -12,11 +12,13 @@ from server.planning.planner import plan_workers
 from tests.support.running import environment, run
 
 
-def machine(*cards):
-    """Each as name/vendor, where the vendor "soft" is a software driver."""
-    pairs = (card.split("/") for card in cards)
-    found = [Device(n, "", 2**34, vendor=vendor, software=vendor == "soft") for n, vendor in pairs]
-    return DeviceInventory([*found, Device("cpu", "", 2**36)], {"xpu": "built without it"})
+def machine(*gpus):
+    """Return an inventory of GPUs given as name/vendor. The vendor "soft" is a software driver."""
+    devices = []
+    for gpu in gpus:
+        name, vendor = gpu.split("/")
+        devices.append(Device(name, "", 2**34, vendor=vendor, software=vendor == "soft"))
+    return DeviceInventory([*devices, Device("cpu", "", 2**36)], {"xpu": "built without it"})
 
 
 @pytest.fixture
@@ -32,7 +34,7 @@ def plan(zoo):
 
 
 @pytest.mark.parametrize(
-    ("cards", "chosen"),
+    ("gpus", "chosen"),
     [
         (["vulkan:0/soft", "opencl:0/soft"], ["cpu"]),
         (["vulkan:0/amd", "vulkan:1/soft", "opencl:0/amd"], ["vulkan:0"]),
@@ -40,11 +42,11 @@ def plan(zoo):
         (["vulkan:0/intel", "opencl:0/QUALCOMM"], ["vulkan:0", "opencl:0"]),
     ],
 )
-def test_each_real_card_gets_one_worker(plan, cards, chosen):
-    assert [worker.device.name for worker in plan(machine(*cards))] == chosen
+def test_each_real_gpu_gets_one_worker(plan, gpus, chosen):
+    assert [worker.device.name for worker in plan(machine(*gpus))] == chosen
 
 
-CARDS = machine("cuda:0/nvidia", "cuda:1/nvidia", "vulkan:0/amd", "opencl:0/soft")
+GPUS = machine("cuda:0/nvidia", "cuda:1/nvidia", "vulkan:0/amd", "opencl:0/soft")
 
 
 @pytest.mark.parametrize(
@@ -57,12 +59,12 @@ CARDS = machine("cuda:0/nvidia", "cuda:1/nvidia", "vulkan:0/amd", "opencl:0/soft
     ],
 )
 def test_placement_flags(plan, flags, expected):
-    [worker] = plan(CARDS, *flags)
+    [worker] = plan(GPUS, *flags)
     placements = worker.placements.values()
-    assert " ".join("+".join(d.name for d in seat.devices) for seat in placements) == expected
+    assert " ".join("+".join(d.name for d in each.devices) for each in placements) == expected
 
 
-def test_switches_are_by_component(plan):
+def test_kernel_options_are_by_component(plan):
     flags = (
         "--diffusion-fa",
         "--fa",
@@ -70,7 +72,7 @@ def test_switches_are_by_component(plan):
         "--vae-conv-direct",
         "--dtype=te=bf16",
     )
-    assert [seat.kernel_options for seat in plan(CARDS, *flags)[0].placements.values()] == [
+    assert [each.kernel_options for each in plan(GPUS, *flags)[0].placements.values()] == [
         KernelOptions("bf16", "off"),
         KernelOptions("auto", "on"),
         KernelOptions("auto", "off", "on"),
@@ -88,21 +90,25 @@ def test_switches_are_by_component(plan):
 )
 def test_wrong_flags_are_named(plan, flag, message):
     with pytest.raises(StartupError, match=message):
-        plan(CARDS, flag)
+        plan(GPUS, flag)
 
 
-def test_the_doctor_follows_a_card_from_the_bus_to_torch(tmp_path, monkeypatch):
+def test_the_doctor_follows_a_gpu_from_the_bus_to_torch(tmp_path, monkeypatch):
     for slot, kind, vendor in (("a", "0x030000", "0x8086"), ("b", "0x020000", "0x10de")):
         (folder := tmp_path / "sys/bus/pci/devices" / slot).mkdir(parents=True)
         (folder / "class").write_text(f"{kind}\n")
         (folder / "vendor").write_text(f"{vendor}\n")
-    [told] = advice(machine(), tmp_path)
-    assert "there is no /dev/dri/renderD*" in told and "latentd[vulkan]" in told
+    [paragraph] = advice(machine(), tmp_path)
+    assert "there is no /dev/dri/renderD*" in paragraph and "latentd[vulkan]" in paragraph
     (tmp_path / "dev/dri").mkdir(parents=True)
     (tmp_path / "dev/dri/renderD128").touch()
     monkeypatch.setenv("ZE_AFFINITY_MASK", "3")
-    [told] = advice(machine("vulkan:0/intel"), tmp_path)
-    assert "ZE_AFFINITY_MASK" in told and "/whl/xpu" in told and "it is vulkan:0" in told
+    [paragraph] = advice(machine("vulkan:0/intel"), tmp_path)
+    assert (
+        "ZE_AFFINITY_MASK" in paragraph
+        and "/whl/xpu" in paragraph
+        and "it is vulkan:0" in paragraph
+    )
     assert not list(advice(DeviceInventory([]), tmp_path))
 
 
