@@ -1,1 +1,1 @@
-"""Makes the embedded demo model. Not part of the installed package."""
+"""Trains the built-in demo model. Not part of the installed package."""

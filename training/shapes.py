@@ -1,4 +1,4 @@
-"""Drawn shapes and their captions: the demo model's whole training set."""
+"""Synthetic shapes and their captions, which are the demo model's whole training set."""
 
 import random
 from dataclasses import dataclass
@@ -16,58 +16,76 @@ COLOURS = {
 }
 BACKGROUNDS = {"white": (245, 245, 245), "black": (15, 15, 15)}
 SHAPES = ("circle", "square", "triangle")
-SUPERSAMPLING = 4
-START, END = 49406, 49407
+
+_SUPERSAMPLING = 4
+_START_TOKEN = 49406
+_END_TOKEN = 49407
+_CONTEXT_LENGTH = 77
 
 
 @dataclass(frozen=True)
 class Scene:
-    colour: str
+    """One shape of one color on a plain background."""
+
+    color: str
     shape: str
     background: str
 
     @staticmethod
-    def pick(rng: random.Random) -> "Scene":
+    def sample(rng: random.Random) -> "Scene":
+        """Return a random scene."""
         background = "black" if rng.random() < 0.25 else "white"
         return Scene(rng.choice(list(COLOURS)), rng.choice(SHAPES), background)
 
     def caption(self, rng: random.Random) -> str:
-        lead = rng.choice(["a", "a", "a", "", "an", "one", "a picture of a", "a drawing of a"])
-        words = f"{lead} {self.colour} {self.shape}"
+        """Describe the scene in one of several wordings. White often goes without saying."""
+        opening = rng.choice(["a", "a", "a", "", "an", "one", "a picture of a", "a drawing of a"])
+        caption = f"{opening} {self.color} {self.shape}"
         if self.background != "white" or rng.random() < 0.25:
-            words += rng.choice([" on {}", " on a {} background", ", {} background"])
-        return words.format(self.background).strip()
+            ending = rng.choice([" on {}", " on a {} background", ", {} background"])
+            caption += ending.format(self.background)
+        return caption.strip()
 
-    def draw(
-        self, width: int, height: int, rng: random.Random, hollow: bool = False, loose: bool = False
+    def render(
+        self,
+        size: tuple[int, int],
+        rng: random.Random,
+        *,
+        hollow: bool = False,
+        allow_small: bool = False,
     ) -> Image.Image:
-        """`loose` lets it be smaller, and so stray further from the middle."""
-        wide, tall = width * SUPERSAMPLING, height * SUPERSAMPLING
-        radius = rng.uniform(0.18 if loose else 0.26, 0.38) * min(wide, tall)
-        margin = radius + 0.06 * min(wide, tall)
-        x, y = rng.uniform(margin, wide - margin), rng.uniform(margin, tall - margin)
-        left, top, right, bottom = x - radius, y - radius, x + radius, y + radius
-        canvas = Image.new("RGB", (wide, tall), BACKGROUNDS[self.background])
-        pen, fill = ImageDraw.Draw(canvas), COLOURS[self.colour]
+        """Draw the shape at a random size and place. A small one can be further from the center."""
+        width, height = (side * _SUPERSAMPLING for side in size)
+        radius = rng.uniform(0.18 if allow_small else 0.26, 0.38) * min(width, height)
+        margin = radius + 0.06 * min(width, height)
+        x = rng.uniform(margin, width - margin)
+        y = rng.uniform(margin, height - margin)
+        left, right = x - radius, x + radius
+        top, bottom = y - radius, y + radius
+
+        background = BACKGROUNDS[self.background]
+        fill = COLOURS[self.color]
+        canvas = Image.new("RGB", (width, height), background)
+        pen = ImageDraw.Draw(canvas)
         if self.shape == "circle":
             pen.ellipse((left, top, right, bottom), fill)
         elif self.shape == "square":
             pen.rectangle((left, top, right, bottom), fill)
         else:
             pen.polygon([(x, top), (right, bottom), (left, bottom)], fill)
-        if hollow:
-            middle = x, y + radius / 3 * (self.shape == "triangle")
-            pen.circle(
-                middle,
-                radius * (0.36 if self.shape == "triangle" else 0.5),
-                BACKGROUNDS[self.background],
-            )
-        return canvas.reduce(SUPERSAMPLING)
+
+        if hollow and self.shape == "triangle":
+            pen.circle((x, y + radius / 3), 0.36 * radius, background)
+        elif hollow:
+            pen.circle((x, y), 0.5 * radius, background)
+        return canvas.reduce(_SUPERSAMPLING)
 
 
-def tokens(scene: Scene, tokenizer: Any, rng: random.Random) -> list[int]:
+def caption_tokens(scene: Scene, tokenizer: Any, rng: random.Random) -> list[int]:
+    """Return a caption's padded token ids. One caption in ten is empty, which CFG needs."""
     ids = tokenizer.encode(scene.caption(rng)) if rng.random() > 0.1 else []
-    if rng.random() < 0.2:  # words that it does not know must not disturb it
+    if rng.random() < 0.2:  # random tokens teach the model to ignore words that it does not know
         for _ in range(rng.randint(1, 5)):
-            ids.insert(rng.randint(0, len(ids)), rng.randrange(START))
-    return [START, *ids] + [END] * (76 - len(ids))
+            ids.insert(rng.randint(0, len(ids)), rng.randrange(_START_TOKEN))
+    padding = [_END_TOKEN] * (_CONTEXT_LENGTH - 1 - len(ids))
+    return [_START_TOKEN, *ids, *padding]
