@@ -86,13 +86,14 @@ class LoraKeyMap:
             self._add_network(name, networks[name], prefixes, [same_keys], config={})
             for layer in _unused_layers(spec, part):
                 self._unused_patterns.append(f"({'|'.join(prefixes)})_({layer})")
-        denoiser: Any = networks["diffusion"]
+        denoiser = networks["diffusion"]
         self._add_network(
             "diffusion",
             denoiser,
             prefixes=[*_DENOISER_PREFIXES, *model.family.lora_prefixes],
             key_maps=[same_keys, model.family.key_map],
-            config=dict(denoiser.config),
+            # diffusers' own copy has the defaults filled in.
+            config=dict(getattr(denoiser, "config", model.diffusion.config)),
         )
 
     def find(self, layer: str) -> list[LoraTarget] | None:

@@ -79,7 +79,7 @@ class ServedModel:
                 with suppress(ModelError):  # whoever names it will hear why
                     listed = read_component(file.path)[0].tensors.items()
                     tensors |= {f"{name} of {file.name}": stored for name, stored in listed}
-            if library and (component == "upscaler" or not self.model.family.video):
+            if library and (component == "upscaler" or "image" in self.model.family.tasks):
                 needs = estimate_weights(CheckpointIndex(Path(), tensors), self.model.compact)
                 found[component] = replace(needs, overflows_fp16=self.model.overflows(component))
         return found

@@ -89,7 +89,7 @@ def _warm_up(pipeline: Pipeline, worker_config: WorkerConfig) -> None:
             devices += placement.devices
     on_gpus = not any(device.name == "cpu" or device.software for device in devices)
     sizes = worker_config.warmup_sizes
-    if (sizes or on_gpus) and not worker_config.model.family.video:
+    if (sizes or on_gpus) and "image" in worker_config.model.family.tasks:
         compiling = sizes != ()
         batch_size = worker_config.max_batch if compiling else 1
         warm_up(pipeline, sizes or [default_size(pipeline)], batch_size, compiling=compiling)

@@ -1,0 +1,1 @@
+"""A whole model family in one folder. docs/architecture.md walks through it."""
