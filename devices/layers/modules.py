@@ -13,8 +13,8 @@ from torch.nn import functional
 
 from devices.kernels import cpu as native
 from devices.kernels import im2col, winograd
+from devices.layers import mmap_files
 from devices.layers.weight import StoredWeight, WeightStorage
-from devices.memory import mmap_files
 from devices.quant.tensor import QuantizedTensor, WeightData
 
 _SMALLEST_VOCABULARY = 256  # smaller tables hold positions, and the libraries read them directly

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from devices.device import Residency
-from devices.memory import mmap_files
+from devices.layers import mmap_files
 from devices.quant.tensor import QuantizedTensor, WeightData, bytes_of, tensors_of
 
 _ROW_ALIGNMENT = 64  # chunks of a multiple of this many rows suit the matmul kernels

@@ -1,1 +1,1 @@
-"""Memory-mapped weights, offloading by blocks, and splitting over several devices."""
+"""Fits a network into too little memory, by offloading its blocks or splitting it over devices."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from devices.memory import mmap_files
+from devices.layers import mmap_files
 from devices.quant.methods import QUANT_METHODS
 from devices.quant.tensor import QuantizedTensor, bytes_of
 from pipelines.convert.plan import Conversion

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from devices.memory.mmap_files import map_file
+from devices.layers.mmap_files import map_file
 from devices.quant.method import QuantMethod
 from devices.quant.tensor import QuantizedTensor, WeightData, to_dense
 from pipelines.formats.index import TensorInfo
