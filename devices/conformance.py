@@ -19,9 +19,12 @@ from devices.runtime import Runtime
 
 
 class _Probe(nn.Module):
+    """A module that calls a function with its layers, and then its inputs."""
+
     def __init__(self, compute: Callable[..., Tensor], *layers: nn.Module) -> None:
         super().__init__()
-        self.compute, self.layers = compute, nn.ModuleList(layers)
+        self.compute = compute
+        self.layers = nn.ModuleList(layers)
 
     def forward(self, **inputs: Tensor) -> tuple[Tensor, ...]:
         return (self.compute(*self.layers, *inputs.values()),)
@@ -29,17 +32,22 @@ class _Probe(nn.Module):
 
 @dataclass(frozen=True)
 class Bench:
+    """The device on which the cases run."""
+
     runtime: Runtime
-    switches: KernelOptions = KernelOptions()
+    options: KernelOptions = KernelOptions()
 
     def compare(self, compute: Callable[..., Tensor], *given: nn.Module | Tensor) -> None:
-        """Layers come first, then tensors. A fallback to the host fails too."""
+        """Raise `MismatchError` if the device and the CPU differ, or if it falls back to the host.
+
+        `compute` is called with `given`: any layers first, and then the tensors.
+        """
         probe = _Probe(compute, *(each for each in given if isinstance(each, nn.Module)))
         inputs = {str(i): each for i, each in enumerate(given) if isinstance(each, Tensor)}
         with torch.no_grad():
-            (expected,) = _dense(probe)(**inputs)
+            (expected,) = _dequantized_copy(probe)(**inputs)
         before = fallbacks.counted()
-        runner = place(probe, [DeviceAssignment(self.runtime, options=self.switches)])
+        runner = place(probe, [DeviceAssignment(self.runtime, options=self.options)])
         (found,) = runner((), **inputs)
         if found.shape != expected.shape:
             raise MismatchError(f"gives the shape {found.shape}, not {expected.shape}")
@@ -48,12 +56,12 @@ class Bench:
             raise MismatchError(f"fell back to the host: {after}")
 
 
-def _dense(module: nn.Module) -> nn.Module:
-    twin = copy.deepcopy(module)
-    for layer in twin.modules():
-        if isinstance(packed := vars(layer).get("weight"), QuantizedTensor):
-            layer.weight = packed.to(torch.float32)
-    return twin
+def _dequantized_copy(module: nn.Module) -> nn.Module:
+    clone = copy.deepcopy(module)
+    for layer in clone.modules():
+        if isinstance(weight := vars(layer).get("weight"), QuantizedTensor):
+            layer.weight = weight.to(torch.float32)
+    return clone
 
 
 def _apply(layer: nn.Module, x: Tensor) -> Tensor:
@@ -65,10 +73,11 @@ def linear(bench: Bench) -> None:
     bench.compare(_apply, nn.Linear(300, 270), torch.randn(2, 101, 300))
 
 
-def quantised(bench: Bench) -> None:
-    for kind, size in (("Q4_0", 18), ("Q8_0", 34)):
-        layer, blocks = nn.Linear(160, 72), torch.randint(256, (360, size), dtype=torch.uint8)
-        blocks[:, :2] = (torch.rand(360, 1) / 100).half().view(torch.uint8)
+def quantized(bench: Bench) -> None:
+    for kind, block_bytes in (("Q4_0", 18), ("Q8_0", 34)):
+        layer = nn.Linear(160, 72)
+        blocks = torch.randint(256, (360, block_bytes), dtype=torch.uint8)
+        blocks[:, :2] = (torch.rand(360, 1) / 100).half().view(torch.uint8)  # each block's scale
         del layer.weight
         layer.weight = QuantizedTensor(kind, blocks, (72, 160))  # type: ignore[assignment]
         bench.compare(_apply, layer, torch.randn(2, 33, 160))
@@ -78,7 +87,7 @@ def _convolve(layout: torch.memory_format, layer: nn.Conv2d, x: Tensor) -> Tenso
     return _apply(layer, x.contiguous(memory_format=layout))
 
 
-def _convolve_as_given(
+def _convolve_with_weight(
     layout: torch.memory_format, layer: nn.Conv2d, x: Tensor, weight: Tensor
 ) -> Tensor:
     x, weight = (each.contiguous(memory_format=layout) for each in (x, weight))
@@ -95,23 +104,30 @@ def convolution(bench: Bench) -> None:
             nn.Conv2d(12, 12, 3, padding=1, groups=12),
             nn.Conv2d(12, 24, 3, stride=2, padding=2, dilation=2, groups=12),
         ):
-            x, weight = torch.randn(2, 12, 19, 22), layer.weight.data
+            x = torch.randn(2, 12, 19, 22)
             bench.compare(partial(_convolve, layout), copy.deepcopy(layer), x)
-            bench.compare(partial(_convolve_as_given, layout, layer), x, weight)
+            bench.compare(partial(_convolve_with_weight, layout, layer), x, layer.weight.data)
 
 
-def _attend(causal: bool, query: Tensor, key: Tensor, value: Tensor, *mask: Tensor) -> Tensor:
+def _attend(
+    causal: bool, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None
+) -> Tensor:
     query, key, value = (each.transpose(1, 2) for each in (query, key, value))
     return functional.scaled_dot_product_attention(
-        query, key, value, next(iter(mask), None), is_causal=causal, enable_gqa=key.shape[1] == 1
+        query, key, value, mask, is_causal=causal, enable_gqa=key.shape[1] == 1
     )
 
 
 def attention(bench: Bench) -> None:
-    real = torch.arange(50).lt(41).expand(2, 1, 1, 50)
-    for head, mask in ((40, ()), (64, (real,)), (160, (~real * -1e4,)), (512, ())):
-        bench.compare(partial(_attend, False), *torch.randn(3, 2, 50, 2, head), *mask)
-    bench.compare(partial(_attend, True), torch.randn(2, 50, 2, 64), *torch.randn(2, 2, 50, 1, 64))
+    visible = torch.arange(50).lt(41).expand(2, 1, 1, 50)
+    additive = ~visible * -1e4
+    for head_dim, masks in {40: [], 64: [visible], 160: [additive], 512: []}.items():
+        query, key, value = torch.randn(3, 2, 50, 2, head_dim)
+        bench.compare(partial(_attend, False), query, key, value, *masks)
+    # Causal, with two heads of queries that share one of keys and values.
+    query = torch.randn(2, 50, 2, 64)
+    key, value = torch.randn(2, 2, 50, 1, 64)
+    bench.compare(partial(_attend, True), query, key, value)
 
 
 def norms(bench: Bench) -> None:
@@ -147,7 +163,7 @@ def rotation(bench: Bench) -> None:
 
 CASES = (
     linear,
-    quantised,
+    quantized,
     convolution,
     attention,
     norms,
@@ -159,7 +175,7 @@ CASES = (
 
 
 def examine(device: Device, precision: PrecisionName) -> Iterator[tuple[str, str | None]]:
-    """Each case's name, and what went wrong in it."""
+    """Run the cases on a device, and yield each one's name with its error, or None."""
     bench = Bench(Runtime(device, precision))
     for case in CASES:
         try:

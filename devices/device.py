@@ -1,4 +1,4 @@
-"""What a device is called and what is known of it. Free of torch."""
+"""What a device is called and what is known of it. It imports no torch."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -20,38 +20,47 @@ PCI_VENDORS = {
     0x106B: "apple",
 }
 _VENDOR_WORDS = {"advanced micro": "amd", "moore": "mthreads"}
-PORTABLE = ("vulkan", "opencl")  # they reach the cards that other back ends reach, more slowly
+PORTABLE = ("vulkan", "opencl")  # they reach the GPUs that other back ends reach, more slowly
 _UNNUMBERED = ("cpu", "mps")
 _OTHER_SPELLINGS = {"hip": "rocm", "sycl": "xpu", "metal": "mps", "mtl": "mps"}
 
 
 @dataclass(frozen=True)
 class Device:
+    """A GPU or the CPU. Its name is `[NODE/]BACKEND[:INDEX]`, such as `cuda:0`."""
+
     name: str
     description: str
     memory: int
     free: int | None = field(default=None, compare=False)  # when it was found, if it can tell
     bf16: bool = field(default=True, compare=False)
     vendor: str | None = field(default=None, compare=False)
-    software: bool = field(default=False, compare=False)  # a driver that computes on the processor
-    threads: int | None = field(default=None, compare=False)  # a processor's
+    software: bool = field(default=False, compare=False)  # a GPU driver that computes on the CPU
+    threads: int | None = field(default=None, compare=False)  # a CPU's
     native: bool = field(default=False, compare=False)  # it has our C kernels, which copy no weight
 
     @property
-    def backend(self) -> str:
-        return self.name.rpartition("/")[2].partition(":")[0]
-
-    @property
     def node(self) -> str:
-        """Empty on this machine."""
+        """The machine that has it, or "" for this one."""
         return self.name.rpartition("/")[0]
 
-    def seen_from(self, node: str) -> "Device":
-        return replace(self, name=self.name.removeprefix(f"{node}/"))
+    @property
+    def backend(self) -> str:
+        """Its back end's name, such as `cuda`."""
+        return self._local_name.partition(":")[0]
 
     @property
     def index(self) -> int:
-        return int(self.name.rpartition("/")[2].partition(":")[2] or 0)
+        """Its number within its back end."""
+        return int(self._local_name.partition(":")[2] or 0)
+
+    @property
+    def _local_name(self) -> str:
+        return self.name.rpartition("/")[2]
+
+    def seen_from(self, node: str) -> "Device":
+        """Return it under the name that it has on that machine."""
+        return replace(self, name=self.name.removeprefix(f"{node}/"))
 
 
 @dataclass(frozen=True)
@@ -72,12 +81,18 @@ class DeviceInventory:
 
     @classmethod
     def of(cls, answers: Mapping[str, list[Device] | str]) -> "DeviceInventory":
-        """From each back end's devices, or its reason for having none."""
-        found = [d for answer in answers.values() if not isinstance(answer, str) for d in answer]
-        reasons = {name: answer for name, answer in answers.items() if isinstance(answer, str)}
-        return cls(sorted(found, key=lambda device: device.software), reasons)
+        """Build it from each back end's devices, or that back end's reason for having none."""
+        devices: list[Device] = []
+        unavailable = {}
+        for backend, answer in answers.items():
+            if isinstance(answer, str):
+                unavailable[backend] = answer
+            else:
+                devices += answer
+        return cls(sorted(devices, key=lambda device: device.software), unavailable)
 
     def find(self, spelling: str) -> Device:
+        """Return a device by any spelling of its name, or raise `UnknownDeviceError`."""
         name = canonical_name(spelling)
         for device in self.devices:
             if device.name == name:
@@ -88,50 +103,71 @@ class DeviceInventory:
         raise UnknownDeviceError(f"no device {spelling!r}{reason}; this machine has: {names}")
 
     def seen_from(self, node: str) -> "DeviceInventory":
-        """This machine's own devices have no name there."""
+        """Return the inventory as another machine sees it, without this machine's devices."""
         if not node:
             return self
-        reasons = {
-            name.removeprefix(f"{node}/"): why
-            for name, why in self.unavailable.items()
-            if "/" in name
+        devices = [device.seen_from(node) for device in self.devices if device.node]
+        unavailable = {
+            backend.removeprefix(f"{node}/"): reason
+            for backend, reason in self.unavailable.items()
+            if "/" in backend
         }
-        return DeviceInventory(
-            [each.seen_from(node) for each in self.devices if each.node], reasons
-        )
+        return DeviceInventory(devices, unavailable)
 
-    def cards(self) -> list[Device]:
-        """Those that may be used unasked. A vendor's all come from the first back end with any."""
+    def gpus(self) -> list[Device]:
+        """Return this machine's real GPUs, each once, for use when no device is named.
+
+        A portable back end's GPU counts only if no better back end has one by the same vendor.
+        """
         real = [
-            each for each in self.devices if each.name != "cpu" and not (each.software or each.node)
+            device
+            for device in self.devices
+            if device.name != "cpu" and not device.software and not device.node
         ]
-        reaching = {each.vendor: each.backend for each in reversed(real)}
-        return [d for d in real if d.backend not in PORTABLE or reaching[d.vendor] == d.backend]
+        best_backend: dict[str | None, str] = {}
+        for gpu in real:
+            best_backend.setdefault(gpu.vendor, gpu.backend)
+        return [
+            gpu
+            for gpu in real
+            if gpu.backend not in PORTABLE or gpu.backend == best_backend[gpu.vendor]
+        ]
 
 
 def vendor_named(company: str) -> str:
-    words = {name: name for name in PCI_VENDORS.values()} | _VENDOR_WORDS
-    return next((name for word, name in words.items() if word in company.lower()), company)
+    """Return our name for the vendor that a driver reports, or the driver's if we have none."""
+    vendor_by_words = {vendor: vendor for vendor in PCI_VENDORS.values()} | _VENDOR_WORDS
+    for words, vendor in vendor_by_words.items():
+        if words in company.lower():
+            return vendor
+    return company
 
 
 def needs_own_process(device: Device, others: Iterable[Device]) -> bool:
-    """torchvulkan makes itself torch's accelerator, and takes the slot that torch_musa needs."""
-    rivals = (d for d in others if not d.node and d.backend not in ("cpu", *PORTABLE))
-    return bool(device.node) or (device.backend == "vulkan" and any(rivals))
+    """Say whether a device cannot share a process with the others.
+
+    One on another machine cannot. Nor can Vulkan with a vendor's back end: torchvulkan makes itself
+    torch's accelerator, and takes the slot that torch_musa needs.
+    """
+    if device.node:
+        return True
+    local_backends = {other.backend for other in others if not other.node}
+    return device.backend == "vulkan" and bool(local_backends - {"cpu", *PORTABLE})
 
 
 def streamed_block_limit(module_bytes: int) -> int:
-    """The most that one block of a streamed module holds, unless it is a single layer."""
+    """Return the most bytes in one block of an offloaded module, unless it is a single layer."""
     return min(module_bytes // 8, 2**28)
 
 
 def canonical_name(spelling: str) -> str:
-    """`CUDA0`, `cuda` and `cuda:0` all name `cuda:0`. Another machine's come after `NODE/`."""
+    """Return the one name of a device: `CUDA0`, `cuda` and `cuda:0` all give `cuda:0`."""
     if "/" in spelling:
         node, _, local = spelling.strip().rpartition("/")
         return f"{node}/{canonical_name(local)}"
-    parts = re.fullmatch(r"([a-z]+)(?::?([0-9]{1,4}))?", spelling.strip().lower())
-    if not parts:
+    match = re.fullmatch(r"([a-z]+)(?::?([0-9]{1,4}))?", spelling.strip().lower())
+    if not match:
         return spelling
-    backend, index = _OTHER_SPELLINGS.get(parts[1], parts[1]), int(parts[2] or 0)
+    backend = _OTHER_SPELLINGS.get(match[1], match[1])
+    index = int(match[2] or 0)
     return backend if backend in _UNNUMBERED and not index else f"{backend}:{index}"

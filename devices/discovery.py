@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
+from pkgutil import resolve_name
 
 from devices.backends.base import Backend, UnavailableError
 from devices.backends.cpu import Cpu
@@ -13,39 +13,52 @@ from devices.backends.vendors import Cuda, Mps, Musa, Rocm, Xpu
 from devices.device import Device, DeviceInventory
 
 PLUGIN_GROUP = "latentd.backends"
+# The back ends that an extra installs: the library that each needs, and its class.
 _EXTRAS = {
-    "vulkan": ("torchvulkan", "devices.backends.vulkan", "Vulkan"),
-    "opencl": ("pyopencl", "devices.backends.opencl.backend", "OpenCl"),
+    "vulkan": ("torchvulkan", "devices.backends.vulkan:Vulkan"),
+    "opencl": ("pyopencl", "devices.backends.opencl.backend:OpenCl"),
 }
 
 
-def _extra(name: str) -> Backend:
-    library, module, kind = _EXTRAS[name]
+def _open_extra(name: str) -> Backend:
+    library, class_path = _EXTRAS[name]
     if not find_spec(library):
         raise UnavailableError(f"the extra latentd[{name}] is not installed")
-    opened: Backend = getattr(import_module(module), kind)()
-    return opened
+    backend: Backend = resolve_name(class_path)()
+    return backend
+
+
+def _open_plugin(plugin: EntryPoint) -> Backend:
+    backend: Backend = plugin.load()()
+    return backend
 
 
 def backends() -> dict[str, Callable[[], Backend]]:
-    """Constructors by name, best first. Installed plug-ins rank just below the vendors' own."""
-    found: dict[str, Callable[[], Backend]] = {b.name: b for b in (Cuda, Rocm, Musa, Xpu, Mps)}
+    """Return each back end's constructor, best first. Plug-ins rank just below the vendors' own."""
+    constructors: dict[str, Callable[[], Backend]] = {}
+    for vendor in (Cuda, Rocm, Musa, Xpu, Mps):
+        constructors[vendor.name] = vendor
     for plugin in entry_points(group=PLUGIN_GROUP):
-        found[plugin.name] = lambda plugin=plugin: plugin.load()()  # type: ignore[misc]
-    return found | {name: partial(_extra, name) for name in _EXTRAS} | {"cpu": Cpu}
+        constructors[plugin.name] = partial(_open_plugin, plugin)
+    for name in _EXTRAS:
+        constructors[name] = partial(_open_extra, name)
+    constructors["cpu"] = Cpu
+    return constructors
 
 
 def devices_of(name: str) -> list[Device] | str:
-    """Largest first; or the reason that there are none."""
+    """Return a back end's devices, the largest first, or the reason why it has none."""
     try:
-        opened, found = backends()[name](), []
-        for device in sorted(opened.devices(), key=lambda device: -device.memory):
-            with opened.current(device):
-                found.append(replace(device, bf16=opened.has_bf16(device)))
-        return found
+        backend = backends()[name]()
+        devices = []
+        for device in sorted(backend.devices(), key=lambda device: -device.memory):
+            with backend.current(device):
+                devices.append(replace(device, bf16=backend.has_bf16(device)))
+        return devices
     except Exception as error:  # one vendor's broken driver must not hide the others
         return " ".join(str(error).split()) or type(error).__name__
 
 
 def discover(names: Iterable[str] = ()) -> DeviceInventory:
+    """Return the devices of the named back ends, or of them all."""
     return DeviceInventory.of({name: devices_of(name) for name in names or backends()})

@@ -1,4 +1,4 @@
-"""The processor and memory that this process may use. Free of torch."""
+"""The CPU and memory that this process may use. It imports no torch."""
 
 import ctypes
 import math
@@ -10,42 +10,50 @@ from pathlib import Path
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -3, -4, -8
+# The options of glibc's `mallopt`.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
 _LARGE_BLOCK = 2**25  # the highest threshold that glibc takes
 
 
-def _numbers(*paths: Path) -> list[int]:
-    """The positive numbers in control-group files; "max" and -1 there mean no limit."""
+def _read_limits(*paths: Path) -> list[int]:
+    """Return the numbers in control-group files, without "max" and -1, which mean no limit."""
     words = [word for path in paths if path.exists() for word in path.read_text().split()]
     return [int(word) for word in words if word.isdigit()]
 
 
 def thread_quota(cgroup: Path = CGROUP) -> int:
-    """One thread per physical core, within the affinity mask and a container's limit."""
+    """Return one thread per physical core, within the affinity mask and a container's limit."""
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
     files = ("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")
-    match _numbers(*(cgroup / name for name in files)):
+    match _read_limits(*(cgroup / name for name in files)):
         case [quota, period]:
             limits.append(math.ceil(quota / period))
     return min(limits)
 
 
 def memory_limit(cgroup: Path = CGROUP) -> int:
-    limits = _numbers(cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes")
+    """Return the bytes of RAM, or a container's limit if that is lower."""
+    limits = _read_limits(cgroup / "memory.max", cgroup / "memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *limits])
 
 
 def free_memory() -> int:
+    """Return the bytes of RAM that are available now, within a container's limit."""
     return min(psutil.virtual_memory().available, memory_limit())
 
 
 def own_memory() -> int:
+    """Return the resident bytes of this process."""
     return psutil.Process().memory_info().rss
 
 
 def processor_name() -> str:
+    """Return the CPU's model name."""
     cpuinfo = Path("/proc/cpuinfo")
     named = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
     return named[1] if named else platform.processor() or platform.machine()
@@ -61,11 +69,16 @@ def tune_allocator(*, frugal: bool) -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(*((_M_MMAP_THRESHOLD, _LARGE_BLOCK) if frugal else (_M_MMAP_MAX, 0)))
-        mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK if frugal else 2**31 - 1)
+        if frugal:
+            mallopt(_M_MMAP_THRESHOLD, _LARGE_BLOCK)
+            mallopt(_M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK)
+        else:
+            mallopt(_M_MMAP_MAX, 0)
+            mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(_M_ARENA_MAX, 1)  # other arenas cannot hold a block above 64 MB
 
 
 def return_freed_memory() -> None:
+    """Give the kernel back the memory that the allocator has kept."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

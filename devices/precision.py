@@ -10,11 +10,14 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
+    """Return a name such as `float16`."""
     return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
 class PrecisionPolicy:
+    """The dtypes in which a device computes."""
+
     usual: torch.dtype
     wide_range: torch.dtype  # for networks whose activations outgrow fp16
 
@@ -24,6 +27,7 @@ class PrecisionPolicy:
 
 
 def policy(name: PrecisionName, *, has_bf16: bool) -> PrecisionPolicy:
+    """Return the dtypes for a precision other than `auto`."""
     if name == "fp16":
         return PrecisionPolicy(torch.float16, torch.bfloat16 if has_bf16 else torch.float32)
     return PrecisionPolicy(DTYPES[name], DTYPES[name])

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import yaml
+from huggingface_hub import constants
 
 from pipelines.checkpoints import hub
 from pipelines.families.registry import TOKENIZER_REPOSITORIES
@@ -166,8 +167,8 @@ def start(tmp_path):
 
 
 def test_the_entry_point_fills_an_empty_cache_once(start, tmp_path, monkeypatch):
-    monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache/hub"))
-    monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache/hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert start(tmp_path / "cache").stdout == "serve --port=1\n"
     hub.tokenizer("t5").write_text("newer")
     assert not start(tmp_path / "cache").stderr

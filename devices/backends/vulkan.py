@@ -14,6 +14,8 @@ _SOFTWARE = re.compile(r"llvmpipe|lavapipe|swiftshader|basic render", re.IGNOREC
 
 
 class Vulkan(Backend):
+    """Any GPU with a Vulkan 1.3 driver, through torchvulkan."""
+
     name = "vulkan"
     kernels = ()
     mended = True
@@ -21,28 +23,28 @@ class Vulkan(Backend):
     _downloads = 0
 
     def devices(self) -> list[Device]:
-        cards = [torchvulkan.get_device_properties(i) for i in range(torchvulkan.device_count())]
-        if not cards:
+        gpus = [torchvulkan.get_device_properties(i) for i in range(torchvulkan.device_count())]
+        if not gpus:
             raise UnavailableError("no driver for Vulkan 1.3 is installed")
         return [
             Device(
                 f"vulkan:{i}",
-                card.name,
-                card.total_memory,
+                gpu.name,
+                gpu.total_memory,
                 torchvulkan.mem_get_info(i)[0],
-                vendor=PCI_VENDORS.get(card.vendor_id, hex(card.vendor_id)),
-                software=bool(_SOFTWARE.search(card.name)),
+                vendor=PCI_VENDORS.get(gpu.vendor_id, hex(gpu.vendor_id)),
+                software=bool(_SOFTWARE.search(gpu.name)),
             )
-            for i, card in enumerate(cards)
+            for i, gpu in enumerate(gpus)
         ]
 
     def upload(self, tensor: Tensor, device: Device, dtype: torch.dtype) -> Tensor:
-        return tensor.to(dtype).to(device.name)  # a card may lack the stored dtype
+        return tensor.to(dtype).to(device.name)  # a GPU may lack the stored dtype
 
     def download(self, tensor: Tensor) -> Tensor:
         # torchvulkan saves its compiled shaders at a clean exit, which a worker never has.
         self._downloads += 1
-        if self._downloads.bit_count() == 1:
+        if self._downloads.bit_count() == 1:  # after 1, 2, 4, 8... downloads
             torchvulkan._C._save_pipeline_caches()
         return tensor.cpu()
 

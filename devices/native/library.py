@@ -14,7 +14,7 @@ def library() -> ctypes.CDLL | str:
     """Load the compiled kernels, or return the reason why they cannot be used."""
     builds = _BUILDS.get(torch.backends.cpu.get_cpu_capability())
     if not builds:
-        return "they need an x86 processor with AVX2"
+        return "they need an x86 CPU with AVX2"
     for build in builds:
         if (spec := find_spec(f"{__package__}._{build}")) and spec.origin:
             try:

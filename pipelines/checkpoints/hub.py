@@ -4,7 +4,7 @@ import re
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
-from huggingface_hub import constants
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from pipelines.checkpoints.diffusers_folder import weight_files
 from pipelines.errors import ModelError, one_line
@@ -14,15 +14,15 @@ from pipelines.text.tokenizers import FOLDER_FILES
 
 SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?:/(?P<file>.+))?", re.ASCII)
-_ENDINGS = ("", "_2", "_3")
-_SMALL_FILES = (
+_PIPELINE_CONFIGS = (
     "scheduler/scheduler_config.json",
-    *(f"tokenizer{end}/{name}" for end in _ENDINGS for name in FOLDER_FILES),
+    *(f"tokenizer{number}/{name}" for number in ("", "_2", "_3") for name in FOLDER_FILES),
 )
+_FILES_SHOWN = 8
 
 
-def _choose(repo: str, names: list[str], folders: tuple[str, ...]) -> list[str]:
-    """The configs and one variant of the weights: repositories hold the same model many times."""
+def _choose_files(repo: str, names: list[str], folders: tuple[str, ...]) -> list[str]:
+    """Choose the configs and one variant of the weights, of the many that a repository may hold."""
     paths = [PurePosixPath(name) for name in names]
     chosen = []
     for folder in map(PurePosixPath, folders):
@@ -30,21 +30,24 @@ def _choose(repo: str, names: list[str], folders: tuple[str, ...]) -> list[str]:
         if "config.json" in inside and (weights := weight_files(inside, prefer_half=True)):
             chosen += [str(folder / name) for name in ("config.json", *weights)]
     if chosen:
-        wanted = FOLDER_FILES if "config.json" in chosen else _SMALL_FILES
+        is_one_network = "config.json" in chosen
+        wanted = FOLDER_FILES if is_one_network else _PIPELINE_CONFIGS
         return chosen + [name for name in names if name in wanted]
-    files = [name for name in names if name.lower().endswith(SUFFIXES)]
-    if len(files) != 1:
-        listed = ", ".join(files[:8]) or "it has none"
+    single_files = [name for name in names if name.lower().endswith(SUFFIXES)]
+    if len(single_files) != 1:
+        listed = ", ".join(single_files[:_FILES_SHOWN]) or "it has none"
         raise ModelError(f"{repo}: name one of its model files as {repo}/FILE ({listed})")
-    return files
+    return single_files
 
 
-def _cached(repo: str) -> list[str]:
-    """The files of the repository's main branch that are in the cache."""
-    home = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
-    if not (home / "refs/main").exists():
+def _cached_files(repo: str) -> list[str]:
+    """Return the files of the repository's main branch that are in the cache."""
+    try:
+        # With every file ignored, the client accepts a snapshot that has only some of them.
+        found = huggingface_hub.snapshot_download(repo, local_files_only=True, ignore_patterns="*")
+    except LocalEntryNotFoundError:
         return []
-    snapshot = home / "snapshots" / (home / "refs/main").read_text().strip()
+    snapshot = Path(found)
     return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
 
 
@@ -52,34 +55,50 @@ def _fetch(repo: str, name: str, *, offline: bool = False) -> Path:
     return Path(huggingface_hub.hf_hub_download(repo, name, local_files_only=offline))
 
 
-def _download(repo: str, folders: tuple[str, ...]) -> Path:
+def _download_file(repo: str, name: str) -> Path:
+    """Download a weights file with all its shards, and return the first of them."""
+    paths = [_fetch(repo, shard) for shard in shard_names(name)]
+    for shard in shards_of(paths[0]):  # an index names more
+        _fetch(repo, str(PurePosixPath(name).with_name(shard)))
+    return paths[0]
+
+
+def _download_repository(repo: str, folders: tuple[str, ...]) -> Path:
+    """Download a repository's model, and return its one file or else its snapshot's folder."""
+    offline = False
     try:
-        names, offline = huggingface_hub.list_repo_files(repo), False
+        names = huggingface_hub.list_repo_files(repo)
     except Exception:  # offline or refused: what was downloaded before still serves
-        names, offline = _cached(repo), True
+        offline = True
+        names = _cached_files(repo)
         if not names:
             raise
-    chosen = _choose(repo, names, folders)
+    chosen = _choose_files(repo, names, folders)
     # Online, cached files are asked for too, which links them into the newest snapshot.
     paths = [_fetch(repo, name, offline=offline) for name in chosen]
-    return paths[0] if len(paths) == 1 else paths[-1].parents[chosen[-1].count("/")]
+    if len(paths) == 1:
+        return paths[0]
+    depth = chosen[-1].count("/")
+    return paths[-1].parents[depth]
 
 
 def locate(source: str, folders: tuple[str, ...] = ()) -> tuple[Path, str | None]:
-    """The local path, and the name to show where the path does not tell it."""
+    """Return the local path for a path or a hub id, and a name if that path does not tell one.
+
+    `folders` are those of a repository that may hold the networks that are wanted.
+    """
     path = Path(source).expanduser()
     if path.exists():
         return path, None
-    hub = _HUB_ID.fullmatch(source)
-    if not hub or hub["repo"].lower().endswith(SUFFIXES) or Path(path.parts[0]).exists():
+    hub_id = _HUB_ID.fullmatch(source)
+    if not hub_id or hub_id["repo"].lower().endswith(SUFFIXES) or Path(path.parts[0]).exists():
         raise ModelError(f"{source}: no such file or folder")
+    repo = hub_id["repo"]
     try:
-        if hub["file"]:
-            found, *_ = [_fetch(hub["repo"], name) for name in shard_names(hub["file"])]
-            for name in shards_of(found):  # an index names more
-                _fetch(hub["repo"], str(PurePosixPath(hub["file"]).with_name(name)))
+        if hub_id["file"]:
+            path = _download_file(repo, hub_id["file"])
         else:
-            found = _download(hub["repo"], folders)
+            path = _download_repository(repo, folders)
     except ModelError:
         raise
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
@@ -87,14 +106,16 @@ def locate(source: str, folders: tuple[str, ...] = ()) -> tuple[Path, str | None
         raise ModelError(
             f"{source}: no such file, and the hub did not supply it ({cause})"
         ) from error
-    return found, hub["repo"].partition("/")[2] if found.is_dir() else None
+    name = repo.partition("/")[2] if path.is_dir() else None  # a snapshot is named by its commit
+    return path, name
 
 
 def tokenizer(kind: str) -> Path:
-    """From the hub's cache if it is there, so that a start never waits for the network."""
+    """Return a tokenizer's file. The cache comes first, so that a start needs no network."""
     repo = TOKENIZER_REPOSITORIES[kind]
     try:
-        return _fetch(repo, "tokenizer.json", offline="tokenizer.json" in _cached(repo))
+        cached = huggingface_hub.try_to_load_from_cache(repo, "tokenizer.json")
+        return Path(cached) if isinstance(cached, str) else _fetch(repo, "tokenizer.json")
     except Exception as error:
         raise ModelError(
             f"the {kind} tokenizer is not in the hub's cache, and {repo} did not supply it "

@@ -10,8 +10,9 @@ from server.registry.model_registry import ModelRegistry
 
 
 def fetch(settings: Settings) -> None:
-    """What the named model needs, or with none named, every tokenizer."""
-    registry, failures = ModelRegistry(settings), []
+    """Download what the named model needs, or every tokenizer if none is named."""
+    registry = ModelRegistry(settings)  # which downloads the model
+    failures = []
     if settings.serves_demo:
         for kind in TOKENIZER_REPOSITORIES:
             try:

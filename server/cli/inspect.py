@@ -1,7 +1,6 @@
 """`latentd inspect`: what a file is and what memory it needs, from its header alone."""
 
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 from pipelines.checkpoints.describe import kind_of
@@ -17,57 +16,64 @@ _HEADINGS = ("PART", "PARAMETERS", "STORED", "ON A GPU", "ON THE CPU", "STREAMED
 
 
 def _row(name: str, header: CheckpointIndex, compact: bool = False) -> tuple[str, ...]:
-    needs, types = estimate_weights(header, compact), Counter[str]()
-    for stored in header.tensors.values():
-        types[stored.dtype + (" scaled" if stored.scale else "")] += stored.nbytes
+    estimate = estimate_weights(header, compact)
     sizes = (
-        needs.stored,
-        needs.resident(on_host=False, fp32=False),
-        needs.resident(on_host=True, fp32=True),
-        min(needs.stored, needs.fixed + needs.staging),
+        estimate.stored,
+        estimate.resident(on_host=False, fp32=False),
+        estimate.resident(on_host=True, fp32=True),
+        min(estimate.stored, estimate.fixed + estimate.staging),
     )
-    mix = ", ".join(
-        f"{kind} {size / max(1, needs.stored):.0%}" for kind, size in types.most_common()
-    )
-    return name, f"{header.parameters / 1e6:,.1f} M", *map(gigabytes, sizes), mix
+    bytes_by_type = Counter[str]()
+    for stored in header.tensors.values():
+        label = f"{stored.dtype} scaled" if stored.scale else stored.dtype
+        bytes_by_type[label] += stored.nbytes
+    total = max(1, estimate.stored)
+    types = ", ".join(f"{label} {size / total:.0%}" for label, size in bytes_by_type.most_common())
+    return name, f"{header.parameters / 1e6:,.1f} M", *map(gigabytes, sizes), types
 
 
-def _notes(family: FamilySpec, denoiser: ComponentSpec, missing: list[str]) -> Iterator[str]:
-    size = family.size
-    values = denoiser_activations(family, denoiser.config, size)
-    yield (
-        f"A {size}x{size} picture needs about {gigabytes(2 * values)} more on a GPU, "
-        f"and {gigabytes(4 * values)} on the CPU."
+def _require_readable(header: CheckpointIndex) -> None:
+    for stored in header.tensors.values():
+        if len(stored.shape) == 2 and stored.shape[0] > 1:  # not a counter or a list of positions
+            stored.require_readable()
+
+
+def _print_model(
+    path: Path, checkpoint: Checkpoint, family: FamilySpec, denoiser: ComponentSpec
+) -> None:
+    parts, missing = find_parts(family, checkpoint, {})
+    headers = {name: part.header for name, part in ({"diffusion": denoiser} | parts).items()}
+    print(f"{path}: {family.label}")
+    rows = [_row(name, header, denoiser.header.compact) for name, header in headers.items()]
+    print_table([_HEADINGS, *rows])
+    activations = denoiser_activations(family, denoiser.config, family.size)
+    print(
+        f"A {family.size}x{family.size} image needs about {gigabytes(2 * activations)} more on a "
+        f"GPU, and {gigabytes(4 * activations)} on the CPU."
     )
-    yield from (f"It has {each}." for each in missing)
+    for description in missing:
+        print(f"It has {description}.")
+    for header in headers.values():
+        _require_readable(header)
 
 
 def inspect(path: Path) -> None:
-    source = Checkpoint.open(path)
-    notes: list[str] = []
+    """Print what a file is, and a table of its parts. Fail afterwards if it cannot be loaded."""
+    checkpoint = Checkpoint.open(path)
+    header = checkpoint.header
     try:
-        found = source.denoiser()
+        found = checkpoint.denoiser()
     except ModelError as error:
-        if source.header is None:
+        if header is None:
             raise
         print(error)
-        print_table([_HEADINGS, _row("all", source.header)])
+        print_table([_HEADINGS, _row("all", header)])
         raise SystemExit(1) from None
     if found:
-        family, denoiser = found
-        parts, missing = find_parts(family, source, {})
-        print(f"{path}: {family.label}")
-        headers = {name: part.header for name, part in ({"diffusion": denoiser} | parts).items()}
-        notes += _notes(family, denoiser, missing)
-    elif source.header and (kind := kind_of(source.header)):
+        _print_model(path, checkpoint, *found)
+    elif header and (kind := kind_of(header)):
         print(f"{path}: {kind}")
-        headers = {"all": source.header}
+        print_table([_HEADINGS, _row("all", header)])
+        _require_readable(header)
     else:
-        raise source.refusal("a model that latentd knows")
-    compact = bool(found and found[1].header.compact)
-    print_table([_HEADINGS, *(_row(name, header, compact) for name, header in headers.items())])
-    for note in notes:
-        print(note)
-    for stored in (each for header in headers.values() for each in header.tensors.values()):
-        if len(stored.shape) == 2 and stored.shape[0] > 1:  # not a counter or a list of positions
-            stored.require_readable()
+        raise checkpoint.refusal("a model that latentd knows")

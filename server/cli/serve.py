@@ -38,7 +38,7 @@ def _greeting(settings: Settings, port: int) -> str:
     url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
     prompt = "a red circle" if settings.serves_demo else "a lighthouse at dusk"
     lines = [
-        f"latentd is ready at {url} (a page to draw on; the API reference is at {url}/docs). Try:",
+        f"latentd is ready at {url} (the web page; the API reference is at {url}/docs). Try:",
         f"""  curl {url}/txt2img -H 'Accept: image/png' -d '{{"prompt": "{prompt}"}}' -o out.png""",
     ]
     if settings.serves_demo:
@@ -50,24 +50,45 @@ def _greeting(settings: Settings, port: int) -> str:
     return "\n".join(lines)
 
 
-class _Http(uvicorn.Server):
+class _HttpServer(uvicorn.Server):
+    """Leaves signals to us: uvicorn would close the port before the accepted work has drained."""
+
     def capture_signals(self) -> Any:
-        return nullcontext()  # it would close the port at once
+        return nullcontext()
 
 
-async def _come_up(service: JobService, port: int) -> None:
-    greeting = _greeting((await service.start()).settings, port)
+async def _run_service(service: JobService, port: int) -> None:
+    """Load the default model, say that the server is ready, and then look after stored jobs."""
+    served = await service.start()
+    greeting = _greeting(served.settings, port)
     if service.settings.logs.as_json:
-        log.info(greeting.partition(" (")[0])
+        log.info(greeting.partition(" (")[0])  # only the address
     else:
         print(greeting, flush=True)
     await service.sweep_jobs_forever()
 
 
+def _watch_signals() -> tuple[asyncio.Event, asyncio.Event]:
+    """Return the events that the first and the second SIGINT or SIGTERM set."""
+    first = asyncio.Event()
+    second = asyncio.Event()
+
+    def on_signal() -> None:
+        if first.is_set():
+            second.set()
+        first.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    return first, second
+
+
 async def serve(settings: Settings) -> None:
+    """Serve until a signal comes, and then drain. A second signal cuts the draining short."""
     listener = _listen(settings.host, settings.port)
+    address, port = listener.getsockname()[:2]
     service = JobService(settings)
-    if not settings.api_keys and not ip_address(listener.getsockname()[0]).is_loopback:
+    if not settings.api_keys and not ip_address(address).is_loopback:
         log.warning("Anyone who can reach %s may use this server; see --api-keys", settings.host)
     config = uvicorn.Config(
         create_app(service),
@@ -77,23 +98,20 @@ async def serve(settings: Settings) -> None:
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_LAST_REPLIES_SECONDS,
     )
-    http, stop, hurry = _Http(config), asyncio.Event(), asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(
-            number, lambda: (hurry if stop.is_set() else stop).set()
-        )
-    answering = asyncio.create_task(http.serve([listener]))
-    running, stopping = (
-        asyncio.create_task(each)
-        for each in (_come_up(service, listener.getsockname()[1]), stop.wait())
-    )
+    http = _HttpServer(config)
+    stop, stop_now = _watch_signals()
+    http_task = asyncio.create_task(http.serve([listener]))
+    service_task = asyncio.create_task(_run_service(service, port))
+    stop_task = asyncio.create_task(stop.wait())
     try:
-        await asyncio.wait([answering, running, stopping], return_when=asyncio.FIRST_COMPLETED)
-        if running.done():
-            running.result()
-        running.cancel()
-        await service.drain(hurry)
+        await asyncio.wait(
+            [http_task, service_task, stop_task], return_when=asyncio.FIRST_COMPLETED
+        )
+        if service_task.done():
+            service_task.result()  # raises the reason why it could not start
+        service_task.cancel()
+        await service.drain(stop_now)
     finally:
-        running.cancel()
+        service_task.cancel()
         http.should_exit = True
-        await asyncio.gather(service.pool.stop(), running, answering, return_exceptions=True)
+        await asyncio.gather(service.pool.stop(), service_task, http_task, return_exceptions=True)

@@ -1,6 +1,7 @@
 """A `[models.NAME]` table of the settings."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable, Collection
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -16,11 +17,13 @@ from pipelines.sampling.names import SAMPLERS, SCHEDULERS, sampler_name, schedul
 from server.config.family_settings import with_family_settings
 
 
-def _one_of(names: Any, normalize: Any) -> AfterValidator:
+def _one_of(names: Collection[str], normalize: Callable[[str], str]) -> AfterValidator:
+    """Return a validator that accepts any spelling of one of the names."""
+
     def check(given: str) -> str:
         if (name := normalize(given)) not in names:
             raise ValueError(f"must be one of: {', '.join(names)}")
-        return str(name)
+        return name
 
     return AfterValidator(check)
 
@@ -30,6 +33,8 @@ class _Table(BaseModel):
 
 
 class RequestFields(_Table):
+    """The fields of a request for which a model may have default or pinned values."""
+
     negative_prompt: str | None = None
     width: Side | None = None
     height: Side | None = None
@@ -44,7 +49,7 @@ class RequestFields(_Table):
 
 @with_family_settings
 class ModelSettings(_Table):
-    """All but `defaults` and `pinned` mean what they mean at the top level."""
+    """One model's settings. All but `defaults` and `pinned` mean what they do at the top level."""
 
     model: str | None = None
     diffusion_model: str | None = None

@@ -1,4 +1,4 @@
-"""The settings that say where components compute, where their weights wait, and in how much."""
+"""The settings for each component's device and residency, and for each device's memory."""
 
 from collections.abc import Iterable
 from typing import Any, ClassVar, Generic, TypeVar
@@ -7,7 +7,7 @@ from pydantic import BaseModel, ByteSize, ConfigDict, RootModel, field_validator
 
 from devices.device import Residency
 
-_COMPONENTS = {
+_SHORT_NAMES = {
     "text_encoders": ("te", "clip", "text_encoder"),
     "diffusion": ("unet", "dit"),
     "vae": (),
@@ -15,29 +15,39 @@ _COMPONENTS = {
     "controlnet": (),
     "clip_vision": (),
 }
+_COMPONENT_BY_NAME = {
+    name: component
+    for component, short_names in _SHORT_NAMES.items()
+    for name in (component, *short_names)
+}
 EVERY_DEVICE = "all"
 
 T = TypeVar("T")
 
 
-def _table(flag: str, example: str, bare: Iterable[str] = ()) -> dict[str, str]:
-    """A value without a key is for all of `bare`."""
-    table, general = dict[str, str](), dict[str, str]()
-    for item in filter(str.strip, flag.split(",")):
+def _parse_table(flag: str, example: str, all_keys: Iterable[str] = ()) -> dict[str, str]:
+    """Parse `key=value,key=value`. A value without a key is the default for `all_keys`."""
+    defaults: dict[str, str] = {}
+    table: dict[str, str] = {}
+    for item in flag.split(","):
+        if not item.strip():
+            continue
         key, equals, value = (piece.strip() for piece in item.rpartition("="))
-        if not value or not (equals or bare):
+        if not value or not (equals or all_keys):
             raise ValueError(f"write it as {example}")
         if equals:
             table[key.lower()] = value
         else:
-            general = dict.fromkeys(bare, value)
-    return general | table
+            defaults = dict.fromkeys(all_keys, value)
+    return defaults | table
 
 
 class ByComponent(BaseModel, Generic[T]):
+    """A setting that has a value for each component."""
+
     model_config = ConfigDict(extra="forbid")
     EXAMPLE: ClassVar[str] = "value, or as component=value,component=value"
-    TAKES_ONE_VALUE: ClassVar[bool] = True
+    TAKES_ONE_VALUE: ClassVar[bool] = True  # with no component named, for all of them
 
     text_encoders: T | list[T] | None = None  # one per encoder
     diffusion: T | None = None
@@ -49,20 +59,20 @@ class ByComponent(BaseModel, Generic[T]):
     @model_validator(mode="before")
     @classmethod
     def _from_flag(cls, given: Any) -> Any:
-        """`te=cuda:0+cpu,vae=cuda:1`, or a table that may use the same short names."""
+        """Take `te=cuda:0+cpu,vae=cuda:1`, or a table that may use the same short names."""
         if isinstance(given, str):
-            table = _table(given, cls.EXAMPLE, _COMPONENTS if cls.TAKES_ONE_VALUE else ())
-            given = {k: v.split("+") if "+" in v else v for k, v in table.items()}
+            table = _parse_table(given, cls.EXAMPLE, _SHORT_NAMES if cls.TAKES_ONE_VALUE else ())
+            given = {key: text.split("+") if "+" in text else text for key, text in table.items()}
         if not isinstance(given, dict):
             return given
-        names = {each: name for name, short in _COMPONENTS.items() for each in (name, *short)}
-        if unknown := given.keys() - names.keys():
-            raise ValueError(f"no component {min(unknown)!r}; there are {', '.join(names)}")
-        return {names[name]: value for name, value in given.items()}
+        if unknown := given.keys() - _COMPONENT_BY_NAME.keys():
+            known = ", ".join(_COMPONENT_BY_NAME)
+            raise ValueError(f"no component {min(unknown)!r}; there are {known}")
+        return {_COMPONENT_BY_NAME[name]: value for name, value in given.items()}
 
 
 class PlacementSettings(ByComponent[str]):
-    """Components that are not named compute on the worker's device."""
+    """Each component's device. One that is not named computes on its worker's."""
 
     EXAMPLE = "component=device, such as te=cpu,vae=cuda:1"
     TAKES_ONE_VALUE = False
@@ -71,17 +81,19 @@ class PlacementSettings(ByComponent[str]):
 
 
 class ResidencySettings(ByComponent[Residency]):
-    """The homes of components that are not named are planned."""
+    """Where each component's weights wait between uses. The planner decides for the rest."""
 
-    EXAMPLE = "component=home, such as te=disk,diffusion=ram"
+    EXAMPLE = "component=residency, such as te=disk,diffusion=ram"
 
 
 class MemoryLimits(RootModel[dict[str, ByteSize]]):
+    """The most memory to use of each device, or of `EVERY_DEVICE`."""
+
     @model_validator(mode="before")
     @classmethod
     def _from_flag(cls, given: Any) -> Any:
         if isinstance(given, str) and "=" in given:
-            return _table(given, "device=size, such as cuda:0=6GiB,cpu=12GB")
+            return _parse_table(given, "device=size, such as cuda:0=6GiB,cpu=12GB")
         return {EVERY_DEVICE: given} if isinstance(given, str | int | float) else given
 
     @field_validator("root")
@@ -93,6 +105,8 @@ class MemoryLimits(RootModel[dict[str, ByteSize]]):
 
 
 class WorkerSettings(BaseModel):
+    """A `[[workers]]` table of the settings."""
+
     model_config = ConfigDict(extra="forbid")
 
     device: str

@@ -31,6 +31,8 @@ from server.logs import Logs
 
 @with_family_settings
 class Settings(BaseSettings):
+    """Every setting. One with a description is also a flag, and that is its help."""
+
     model_config = SettingsConfigDict(env_prefix="LATENTD_", env_ignore_empty=True, extra="forbid")
 
     model: str | None = Field(None, description="a checkpoint, a diffusers folder or a hub id")
@@ -45,7 +47,7 @@ class Settings(BaseSettings):
     upscaler: str | None = Field(None, description="an ESRGAN or Real-ESRGAN file")
     models_dir: Path | None = Field(None, description="a models folder, as A1111's or ComfyUI's")
     models: dict[str, ModelSettings] = {}
-    idle_unload: float | None = Field(None, gt=0, description="seconds until an idle model goes")
+    idle_unload: float | None = Field(None, gt=0, description="idle seconds before unloading")
     model_turn: float = Field(30, ge=0, description="seconds that a loaded model may keep its turn")
     lora_dir: Path | None = Field(None, description="a folder of LoRAs")
     embeddings_dir: Path | None = Field(None, description="a folder of textual inversions")
@@ -59,7 +61,7 @@ class Settings(BaseSettings):
     zero_snr: bool | None = Field(None, description="the model was trained to zero terminal SNR")
     latent_scale: float | None = Field(None, gt=0, le=100, description="the VAE's scaling factor")
     max_native_size: int | None = Field(
-        None, ge=8, multiple_of=8, description="draw no side larger than this, and upscale instead"
+        None, ge=8, multiple_of=8, description="generate no side above this; upscale instead"
     )
 
     host: str = Field("127.0.0.1", description="the address to listen on")
@@ -76,7 +78,7 @@ class Settings(BaseSettings):
         [], description="the web origins that may call it; use commas"
     )
     drain_seconds: float = Field(25, ge=0, description="for accepted work to finish, after SIGTERM")
-    hang_seconds: float = Field(120, gt=0, description="the least that a worker gets for one pass")
+    hang_seconds: float = Field(120, gt=0, description="the shortest timeout for one pass")
     state_dir: Path | None = Field(None, description="where the SQLite file of jobs goes")
     redis_url: str | None = Field(None, repr=False, description="keep jobs there, for all replicas")
     lease_seconds: float = Field(15, gt=0, description="until a dead replica's jobs are taken over")
@@ -112,15 +114,15 @@ class Settings(BaseSettings):
         [], description="compile these before ready, such as 512x512,512x768; or none"
     )
     threads: int | None = Field(None, ge=1, description="CPU threads, shared among the workers")
-    max_batch: int = Field(8, ge=1, description="pictures that one worker draws at once")
+    max_batch: int = Field(8, ge=1, description="images that one worker generates at once")
 
     job_ttl: float = Field(3600, gt=0, description="seconds that a job is kept after it ends")
     job_store_mb: int = Field(2048, ge=1, description="the size of all kept jobs")
-    max_queue: int = Field(256, ge=1, description="waiting pictures at which requests get 429")
-    max_count: int = Field(64, ge=1, description="pictures per request")
+    max_queue: int = Field(256, ge=1, description="waiting images at which requests get 429")
+    max_count: int = Field(64, ge=1, description="images per request")
     max_steps: int = Field(250, ge=1, description="steps per pass")
-    max_size: int = Field(4096, ge=8, le=16376, description="the longest side of a drawn picture")
-    max_megapixels: int = Field(72, ge=1, le=170, description="of an uploaded or upscaled picture")
+    max_size: int = Field(4096, ge=8, le=16376, description="the longest side of a generated image")
+    max_megapixels: int = Field(72, ge=1, le=170, description="of an uploaded or upscaled image")
     max_prompt_chunks: int = Field(128, ge=1, description="75-token chunks per prompt")
     max_loras: int = Field(16, ge=0, description="LoRAs per request")
     max_controlnets: int = Field(3, ge=1, description="ControlNets per request, and kept loaded")
@@ -129,10 +131,12 @@ class Settings(BaseSettings):
 
     @property
     def serves_demo(self) -> bool:
+        """Whether no model is named."""
         return not (self.model or self.diffusion_model)
 
     @property
     def logs(self) -> Logs:
+        """The settings for logging, as workers get them."""
         return Logs(self.log_level, self.log_format == "json")
 
     @property
@@ -146,28 +150,38 @@ class Settings(BaseSettings):
 
     @property
     def models_root(self) -> Path | None:
+        """The models folder, even if `models_dir` names the program's folder that holds it."""
         return self.models_dir and models_root(self.models_dir.expanduser())
 
     @property
     def sizes_to_warm(self) -> tuple[tuple[int, int], ...] | None:
-        sides = (size.partition("x") for size in self.warmup_sizes if size != "none")
-        return tuple((int(w), int(h or w)) for w, _, h in sides) if self.warmup_sizes else None
+        """The widths and heights to compile, or None to leave the choice to the worker."""
+        if not self.warmup_sizes:
+            return None
+        sizes = []
+        for size in self.warmup_sizes:
+            if size != "none":
+                width, _, height = size.partition("x")
+                sizes.append((int(width), int(height or width)))
+        return tuple(sizes)
 
     @field_validator("warmup_sizes")
     @classmethod
-    def _sizes(cls, given: list[str]) -> list[str]:
-        for size in (sizes := [each.lower() for each in given]):
+    def _check_sizes(cls, given: list[str]) -> list[str]:
+        sizes = [size.lower() for size in given]
+        for size in sizes:
             if not re.fullmatch(r"none|[1-9][0-9]{1,3}(x[1-9][0-9]{1,3})?", size):
                 raise ValueError(f"{size!r} is not a size such as 512x768, or none")
         return sizes
 
     @field_validator("device", "api_keys", "cors_origins", "warmup_sizes", mode="before")
     @classmethod
-    def _split(cls, given: Any) -> Any:
-        listed = [given] if isinstance(given, str) else given
-        if not isinstance(listed, list):
+    def _split_at_commas(cls, given: Any) -> Any:
+        texts = [given] if isinstance(given, str) else given
+        if not isinstance(texts, list):
             return given
-        return [name.strip() for each in listed for name in str(each).split(",") if name.strip()]
+        items = [item.strip() for text in texts for item in str(text).split(",")]
+        return [item for item in items if item]
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -180,6 +194,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
 
 def load_settings(flags: dict[str, Any], config: Path | None = None) -> Settings:
+    """Merge the sources of settings. Raise `StartupError`, naming the setting, if one is wrong."""
     try:
         environment = EnvSettingsSource(Settings)()
         # Kubernetes sets LATENTD_PORT=tcp://... in every pod beside a Service called latentd.
@@ -197,4 +212,5 @@ def load_settings(flags: dict[str, Any], config: Path | None = None) -> Settings
         first = error.errors()[0]
         unknown = first["type"] == "extra_forbidden"
         message = "no such setting" if unknown else first["msg"].removeprefix("Value error, ")
-        raise StartupError(f"setting {'.'.join(map(str, first['loc']))}: {message}") from error
+        name = ".".join(map(str, first["loc"]))
+        raise StartupError(f"setting {name}: {message}") from error

@@ -61,7 +61,7 @@ def _default_workers(
     placed = planner.components.placed_devices(settings.place)
     if "diffusion" in placed and not placed["diffusion"][0].node:
         return [_worker_on([placed["diffusion"][0]])]
-    gpus = inventory.cards()
+    gpus = inventory.gpus()
     reserved = {device for devices in placed.values() for device in devices}
     available = [gpu for gpu in gpus if gpu not in reserved] or gpus[:1] or [planner.cpu]
 

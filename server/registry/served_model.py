@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from pipelines.checkpoints import demo, hub
 from pipelines.checkpoints.describe import flag
@@ -23,21 +24,28 @@ from server.config.settings import Settings
 from server.errors import StartupError
 from server.pool.tasks import ModelPlan
 
-# By setting: its label in a picture's parameters, and the folders that may hold it on the hub.
+
+class PartSetting(NamedTuple):
+    """A setting that names a separate file for one part of a model."""
+
+    label: str  # in an image's parameters
+    hub_folders: tuple[str, ...]  # where a repository may keep it
+
+
 PARTS = {
-    "clip_l": ("TE", ("text_encoder", ".")),
-    "clip_g": ("TE", ("text_encoder_2", ".")),
-    "t5xxl": ("TE", ("text_encoder", "text_encoder_2", "text_encoder_3", ".")),
-    "llm": ("TE", ("text_encoder", ".")),
-    "clip_vision": ("TE", ("image_encoder", ".")),
-    "diffusion_model": ("Unet", ("unet", "transformer", ".")),
-    "vae": ("VAE", ("vae", ".")),
+    "clip_l": PartSetting("TE", ("text_encoder", ".")),
+    "clip_g": PartSetting("TE", ("text_encoder_2", ".")),
+    "t5xxl": PartSetting("TE", ("text_encoder", "text_encoder_2", "text_encoder_3", ".")),
+    "llm": PartSetting("TE", ("text_encoder", ".")),
+    "clip_vision": PartSetting("TE", ("image_encoder", ".")),
+    "diffusion_model": PartSetting("Unet", ("unet", "transformer", ".")),
+    "vae": PartSetting("VAE", ("vae", ".")),
 }
 
 
 @dataclass(frozen=True)
 class ServedModel:
-    """What requests may ask for."""
+    """A model, with its settings and the auxiliary files that its requests may name."""
 
     model: ModelSpec
     upscaler: UpscalerSpec | None
@@ -50,9 +58,8 @@ class ServedModel:
     upscalers: FileIndex  # beside `upscaler`, which is always loaded
     fingerprints: Fingerprints  # of the model's files, when their headers were read
     table: ModelSettings = field(default_factory=ModelSettings)
-    model_plan: ModelPlan = field(
-        default_factory=lambda: ModelPlan([])
-    )  # empty until it is planned
+    # It has no workers until the model is planned.
+    model_plan: ModelPlan = field(default_factory=lambda: ModelPlan([]))
 
     @property
     def libraries(self) -> dict[str, FileIndex]:
@@ -67,76 +74,96 @@ class ServedModel:
         }
 
     def aux_memory(self) -> dict[str, MemoryEstimate]:
-        """Of the networks that requests will load: the largest that are there now."""
-        found = {}
-        for component, library, count in (
-            ("controlnet", self.controlnets, self.settings.max_controlnets),
-            ("clip_vision", self.photomakers, 1),
-            *[("upscaler", self.upscalers, 1)] * (self.upscaler is None),
-        ):
-            tensors: dict[str, TensorInfo] = {}
-            for file in sorted(library.files(), key=lambda file: -file.fingerprint[1])[:count]:
-                with suppress(ModelError):  # whoever names it will hear why
-                    listed = read_component(file.path)[0].tensors.items()
-                    tensors |= {f"{name} of {file.name}": stored for name, stored in listed}
-            if library and (component == "upscaler" or "image" in self.model.family.tasks):
-                needs = estimate_weights(CheckpointIndex(Path(), tensors), self.model.compact)
-                found[component] = replace(needs, overflows_fp16=self.model.overflows(component))
-        return found
+        """Estimate the networks that requests may load, by the largest files that are there now."""
+        loadable: dict[str, tuple[FileIndex, int]] = {}  # with how many are loaded at once
+        if not self.model.family.video:
+            loadable["controlnet"] = self.controlnets, self.settings.max_controlnets
+            loadable["clip_vision"] = self.photomakers, 1
+        if self.upscaler is None:
+            loadable["upscaler"] = self.upscalers, 1
+        estimates = {}
+        for component, (index, count) in loadable.items():
+            if index:
+                estimate = estimate_weights(_largest_files(index, count), self.model.compact)
+                overflows_fp16 = self.model.overflows(component)
+                estimates[component] = replace(estimate, overflows_fp16=overflows_fp16)
+        return estimates
 
 
-def _library(settings: Settings, kind: str, *names: str) -> FileIndex:
-    """Settings that end in `_dir` name a folder of files. The others may name one network."""
-    folders, singles = [], []
-    for name in names:
-        if not (given := getattr(settings, name)):
+def _largest_files(index: FileIndex, count: int) -> CheckpointIndex:
+    """Return the tensors of the `count` largest files, as if they were one."""
+    by_size = sorted(index.files(), key=lambda file: file.fingerprint[1], reverse=True)
+    tensors: dict[str, TensorInfo] = {}
+    for file in by_size[:count]:
+        with suppress(ModelError):  # a request that names the file will get the error
+            header, _ = read_component(file.path)
+            tensors |= {f"{name} of {file.name}": each for name, each in header.tensors.items()}
+    return CheckpointIndex(Path(), tensors)
+
+
+def _file_index(settings: Settings, kind: str, *setting_names: str) -> FileIndex:
+    """Return the index of one kind of auxiliary file, from its settings and the models folder.
+
+    A setting that ends in `_dir` names a folder of files. Any other may also name one network.
+    """
+    folders = []
+    single_files = []
+    for name in setting_names:
+        given = getattr(settings, name)
+        if not given:
             continue
-        if name.endswith("_dir") and not given.expanduser().is_dir():
+        takes_folder = name.endswith("_dir")
+        if takes_folder and not given.expanduser().is_dir():
             raise StartupError(f"{given}: no such folder for {flag(name)}")
-        path, label = hub.locate(str(given), (".",))
-        if path.is_dir() and (name.endswith("_dir") or not (path / "config.json").exists()):
+        path, hub_name = hub.locate(str(given), (".",))
+        if path.is_dir() and (takes_folder or not (path / "config.json").exists()):
             folders.append(path)
         else:
             read_component(path)  # a damaged file should stop the start
-            singles.append((label or (path.resolve().name if path.is_dir() else path.stem), path))
+            local_name = path.resolve().name if path.is_dir() else path.stem
+            single_files.append((hub_name or local_name, path))
     if settings.serves_demo and (demo.FOLDER / kind).is_dir():
         folders.append(demo.FOLDER / kind)
-    flags, model_folders = (
-        " or ".join(map(flag, (*names, "models_dir"))),
-        folders_for(kind, settings.models_root),
+    return FileIndex(
+        setting=" or ".join(map(flag, (*setting_names, "models_dir"))),
+        folders=tuple(folders),
+        single_files=tuple(single_files),
+        model_folders=folders_for(kind, settings.models_root),
     )
-    return FileIndex(flags, tuple(folders), tuple(singles), model_folders)
 
 
-def _assembled(settings: Settings) -> ModelSpec:
-    main: tuple[Path | None, str | None] = (demo.FOLDER if settings.serves_demo else None), None
+def _identify_model(settings: Settings) -> ModelSpec:
+    """Locate the model's main file and its separate parts, and identify what they make."""
+    main_path = demo.FOLDER if settings.serves_demo else None
+    hub_name = None
     if settings.model:
-        main = hub.locate(settings.model, NETWORK_FOLDERS)
-    found = {
-        slot: hub.locate(source, folders)
-        for slot, (_, folders) in PARTS.items()
-        if (source := getattr(settings, slot))
-    }
-    model = identify(main[0], **{slot: path for slot, (path, _) in found.items()})
-    names = tuple((PARTS[slot][0], name or path.name) for slot, (path, name) in found.items())
-    name = found.get("diffusion_model", main)[1] or model.name
-    return replace(model, name=name, part_names=names)
+        main_path, hub_name = hub.locate(settings.model, NETWORK_FOLDERS)
+    paths = {}
+    part_names = []
+    for slot, part in PARTS.items():
+        if source := getattr(settings, slot):
+            paths[slot], part_hub_name = hub.locate(source, part.hub_folders)
+            part_names.append((part.label, part_hub_name or paths[slot].name))
+            if slot == "diffusion_model":  # a model is named after its denoiser
+                hub_name = part_hub_name
+    model = identify(main_path, **paths)
+    return replace(model, name=hub_name or model.name, part_names=tuple(part_names))
 
 
-def _refuse_idle_settings(settings: Settings, model: ModelSpec) -> None:
+def _refuse_unused_settings(settings: Settings, model: ModelSpec) -> None:
     """Refuse a setting that would have no effect on this model."""
     own = {setting.name for setting in model.family.settings}
-    idle = [name for name in FAMILY_SETTINGS if name not in own]
+    unused = [name for name in FAMILY_SETTINGS if name not in own]
     if isinstance(model.family.noise, FlowSchedule):
-        idle += ["prediction", "zero_snr"]
+        unused += ["prediction", "zero_snr"]
     if not model.tokenizer_kind:
-        idle.append("tokenizer")
-    for name in idle:
+        unused.append("tokenizer")
+    for name in unused:
         if getattr(settings, name) is not None:
             raise StartupError(f"{model.name}: {model.family.label} has no use for {flag(name)}")
 
 
-def _adjusted(family: FamilySpec, settings: Settings) -> FamilySpec:
+def _configure_family(family: FamilySpec, settings: Settings) -> FamilySpec:
     if settings.serves_demo:
         family = replace(family, defaults=demo.DEFAULTS)
     own = {setting.name: getattr(settings, setting.name) for setting in family.settings}
@@ -156,12 +183,15 @@ def with_tokenizer(served: ServedModel) -> ServedModel:
 
 
 def find_models(settings: Settings, lazy: bool = False) -> ServedModel:
-    """`lazy` leaves the tokenizer, which may need a download, for later."""
-    model = _assembled(settings)
-    _refuse_idle_settings(settings, model)
+    """Return the model that the settings name.
+
+    With `lazy`, its tokenizers, which may need a download, wait for `with_tokenizer`.
+    """
+    model = _identify_model(settings)
+    _refuse_unused_settings(settings, model)
     model = replace(
         model,
-        family=_adjusted(model.family, settings),
+        family=_configure_family(model.family, settings),
         prediction=settings.prediction or model.prediction,
         zero_snr=model.zero_snr if settings.zero_snr is None else settings.zero_snr,
     )
@@ -171,12 +201,12 @@ def find_models(settings: Settings, lazy: bool = False) -> ServedModel:
         model,
         upscaler,
         settings,
-        loras=_library(settings, "loras", "lora_dir"),
-        embeddings=_library(settings, "embeddings", "embeddings_dir"),
-        controlnets=_library(settings, "controlnets", "controlnet", "controlnet_dir"),
-        decoders=_library(settings, "decoders", "taesd"),
-        photomakers=_library(settings, "photomakers", "photomaker"),
-        upscalers=_library(settings, "upscalers"),
+        loras=_file_index(settings, "loras", "lora_dir"),
+        embeddings=_file_index(settings, "embeddings", "embeddings_dir"),
+        controlnets=_file_index(settings, "controlnets", "controlnet", "controlnet_dir"),
+        decoders=_file_index(settings, "decoders", "taesd"),
+        photomakers=_file_index(settings, "photomakers", "photomaker"),
+        upscalers=_file_index(settings, "upscalers"),
         fingerprints={path: fingerprint(path) for path in paths},
     )
     return served if lazy else with_tokenizer(served)

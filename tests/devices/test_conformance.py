@@ -51,7 +51,7 @@ def test_no_tuned_kernel_fails_its_check(device, caplog):
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q5_1", "Q4_K", "Q6_K", "IQ4_XS", "F8_E4M3"])
-def test_quantised_weights_decode_there_exactly(device, kind):
+def test_quantized_weights_decode_there_exactly(device, kind):
     runtime, before = Runtime(device), fallbacks.counted()
     weight = QuantizedTensor.quantize(torch.randn(4, 256), kind)
     with runtime.backend.current(device), torch.inference_mode():
@@ -70,7 +70,7 @@ def held(runtime, action):
 
 
 @COUNTING
-def test_quantised_weights_stay_their_size(device):
+def test_quantized_weights_stay_their_size(device):
     layer, blocks = nn.Linear(2048, 2048, device="meta", bias=False), torch.zeros(2**17, 18).byte()
     del layer.weight
     layer.weight, runtime = QuantizedTensor("Q4_0", blocks, (2048, 2048)), Runtime(device)

@@ -60,7 +60,7 @@ def test_our_quantisers_are_within_a_twentieth_of_ggmls(convert, kind, error):
     np.testing.assert_allclose(read["b.weight"][1], odd, atol=0.05)
 
 
-def test_rules_come_first_and_only_suitable_tensors_are_quantised(convert):
+def test_rules_come_first_and_only_suitable_tensors_are_quantized(convert):
     shapes = {
         "blocks.1.attn.weight": ((4, 256), "Q8_0"),
         "blocks.22.attn.weight": ((4, 256), "Q8_0"),

@@ -123,7 +123,7 @@ def test_every_family_under_its_makers_fused_names(dits, name, kind, prefixes, t
         assert psnr(draw(dits.pipeline(name), with_loras(work, other)), expected) < SAME
 
 
-def test_norms_on_quantised_weights_streamed_and_split_over_devices(zoo, fake_devices, tmp_path):
+def test_norms_on_quantized_weights_streamed_and_split_over_devices(zoo, fake_devices, tmp_path):
     meant = write_gguf(tmp_path / "model", tiny.tensors("sdxl"), "Q5_K")
     unet = {k.removeprefix(UNET): v for k, v in meant.items() if k.startswith(UNET)}
     tensors, merge = adapter_of(unet, "lora", "lora_unet_")
