@@ -15,12 +15,13 @@ Recipe = tuple[Any, ...]  # the formula, `alpha`, and the inputs; or NotImplemen
 
 
 def _plain(formula: str) -> Callable[..., Recipe]:
+    """Return the recipe of an operator whose inputs go to a formula as they are."""
     return lambda *inputs: (formula, 1, *inputs)
 
 
 def _clamp(x: Tensor, low: Any = None, high: Any = None) -> Recipe:
-    most = math.inf if any(map(is_real, (x, low, high))) else 2**63 - 1
-    return "clamp", 1, x, -most if low is None else low, most if high is None else high
+    unbounded = math.inf if any(map(is_real, (x, low, high))) else 2**63 - 1
+    return "clamp", 1, x, -unbounded if low is None else low, unbounded if high is None else high
 
 
 def _power(x: Any, exponent: Any) -> Recipe:
@@ -32,7 +33,8 @@ def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     return NotImplemented if rounding_mode else ("div", 1, a, b)
 
 
-_KEEPING: dict[str, Callable[..., Recipe]] = {
+# The operators, by the dtype of their result: that of their inputs, a float, or a bool.
+_TO_PROMOTED: dict[str, Callable[..., Recipe]] = {
     **{name: _plain(name) for name in ("mul", "abs", "silu")},
     **{f"bitwise_{name}": _plain(name) for name in ("and", "or", "xor")},
     **dict.fromkeys(("bitwise_left_shift", "__lshift__"), _plain("shift_left")),
@@ -55,10 +57,8 @@ _KEEPING: dict[str, Callable[..., Recipe]] = {
     "masked_fill": lambda x, mask, value: ("where", 1, mask, value, x),
 }
 _TO_REAL: dict[str, Callable[..., Recipe]] = {
-    **{
-        n: _plain(n)
-        for n in ("exp", "log", "sin", "cos", "tanh", "erf", "sqrt", "rsqrt", "sigmoid")
-    },
+    **{name: _plain(name) for name in ("exp", "log", "sqrt", "rsqrt", "erf", "sigmoid")},
+    **{name: _plain(name) for name in ("sin", "cos", "tanh")},
     "div": _divide,
     "reciprocal": lambda x: ("div", 1, 1, x),
 }
@@ -72,8 +72,10 @@ _TO_BOOL: dict[str, Callable[..., Recipe]] = {
 }
 
 
-def _promoted(formula: str, inputs: list[Any]) -> torch.dtype:
-    values = [getattr(each, "meta", each) for each in inputs[formula == "where" :]]
+def _promoted_dtype(formula: str, inputs: list[Any]) -> torch.dtype:
+    if formula == "where":
+        inputs = inputs[1:]  # without the condition
+    values = [getattr(each, "meta", each) for each in inputs]
     if formula == "clamp":  # a missing bound must not decide the dtype
         values = [x for x in values if isinstance(x, Tensor) or abs(x) < 2**63 - 1]
     dtype: torch.dtype = torch.result_type(values[0], values[-1])
@@ -82,11 +84,11 @@ def _promoted(formula: str, inputs: list[Any]) -> torch.dtype:
     return dtype
 
 
-def _anew(name: str, recipe: Callable[..., Recipe], *args: Any, **kwargs: Any) -> Any:
+def _out_of_place(name: str, recipe: Callable[..., Recipe], *args: Any, **kwargs: Any) -> Any:
     if (found := recipe(*args, **kwargs)) is NotImplemented or _any_complex(found):
         return NotImplemented
     formula, alpha, *inputs = found
-    dtype = torch.bool if name in _TO_BOOL else _promoted(formula, inputs)
+    dtype = torch.bool if name in _TO_BOOL else _promoted_dtype(formula, inputs)
     if name in _TO_REAL and not dtype.is_floating_point:
         dtype = torch.float32
     elif name in ("masked_fill", "bitwise_not"):
@@ -106,6 +108,6 @@ def _any_complex(values: Recipe) -> bool:
     return any(isinstance(each, Tensor) and each.dtype.is_complex for each in values)
 
 
-for _name, _recipe in (_KEEPING | _TO_REAL | _TO_BOOL).items():
-    OPERATORS[_name] = partial(_anew, _name, _recipe)
+for _name, _recipe in (_TO_PROMOTED | _TO_REAL | _TO_BOOL).items():
+    OPERATORS[_name] = partial(_out_of_place, _name, _recipe)
     OPERATORS[f"{_name}_"] = partial(_in_place, _recipe)

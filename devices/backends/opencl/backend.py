@@ -17,25 +17,29 @@ from devices.quant.tensor import WeightData
 __all__ = ["OpenCl", "arithmetic", "indexing", "reductions"]  # they register their operators
 
 
-def _is_software(card: Any) -> bool:
-    return bool(card.type & cl.device_type.CPU) or "llvmpipe" in card.name
+def _is_software(cl_device: Any) -> bool:
+    return bool(cl_device.type & cl.device_type.CPU) or "llvmpipe" in cl_device.name
 
 
 @cache
-def _cards() -> list[Any]:
+def _cl_devices() -> list[Any]:
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
         raise UnavailableError("no OpenCL driver is installed") from error
-    return sorted((card for each in platforms for card in each.get_devices()), key=_is_software)
+    cl_devices = [cl_device for platform in platforms for cl_device in platform.get_devices()]
+    return sorted(cl_devices, key=_is_software)
 
 
 @cache
 def session_for(index: int) -> Session:
-    return Session(_cards()[index])
+    """Return the one session that this process has on a device."""
+    return Session(_cl_devices()[index])
 
 
 class OpenCl(Backend):
+    """Any device with an OpenCL driver, through our own kernels."""
+
     name = "opencl"
     kernels = ("clblast", "stored_product")
     mended = True
@@ -46,17 +50,17 @@ class OpenCl(Backend):
     )
 
     def devices(self) -> list[Device]:
-        if not _cards():
+        if not _cl_devices():
             raise UnavailableError("its drivers have no device")
         return [
             Device(
                 f"opencl:{i}",
-                card.name.strip(),
-                card.global_mem_size,
-                vendor=vendor_named(card.vendor),
-                software=_is_software(card),
+                cl_device.name.strip(),
+                cl_device.global_mem_size,
+                vendor=vendor_named(cl_device.vendor),
+                software=_is_software(cl_device),
             )
-            for i, card in enumerate(_cards())
+            for i, cl_device in enumerate(_cl_devices())
         ]
 
     def upload(self, values: Tensor, device: Device, dtype: torch.dtype) -> Tensor:
@@ -76,7 +80,7 @@ class OpenCl(Backend):
         session = session_for(device.index)
         session.blas = None
         if device.software:
-            return "ours is faster on a processor"
+            return "ours is faster on a CPU"
         try:
             session.blas = ClBlast(session) if wanted else None
         except OSError as error:
@@ -91,7 +95,8 @@ class OpenCl(Backend):
 
     def peak_memory(self, device: Device) -> int:
         session = session_for(device.index)
-        peak, session.peak_bytes = session.peak_bytes, session.pool.active_bytes
+        peak = session.peak_bytes
+        session.peak_bytes = session.pool.active_bytes
         return peak
 
     def release_memory(self, device: Device) -> None:

@@ -1,4 +1,4 @@
-"""CLBlast's matrix product, which its authors have tuned for many cards."""
+"""CLBlast's matrix product, which its authors have tuned for many GPUs."""
 
 import ctypes
 from ctypes import byref, c_float, c_size_t, c_void_p
@@ -10,16 +10,19 @@ import torch
 from devices.backends.opencl.session import Session
 from devices.backends.opencl.tensor import ClTensor
 
-_ROW_MAJOR, _AS_IT_IS, _TRANSPOSED = 101, 111, 112
+_ROW_MAJOR = 101
+_NOT_TRANSPOSED = 111
+_TRANSPOSED = 112
 _NO_MEMORY = (-4, -6)  # on the device, and on the host
 
 
-def _place(x: ClTensor, leading: int) -> tuple[c_void_p, c_size_t, c_size_t]:
-    return c_void_p(x.buffer.int_ptr), c_size_t(int(x.storage_offset())), c_size_t(leading)
+def _matrix_arguments(x: ClTensor, leading_dimension: int) -> tuple[c_void_p, c_size_t, c_size_t]:
+    offset = int(x.storage_offset())
+    return c_void_p(x.buffer.int_ptr), c_size_t(offset), c_size_t(leading_dimension)
 
 
 class ClBlast:
-    """For fp32 only: its fp16 product also sums in fp16."""
+    """Calls CLBlast for fp32 only, because its fp16 product also sums in fp16."""
 
     def __init__(self, session: Session) -> None:
         if not (name := find_library("clblast")):
@@ -28,20 +31,34 @@ class ClBlast:
         self._queue = c_void_p(session.queue.int_ptr)
 
     def multiply(self, a: ClTensor, b: ClTensor, addend: Any, out: ClTensor, alpha: float) -> bool:
-        """Say whether the operands suited it."""
-        upright = b.ndim == 2 and b.is_contiguous()
-        dense = b.ndim == 2 and (upright or b.meta.T.is_contiguous())
-        fp32 = {a.dtype, b.dtype, out.dtype} == {torch.float32}
-        if not (dense and fp32 and a.is_contiguous() and out.is_contiguous() and a.numel()):
+        """Write `alpha * a @ b + addend` to `out`, or return False if the operands do not suit."""
+        if b.ndim != 2 or not a.numel() or {a.dtype, b.dtype, out.dtype} != {torch.float32}:
             return False
-        if addend is not out:  # it multiplies what is there by beta, and zero times NaN is NaN
-            out.zero_() if addend is None else out.copy_(addend)
+        transposed = not b.is_contiguous()
+        b_is_dense = not transposed or b.meta.T.is_contiguous()
+        if not (b_is_dense and a.is_contiguous() and out.is_contiguous()):
+            return False
+        # Beta is always 1, because even a beta of 0 would keep any NaN that `out` holds.
+        if addend is None:
+            out.zero_()
+        elif addend is not out:
+            out.copy_(addend)
         k, n = b.shape
+        m = a.numel() // k
         status = self._gemm(
-            *(_ROW_MAJOR, _AS_IT_IS, _AS_IT_IS if upright else _TRANSPOSED),
-            *map(c_size_t, (a.numel() // k, n, k)),
-            *(c_float(alpha), *_place(a, k), *_place(b, n if upright else k)),
-            *(c_float(1), *_place(out, n), byref(self._queue), None),
+            _ROW_MAJOR,
+            _NOT_TRANSPOSED,
+            _TRANSPOSED if transposed else _NOT_TRANSPOSED,
+            c_size_t(m),
+            c_size_t(n),
+            c_size_t(k),
+            c_float(alpha),
+            *_matrix_arguments(a, k),
+            *_matrix_arguments(b, k if transposed else n),
+            c_float(1),
+            *_matrix_arguments(out, n),
+            byref(self._queue),
+            None,  # no event
         )
         if status in _NO_MEMORY:
             raise torch.OutOfMemoryError("CLBlast is out of memory")

@@ -4,7 +4,7 @@ import math
 import struct
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +12,10 @@ from torch import Tensor
 from devices.backends.opencl.session import KINDS
 from devices.backends.opencl.tensor import ClTensor, session_of, upload
 
-_RANK, _ITEMS = 8, 64
-_EITHER = {
+_RANK = 8  # the most axes that the kernel takes
+_ITEMS = 64  # in a work group
+# OpenCL C expressions of the inputs a, b and c.
+_COMMON_FORMULAS = {
     "gather": "a",
     "copy": "a",
     "add": "a + alpha * b",
@@ -27,14 +29,14 @@ _EITHER = {
     "le": "TRUTH(a <= b)",
     "abs": "select(a, -a, a < 0)",
 }
-_WHOLE = _EITHER | {
+_INTEGER_FORMULAS = _COMMON_FORMULAS | {
     "and": "a & b",
     "or": "a | b",
     "xor": "a ^ b",
     "shift_left": "a << b",
     "shift_right": "a >> b",
 }
-_REAL = _EITHER | {
+_FLOAT_FORMULAS = _COMMON_FORMULAS | {
     **{name: f"{name}(a)" for name in ("exp", "log", "sin", "cos", "tanh", "erf", "sqrt", "rsqrt")},
     "div": "a / b",
     "pow": "pow(a, b)",
@@ -44,7 +46,7 @@ _REAL = _EITHER | {
     "gelu_tanh": "a / (1 + exp(-1.5957691216f * (a + 0.044715f * a * a * a)))",
     "leaky": "select(a * b, a, a > 0)",
 }
-_CODES = {name: code for code, name in enumerate(_WHOLE | _REAL)}
+_CODES = {name: code for code, name in enumerate(_INTEGER_FORMULAS | _FLOAT_FORMULAS)}
 
 
 def _macros(formulas: dict[str, str]) -> dict[str, object]:
@@ -52,83 +54,104 @@ def _macros(formulas: dict[str, str]) -> dict[str, object]:
     return {"RANK": _RANK, "GATHER": _CODES["gather"], "FORMULAS": " ".join(cases)}
 
 
-_REAL_MACROS, _WHOLE_MACROS = _macros(_REAL), _macros(_WHOLE) | {"INTEGER": 1}
-_OPERAND, _PLAN = struct.Struct(f"qqfi{_RANK}i"), struct.Struct(f"{_RANK}iiiif")
+_FLOAT_MACROS = _macros(_FLOAT_FORMULAS)
+_INTEGER_MACROS = _macros(_INTEGER_FORMULAS) | {"INTEGER": 1}
+# These two mirror the structs of elementwise.cl.
+_OPERAND = struct.Struct(f"qqfi{_RANK}i")
+_PLAN = struct.Struct(f"{_RANK}iiiif")
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # a shape and its strides
 
 
+class _Axis(NamedTuple):
+    size: int
+    strides: list[int]  # in each operand
+
+
+def _stride_along(layout: Layout, dim: int) -> int:
+    """Return the stride of a negative dimension, which is 0 if it is broadcast."""
+    shape, strides = layout
+    return strides[dim] if -dim <= len(shape) and shape[dim] > 1 else 0
+
+
 @lru_cache(4096)
-def _axes(*layouts: Layout) -> tuple[list[int], list[list[int]]]:
-    """The fewest sizes that cover the first layout, fastest first, and each layout's strides."""
-    shape, axes = layouts[0][0], list[tuple[int, list[int]]]()
-    for back in sorted(range(-len(shape), 0), key=lambda back: layouts[0][1][back]):
-        steps = [own[back] if -back <= len(n) and n[back] > 1 else 0 for n, own in layouts]
-        if axes and steps == [step * axes[-1][0] for step in axes[-1][1]]:
-            axes[-1] = axes[-1][0] * shape[back], axes[-1][1]
-        elif shape[back] > 1:
-            axes.append((shape[back], steps))
-    if axes and axes[0][0] < 8:  # too short to fill a vector
-        axes.sort(key=lambda axis: -axis[0])
+def _coalesce(*layouts: Layout) -> tuple[list[int], list[list[int]]]:
+    """Return the fewest sizes that cover the first layout, fastest first, and all the strides."""
+    shape, out_strides = layouts[0]
+    axes: list[_Axis] = []
+    for dim in sorted(range(-len(shape), 0), key=lambda dim: out_strides[dim]):
+        strides = [_stride_along(layout, dim) for layout in layouts]
+        if axes and strides == [stride * axes[-1].size for stride in axes[-1].strides]:
+            axes[-1] = _Axis(axes[-1].size * shape[dim], axes[-1].strides)  # it continues the last
+        elif shape[dim] > 1:
+            axes.append(_Axis(shape[dim], strides))
+    if axes and axes[0].size < 8:  # too short to fill a vector
+        axes.sort(key=lambda axis: -axis.size)
     if len(axes) > _RANK:
         raise NotImplementedError(f"tensors with more than {_RANK} axes on OpenCL")
-    axes = axes or [(1, [0] * len(layouts))]
+    axes = axes or [_Axis(1, [0] * len(layouts))]
     padding = [0] * (_RANK - len(axes))
-    strides = [[steps[i] for _, steps in axes] + padding for i in range(len(layouts))]
-    return [size for size, _ in axes], strides
+    by_layout = [[axis.strides[i] for axis in axes] + padding for i in range(len(layouts))]
+    return [axis.size for axis in axes], by_layout
 
 
-def _packed(operand: Any, strides: list[int]) -> bytes:
+def _pack_operand(operand: Any, strides: list[int]) -> bytes:
     if isinstance(operand, Tensor):
         return _OPERAND.pack(operand.storage_offset(), 0, 0, KINDS[operand.dtype], *strides)
-    whole = 0 if isinstance(operand, float) else operand
-    real = math.copysign(math.inf, operand) if abs(operand) > _LARGEST_FLOAT else operand
-    return _OPERAND.pack(0, whole, real, KINDS["CONSTANT"], *strides)
+    as_integer = 0 if isinstance(operand, float) else operand
+    as_float = math.copysign(math.inf, operand) if abs(operand) > _LARGEST_FLOAT else operand
+    return _OPERAND.pack(0, as_integer, as_float, KINDS["CONSTANT"], *strides)
 
 
 def is_real(value: Any) -> bool:
+    """Say whether a tensor or a number is floating-point."""
     return value.is_floating_point() if isinstance(value, Tensor) else isinstance(value, float)
 
 
 def fill(out: ClTensor, formula: str, *inputs: Any, alpha: float = 1) -> ClTensor:
-    """Inputs are numbers, or tensors from here or the host that broadcast to the output."""
-    session, operands = out.session, list[Any]([out])
-    for each in inputs:
-        if isinstance(each, Tensor):
-            lone = not isinstance(each, ClTensor) and each.numel() == 1 and formula != "gather"
-            each = each.item() if lone else upload(each, session)
-        operands.append(each)
+    """Write a formula of the inputs to `out`, and return it.
+
+    The inputs are numbers, or tensors on the device or the host that broadcast to its shape.
+    """
+    session = out.session
+    operands: list[Any] = [out]
+    for value in inputs:
+        if not isinstance(value, Tensor):
+            operands.append(value)
+        elif not isinstance(value, ClTensor) and value.numel() == 1 and formula != "gather":
+            operands.append(value.item())  # which saves an upload
+        else:
+            operands.append(upload(value, session))
     operands += [0] * (3 - len(inputs))
     if not out.numel():
         return out
-    sizes, strides = _axes(
-        *((x.shape, x.stride()) if isinstance(x, Tensor) else ((), ()) for x in operands)
-    )
-    plan = b"".join(map(_packed, operands, strides))
-    padded = sizes + [1] * (_RANK - len(sizes))
-    plan += _PLAN.pack(*padded, len(sizes), _CODES[formula], len(inputs), alpha)
-    real = formula not in _WHOLE or any(map(is_real, operands))
-    work = math.ceil(sizes[0] / session.tiles.RUN) * math.prod(sizes[1:])
+    layouts = [(x.shape, x.stride()) if isinstance(x, Tensor) else ((), ()) for x in operands]
+    sizes, strides = _coalesce(*layouts)
+    padded_sizes = sizes + [1] * (_RANK - len(sizes))
+    plan = b"".join(map(_pack_operand, operands, strides))
+    plan += _PLAN.pack(*padded_sizes, len(sizes), _CODES[formula], len(inputs), alpha)
+    in_floats = formula not in _INTEGER_FORMULAS or any(map(is_real, operands))
+    macros = _FLOAT_MACROS if in_floats else _INTEGER_MACROS
+    work_items = math.ceil(sizes[0] / session.tiles.RUN) * math.prod(sizes[1:])
     buffers = [getattr(each, "buffer", out.buffer) for each in operands]
-    macros = _REAL_MACROS if real else _WHOLE_MACROS
-    session.launch("elementwise", macros, math.ceil(work / _ITEMS), _ITEMS, *buffers, plan)
+    session.launch("elementwise", macros, math.ceil(work_items / _ITEMS), _ITEMS, *buffers, plan)
     return out
 
 
 def _broadcast(shapes: Sequence[Sequence[int]]) -> tuple[int, ...]:
-    """torch's own takes longer than a small kernel does."""
+    """Broadcast shapes. torch's own function takes longer than a small kernel does."""
     result = [1] * max(map(len, shapes))
     for shape in shapes:
-        for back, size in enumerate(reversed(shape), 1):
-            if size != 1 and result[-back] not in (1, size):
+        for from_end, size in enumerate(reversed(shape), 1):
+            if size != 1 and result[-from_end] not in (1, size):
                 raise RuntimeError(f"the shapes {shapes} do not broadcast")
-            result[-back] = result[-back] if size == 1 else size
+            result[-from_end] = result[-from_end] if size == 1 else size
     return tuple(result)
 
 
 def compute(formula: str, dtype: torch.dtype, *inputs: Any, alpha: float = 1) -> ClTensor:
-    """The result is laid out as its first input of that shape is, as torch would."""
+    """Return a formula of the inputs, laid out like the first that has its shape, as in torch."""
     shape = _broadcast([each.shape for each in inputs if isinstance(each, Tensor)])
     dtype = torch.float32 if dtype == torch.float64 else dtype
     like = next((x for x in inputs if isinstance(x, ClTensor) and x.shape == shape), None)

@@ -38,15 +38,17 @@ def _empty(like: ClTensor, shape: Sequence[int] | None = None, **options: Any) -
 
 
 def _full(*arguments: Any, **options: Any) -> Any:
-    """The last argument is the value."""
+    """Return a new tensor filled with the last argument. The others are `_empty`'s."""
     return copy_(_empty(*arguments[:-1], **options), arguments[-1])
 
 
 OPERATORS["new_empty"] = OPERATORS["empty_like"] = _empty
 OPERATORS["new_full"] = OPERATORS["full_like"] = _full
-OPERATORS["new_zeros"] = OPERATORS["zeros_like"] = lambda *given, **how: _full(*given, 0, **how)
-OPERATORS["new_ones"] = OPERATORS["ones_like"] = lambda *given, **how: _full(*given, 1, **how)
-OPERATORS["clone"] = OPERATORS["_to_copy"] = lambda x, **how: _full(x, x, **how)
+OPERATORS["new_zeros"] = OPERATORS["zeros_like"] = lambda *args, **options: _full(
+    *args, 0, **options
+)
+OPERATORS["new_ones"] = OPERATORS["ones_like"] = lambda *args, **options: _full(*args, 1, **options)
+OPERATORS["clone"] = OPERATORS["_to_copy"] = lambda x, **options: _full(x, x, **options)
 OPERATORS["zero_"] = lambda x: fill(x, "copy", 0)
 OPERATORS["_local_scalar_dense"] = lambda x: download(x).item()
 OPERATORS["nonzero"] = lambda x: download(x).nonzero()  # the host needs its shape
@@ -60,10 +62,9 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> ClTensor:
     dtype = reduce(torch.promote_types, (each.dtype for each in tensors))
     dtype = torch.float32 if dtype == torch.float64 else dtype
     joined = ClTensor(session_of(*tensors), torch.empty(shape, dtype=dtype, device="meta"))
-    for place, part in zip(
-        joined.meta.split([p.shape[dim] for p in parts], dim), parts, strict=True
-    ):
-        copy_(joined.viewed(place), part)
+    slots = joined.meta.split([part.shape[dim] for part in parts], dim)
+    for slot, part in zip(slots, parts, strict=True):
+        copy_(joined.viewed(slot), part)
     return joined
 
 
@@ -75,16 +76,20 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> ClTensor:
 
 @operator("constant_pad_nd")
 def pad(x: ClTensor, margins: Sequence[int], value: float = 0) -> ClTensor:
-    sides = list(enumerate(zip(margins[::2], margins[1::2], strict=True), 1))
-    shape, kept = list(x.shape), x.meta
-    for back, (before, after) in sides:
-        shape[-back] += before + after
-        kept = kept.narrow(-back, max(0, -before), x.shape[-back] + min(0, before) + min(0, after))
+    """Pad with a constant. The margins are pairs from the last dimension, and may be negative."""
+    sides = [(-1 - i, margins[2 * i], margins[2 * i + 1]) for i in range(len(margins) // 2)]
+    shape = list(x.shape)
+    cropped = x.meta
+    for dim, before, after in sides:
+        shape[dim] += before + after
+        cropped = cropped.narrow(
+            dim, max(0, -before), x.shape[dim] + min(0, before) + min(0, after)
+        )
     padded = fill(x.sibling(shape), "copy", value)
     inside = padded.meta
-    for back, (before, _) in sides:
-        inside = inside.narrow(-back, max(0, before), kept.shape[-back])
-    copy_(padded.viewed(inside), x.viewed(kept))
+    for dim, before, _ in sides:
+        inside = inside.narrow(dim, max(0, before), cropped.shape[dim])
+    copy_(padded.viewed(inside), x.viewed(cropped))
     return padded
 
 
@@ -107,32 +112,36 @@ def pixel_shuffle(x: ClTensor, factor: int) -> Tensor:
 @operator("pixel_unshuffle")
 def pixel_unshuffle(x: ClTensor, factor: int) -> Tensor:
     *rows, _, height, width = x.shape
-    cells = x.reshape(*rows, -1, height // factor, factor, width // factor, factor).movedim(
-        (-3, -1), (-4, -3)
-    )
+    cells = x.reshape(*rows, -1, height // factor, factor, width // factor, factor)
+    cells = cells.movedim((-3, -1), (-4, -3))
     return cells.reshape(*rows, -1, height // factor, width // factor)
 
 
 @operator("index", "_unsafe_index")
 def index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
-    """Indices past the end read the last value, as a device cannot raise."""
-    given: list[Tensor | None] = []
+    """Index by tensors. An index past the end reads the last value, as a device cannot raise."""
+    by_axis: list[Tensor | None] = []
     for each in indices:
-        is_mask = each is not None and each.dtype == torch.bool
-        given += download(each).nonzero(as_tuple=True) if each is not None and is_mask else [each]
+        if each is not None and each.dtype == torch.bool:
+            by_axis += download(each).nonzero(as_tuple=True)
+        else:
+            by_axis.append(each)
     source = upload(x, session_of(x, *indices))
+    indexed = {axis: each for axis, each in enumerate(by_axis) if each is not None}
     offsets: Any = 0
-    axes = [axis for axis, each in enumerate(given) if each is not None]
-    for axis in axes:
-        chosen: Any = given[axis]
+    for axis, chosen in indexed.items():
         wrapped = torch.where(chosen < 0, chosen + source.shape[axis], chosen).long()
         offsets = wrapped.clamp(0, source.shape[axis] - 1) * source.stride(axis) + offsets
-    at = axes[0] if axes[-1] - axes[0] < len(axes) else 0
-    rest = [(source.shape[i], source.stride(i)) for i in range(source.ndim) if i not in axes]
-    layout = [*rest[:at], *((size, 0) for size in offsets.shape), *rest[at:]]
-    shape, strides = [size for size, _ in layout], [stride for _, stride in layout]
+    # As in NumPy, the indices' axes replace adjacent axes in place, and otherwise come first.
+    are_adjacent = max(indexed) - min(indexed) < len(indexed)
+    position = min(indexed) if are_adjacent else 0
+    others = [axis for axis in range(source.ndim) if axis not in indexed]
+    shape = [source.shape[axis] for axis in others]
+    strides = [source.stride(axis) for axis in others]
+    shape[position:position] = offsets.shape
+    strides[position:position] = [0] * offsets.ndim
     spread = source.viewed(source.meta.as_strided(shape, strides))
-    offsets = offsets.reshape([*offsets.shape, *[1] * (len(rest) - at)])
+    offsets = offsets.reshape([*offsets.shape, *[1] * (len(others) - position)])
     return fill(source.sibling(shape), "gather", spread, offsets)
 
 

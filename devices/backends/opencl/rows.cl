@@ -31,7 +31,7 @@ __kernel void rows(Data out, int out_kind, Data in, int in_kind, long offset, in
     long row = get_group_id(0), start = offset + row * length;
     bool largest = operation == LARGEST || operation == SOFTMAX;
 
-    // Sums carry their rounding error along (Kahan), as a row may hold a whole picture.
+    // Sums carry their rounding error along (Kahan), as a row may hold a whole image.
     float8 total = largest ? -INFINITY : 0, lost = 0;
     EACH {
         float8 x = OR_PAST_THE_END(READ, largest ? -INFINITY : 0), next = total + (x - lost);
@@ -42,10 +42,10 @@ __kernel void rows(Data out, int out_kind, Data in, int in_kind, long offset, in
     bool reduces = operation == SUM || operation == LARGEST;
     if (reduces && !get_local_id(0)) store1(out, out_kind, row, first * parameter);
 
-    float centre = largest ? first : first / length;
+    float center = largest ? first : first / length;
     total = lost = 0;
     if (!reduces) EACH {
-        float8 x = READ - centre;
+        float8 x = READ - center;
         x = largest ? exp(x) : x * x;
         if (largest) WRITE(x);
         x = OR_PAST_THE_END(x, 0) - lost;
@@ -56,7 +56,7 @@ __kernel void rows(Data out, int out_kind, Data in, int in_kind, long offset, in
     float second = across_group(total, false, shared);
     float scale = largest ? 1 / second : rsqrt(second / length + parameter);
     if (!reduces) EACH {
-        float8 x = largest ? load8(out, out_kind, row * length + i, LANES, length - i) : READ - centre;
+        float8 x = largest ? load8(out, out_kind, row * length + i, LANES, length - i) : READ - center;
         WRITE(x * scale);
     }
 }

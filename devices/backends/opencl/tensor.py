@@ -20,6 +20,8 @@ OPERATORS: dict[str, Operator] = {}  # by ATen's name. One may return NotImpleme
 
 
 def operator(*names: str) -> Callable[[Operator], Operator]:
+    """Register a function as the ATen operators with these names."""
+
     def register(function: Operator) -> Operator:
         OPERATORS.update(dict.fromkeys(names, function))
         return function
@@ -28,6 +30,8 @@ def operator(*names: str) -> Callable[[Operator], Operator]:
 
 
 class ClTensor(Tensor):
+    """A buffer, and a meta tensor that describes a view of it."""
+
     session: Session
     buffer: Any
     meta: Tensor  # its shape and strides, on which torch itself works views out
@@ -39,7 +43,8 @@ class ClTensor(Tensor):
         self: ClTensor = Tensor._make_wrapper_subclass(
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype
         )
-        self.session, self.meta = session, meta
+        self.session = session
+        self.meta = meta
         self.buffer = buffer or session.allocate(meta.numel(), meta.itemsize)
         return self
 
@@ -47,10 +52,11 @@ class ClTensor(Tensor):
         return f"ClTensor({list(self.shape)}, {self.dtype})"
 
     def sibling(self, shape: Sequence[int], dtype: torch.dtype | None = None) -> "ClTensor":
-        """Contiguous, and not yet filled."""
+        """Return an uninitialized, contiguous tensor on the same device."""
         return ClTensor(self.session, torch.empty(shape, dtype=dtype or self.dtype, device="meta"))
 
     def viewed(self, meta: Tensor) -> "ClTensor":
+        """Return the view of the same buffer that `meta` describes."""
         if self.is_inference() == torch.is_inference_mode_enabled():
             return ClTensor(self.session, meta, self.buffer)
         with torch.inference_mode(self.is_inference()):  # torch requires it of a view
@@ -67,12 +73,14 @@ class ClTensor(Tensor):
             return result
         if func.is_view or func is torch.ops.aten._unsafe_view.default:
             views = func(args[0].meta, *args[1:], **kwargs)
-            base = args[0].viewed
-            return base(views) if isinstance(views, Tensor) else list(map(base, views))
-        return _on_the_host(func, args, kwargs)
+            if isinstance(views, Tensor):
+                return args[0].viewed(views)
+            return [args[0].viewed(view) for view in views]
+        return _fall_back_to_host(func, args, kwargs)
 
 
 def upload(tensor: Tensor, session: Session) -> ClTensor:
+    """Copy a host tensor to the device, fp64 as fp32. One that is there is returned as it is."""
     if isinstance(tensor, ClTensor):
         if tensor.session is not session:
             raise RuntimeError("tensors on two OpenCL devices met")
@@ -86,21 +94,24 @@ def upload(tensor: Tensor, session: Session) -> ClTensor:
 
 
 def download(tensor: Tensor) -> Tensor:
+    """Copy a tensor to the host. One that is there is returned as it is."""
     if not isinstance(tensor, ClTensor):
         return tensor
     dense: Any = tensor.contiguous()
     copy = torch.empty(dense.numel(), dtype=dense.dtype)
     if dense.numel():
-        start, content = dense.storage_offset() * dense.itemsize, copy.view(torch.uint8).numpy()
+        start = dense.storage_offset() * dense.itemsize
+        content = copy.view(torch.uint8).numpy()
         cl.enqueue_copy(tensor.session.queue, content, dense.buffer, src_offset=start)
     return copy.view(dense.shape)
 
 
 def session_of(*values: Any) -> Session:
+    """Return the session of the first value that is on a device."""
     return next(each.session for each in values if isinstance(each, ClTensor))
 
 
-def _on_the_host(func: Any, args: Any, kwargs: Any) -> Any:
+def _fall_back_to_host(func: Any, args: Any, kwargs: Any) -> Any:
     if torch.Tag.inplace_view in func.tags:
         raise NotImplementedError(f"{func} on OpenCL")
     fallbacks.count("opencl", str(func))

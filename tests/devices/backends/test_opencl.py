@@ -16,12 +16,12 @@ from devices.backends.opencl.tensor import download, upload
 pytestmark = pytest.mark.needs("opencl")
 
 
-@pytest.fixture(scope="module", params=["PROCESSOR_TILES", "CARD_TILES"])
+@pytest.fixture(scope="module", params=["CPU_TILES", "GPU_TILES"])
 def opened(request):
     usual = backend.session_for(0)
-    if request.param == "PROCESSOR_TILES":
+    if request.param == "CPU_TILES":
         return usual
-    return session.Session(usual.device, session.CARD_TILES)
+    return session.Session(usual.device, session.GPU_TILES)
 
 
 def same(opened, compute, *inputs):
