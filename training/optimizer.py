@@ -26,8 +26,8 @@ def orthogonalize(update: Tensor) -> Tensor:
         matrix = 3.4445 * matrix + (2.0315 * gram @ gram - 4.775 * gram) @ matrix
     if is_tall:
         matrix = matrix.T
-    scale: float = 0.2 * max(matrix.shape) ** 0.5  # the size of a typical Adam update
-    return scale * matrix.reshape(update.shape)
+    scale = 0.2 * max(matrix.shape) ** 0.5  # the size of a typical Adam update
+    return torch.mul(matrix.reshape(update.shape), scale)
 
 
 def _uses_muon(name: str, parameter: Tensor) -> bool:

@@ -22,7 +22,11 @@ class _LogBar:
     """A progress bar for a file or a pipe: a whole line now and then, which is never redrawn."""
 
     def __init__(self, initial: float, **style: Any) -> None:
-        self._style = style | {"initial": initial, "prefix": "Generating", "ncols": 80}
+        self._style: dict[str, Any] = style | {
+            "initial": initial,
+            "prefix": "Generating",
+            "ncols": 80,
+        }
         self._started = time.monotonic()
         self._next_line = self._started
         self._shown: float | None = None
