@@ -217,6 +217,7 @@ class EncodedImage:
     data: bytes
     width: int
     height: int
+    warnings: tuple[str, ...] = ()  # from running its task
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,11 @@ def admit(
         file_format=file_format,
     )
     return ResolvedRequest(
-        resolution.tasks, resolution.settings, served.model_plan, resolution.params
+        resolution.tasks,
+        resolution.settings,
+        served.model_plan,
+        resolution.params,
+        warnings=resolution.warnings,
     )
 
 

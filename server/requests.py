@@ -1,6 +1,7 @@
 """A request after admission: its resolved form, and the handle that tracks its tasks."""
 
 import asyncio
+import logging
 import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -11,6 +12,8 @@ from pipelines.request.params import MediaRequest
 from pipelines.tasks import Progress, Task
 from server.pool.pool import Pool
 from server.pool.tasks import ModelPlan, PoolTask, TaskResult
+
+log = logging.getLogger(__name__)
 
 State = Literal["queued", "running", "done", "failed", "cancelled"]
 
@@ -24,6 +27,7 @@ class ResolvedRequest:
     model_plan: ModelPlan
     params: MediaRequest
     embeds_parameters: bool = True  # the generation parameters are written into each file
+    warnings: tuple[str, ...] = ()
 
     def without_parameters(self) -> "ResolvedRequest":
         """Return a copy whose files carry no generation parameters."""
@@ -71,6 +75,7 @@ class GenerationRequest:
         self.progress: dict[int, Progress] = {}  # by image index: the latest step
         self.previews: dict[int, Progress] = {}  # by image index: the latest step with a preview
         self.ended = asyncio.Event()
+        self._admission_warnings = resolved.warnings
         self._pool = pool
         self._changed = asyncio.Event()
         self.tasks = pool.submit(
@@ -87,6 +92,12 @@ class GenerationRequest:
     def results(self) -> list[tuple[Task, TaskResult]]:
         """The tasks that have succeeded so far, each with its result."""
         return [(each.task, each.outcome.result()) for each in self.tasks if each.succeeded]
+
+    @property
+    def warnings(self) -> list[str]:
+        """What was skipped, guessed or replaced: on admission, and in the tasks that are done."""
+        of_tasks = [warning for _, result in self.results for warning in result.image.warnings]
+        return list(dict.fromkeys([*self._admission_warnings, *of_tasks]))
 
     @property
     def started(self) -> float | None:
@@ -180,5 +191,7 @@ class GenerationRequest:
             self.cancel()  # one failure makes the rest pointless
         if self.finished is None and all(task.outcome.done() for task in self.tasks):
             self.finished = time.time()
+            for warning in self.warnings:
+                log.warning("Request %s: %a", self.id[:8], warning)
             self.ended.set()
             self._notify_watchers()

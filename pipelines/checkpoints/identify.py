@@ -16,6 +16,7 @@ from pipelines.specs.encoder_spec import EncoderSpec
 from pipelines.specs.family import FamilySpec, FlowSchedule, Prediction
 from pipelines.specs.model import ModelSpec
 from pipelines.text import tokenizers
+from pipelines.warning_log import collect_warnings
 
 UNET = "model.diffusion_model."
 VAE = "first_stage_model."
@@ -41,6 +42,12 @@ def identify(path: Path | None, vae: Path | None = None, **others: Path) -> Mode
 
 def assemble(main: Checkpoint, separate: Mapping[str, Checkpoint]) -> ModelSpec:
     """Make a model of a main checkpoint and the files that replace or complete it, by setting."""
+    with collect_warnings() as warnings:
+        model = _assemble(main, separate)
+    return replace(model, warnings=tuple(warnings))
+
+
+def _assemble(main: Checkpoint, separate: Mapping[str, Checkpoint]) -> ModelSpec:
     holder = separate.get("diffusion_model", main)
     found = holder.denoiser()
     if not found:

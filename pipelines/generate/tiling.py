@@ -10,6 +10,7 @@ from torch import Tensor
 
 from devices.errors import OutOfMemoryError
 from pipelines.engine.calls import ForwardCall, Stage, Work, require_finite
+from pipelines.warning_log import warn
 
 log = logging.getLogger(__name__)
 
@@ -87,3 +88,4 @@ def run_tiled(stage: Stage, x: Tensor, tiling: Tiling, *, tiled: bool) -> Work[T
                 raise
             tile = tiling.tile if tile > tiling.tile else max(tile // 2, tiling.smallest_tile)
             log.warning("%s lacks memory on %s; using smaller tiles", stage.name, stage.device)
+            warn(f"{stage.name} ran in smaller tiles, because memory was short")

@@ -11,6 +11,7 @@ from pipelines.generate.tiling import Tiling, run_tiled
 from pipelines.loading.pipeline import Pipeline
 from pipelines.media.images import to_image
 from pipelines.specs.latent_format import LatentFormat
+from pipelines.warning_log import warn
 
 _TILE_PIXELS = 512
 _OVERLAP_PIXELS = 128
@@ -78,6 +79,7 @@ class Vae:
                 if chunk_size // 2 < smallest_chunk:
                     raise
                 chunk_size //= 2
+                warn("fewer frames were decoded together, because memory was short")
                 continue
             yield []
             require_finite(pixels, stage)

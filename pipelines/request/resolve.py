@@ -1,7 +1,7 @@
 """Resolves a request of any kind: fixes every default, and refuses what cannot be done."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from pipelines.request.context import AdapterFiles, Limits, ResolveContext
@@ -15,6 +15,7 @@ from pipelines.request.video_tasks import resolve_video
 from pipelines.sampling.names import SAMPLERS
 from pipelines.specs.model import ModelSpec
 from pipelines.tasks import Format, Task
+from pipelines.warning_log import collect_warnings, collected_warnings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,7 @@ class Resolution:
     tasks: list[Task]  # one for each image or video
     settings: Fields  # the request with every default filled in, and without its images
     params: MediaRequest  # as given, but with the model's overrides applied
+    warnings: tuple[str, ...] = ()  # the model's, the caller's so far, and this request's
 
 
 def resolve(
@@ -49,11 +51,25 @@ def resolve(
     `overrides` apply to txt2img and img2img. `file_format` wins over the request's own.
     """
     context = ResolveContext(model, limits or Limits(), adapters or AdapterFiles())
+    with collect_warnings(list(collected_warnings())) as warnings:
+        resolution = _resolve(params, context, overrides or FieldOverrides(), file_format)
+    if not isinstance(params, Upscale):
+        warnings = [*model.warnings, *warnings]
+    return replace(resolution, warnings=tuple(warnings))
+
+
+def _resolve(
+    params: MediaRequest,
+    context: ResolveContext,
+    overrides: FieldOverrides,
+    file_format: Format | None,
+) -> Resolution:
+    model = context.model
     file_format = file_format or params.format or params.default_format
     tasks: list[Task]
     not_in_task: Fields
     if isinstance(params, Txt2Img):
-        params = _apply_overrides(params, overrides or FieldOverrides())
+        params = _apply_overrides(params, overrides)
         tasks = list(resolve_images(params, context, file_format))
         not_in_task = {"model": model.name, "count": params.count}
     elif isinstance(params, Upscale):

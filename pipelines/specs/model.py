@@ -29,6 +29,7 @@ class ModelSpec:
     prediction: Prediction | None = None  # None until a setting, a marker or a probe decides
     zero_snr: bool = False
     trained_size: int | None = None
+    warnings: tuple[str, ...] = ()  # what identification skipped or guessed
 
     @property
     def encoders(self) -> list[tuple[EncoderSpec, ComponentSpec]]:

@@ -13,6 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from pipelines.errors import BadInputError
+from pipelines.warning_log import collect_warnings
 from server.api.errors import error_response
 from server.errors import QueueFullError, TaskError
 from server.jobs.service import JobService
@@ -97,7 +98,8 @@ class Route(APIRoute):
         async def handle_and_record(request: Request) -> Response:
             started = time.monotonic()
             try:
-                response = await handle(request)
+                with collect_warnings():
+                    response = await handle(request)
             except ClientDisconnect:
                 response = Response(status_code=_CLIENT_CLOSED_REQUEST)
             except Exception as error:

@@ -72,6 +72,7 @@ def reply_of(
     files: Iterable[bytes],
     settings: dict[str, Any],
     timings: dict[str, float],
+    warnings: Iterable[str] = (),
 ) -> dict[str, Any]:
     """Return the body of a JSON reply, with each file in base64."""
     replies = [
@@ -83,13 +84,15 @@ def reply_of(
         )
         for info, data in zip(images, files, strict=True)
     ]
-    return Reply(images=replies, settings=settings, timings=timings).model_dump()
+    return Reply(
+        images=replies, settings=settings, timings=timings, warnings=list(warnings)
+    ).model_dump()
 
 
 def result_of(run: GenerationRequest) -> dict[str, Any]:
     """Return the body of the JSON reply to a request that has ended."""
     fields, files = snapshots.final_state(run)
-    return reply_of(fields["images"], files.values(), run.settings, run.timings)
+    return reply_of(fields["images"], files.values(), run.settings, run.timings, run.warnings)
 
 
 def _parse_accept(header: str, supported: Collection[str]) -> list[str]:

@@ -28,3 +28,4 @@ class Reply(BaseModel):
     images: list[ImageReply]
     settings: dict[str, Any] = Field(description="The request with every default filled in.")
     timings: dict[str, float] = Field(description="Seconds: in all, and the slowest per stage.")
+    warnings: list[str] = Field([], description="Whatever was skipped, guessed or replaced.")

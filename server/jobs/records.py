@@ -42,7 +42,8 @@ class PreviewInfo(BaseModel):
 class JobRecord(BaseModel):
     """The state of a job. Its files are the request and previews until it ends, then the images.
 
-    Later releases must read every `format` that was released. Times are in Unix time.
+    Later releases must read every `format` that was released. A key that is added with a default
+    needs no new format, since readers ignore keys that they do not know. Times are in Unix time.
     """
 
     format: Literal[1] = 1
@@ -70,4 +71,5 @@ class JobRecord(BaseModel):
 
     images: list[ImageInfo] = []
     timings: dict[str, float] = {}
+    warnings: list[str] = []
     error: dict[str, Any] | None = None

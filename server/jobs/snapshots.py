@@ -69,6 +69,7 @@ def progress_fields(run: GenerationRequest) -> Fields:
         "progress": run.fraction,
         "steps": {index: (each.step, each.steps) for index, each in run.progress.items()},
         "previews": previews,
+        "warnings": run.warnings,
     }
 
 

@@ -44,6 +44,7 @@ class JobSummary(BaseModel):
     finished: float | None
     expires: float | None
     settings: dict[str, Any]
+    warnings: list[str] = Field(description="Whatever was skipped, guessed or replaced so far.")
     error: ProblemDetails | None
 
 
@@ -158,7 +159,9 @@ async def _result(manager: JobManager, record: JobRecord) -> dict[str, Any] | No
     if record.state != "done":
         return None
     files = await queries.read_images(manager, record)
-    return await asyncio.to_thread(reply_of, record.images, files, record.settings, record.timings)
+    return await asyncio.to_thread(
+        reply_of, record.images, files, record.settings, record.timings, record.warnings
+    )
 
 
 async def _job_events(manager: JobManager, record: JobRecord) -> AsyncIterator[bytes]:

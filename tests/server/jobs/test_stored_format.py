@@ -36,10 +36,10 @@ RECORD = {
 }
 
 
-def test_a_record_is_read_and_written_back_unchanged():
+def test_a_record_is_read_and_written_back_with_nothing_lost():
     record = decode_record(json.dumps(RECORD))
     assert record.steps[0] == (2, 2)
-    assert json.loads(encode_record(record)) == RECORD
+    assert json.loads(encode_record(record)) == RECORD | {"warnings": []}
 
 
 @pytest.mark.parametrize(
