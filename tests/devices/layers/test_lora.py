@@ -2,6 +2,8 @@
 
 import copy
 from functools import partial
+from typing import NamedTuple
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -35,7 +37,7 @@ STORAGES = [
 ]
 
 
-class One(nn.Module):
+class OneLayer(nn.Module):
     def __init__(self, layer):
         super().__init__()
         self.layer = layer
@@ -44,40 +46,45 @@ class One(nn.Module):
         return (self.layer(x),)
 
 
-def placed(layer, kind="F32", residency="device", **options):
-    """The runner, and the layer as it really is once stored."""
-    values = layer.weight.data.half() if kind == "F16" else layer.weight.data
-    if kind not in ("F32", "F16"):
+class Adapter(NamedTuple):
+    """A patch, and what it adds to the layer's weight and bias by definition."""
+
+    patch: LoraPatch
+    weight_delta: torch.Tensor
+    bias_delta: torch.Tensor
+
+
+def place_layer(layer, kind="F32", residency="device", **options):
+    """Return a runner for a copy of the layer, and round the layer's own weight as that is."""
+    values = layer.weight.data
+    if kind == "F16":
+        values = values.half()
+    elif kind != "F32":
         values = QuantizedTensor.quantize(values, kind)
-    layer.weight.data, stored = to_dense(values).float(), copy.deepcopy(layer)
+    layer.weight.data = to_dense(values).float()
+    stored = copy.deepcopy(layer)
     del stored.weight
     stored.weight = values if isinstance(values, QuantizedTensor) else nn.Parameter(values)
-    module = One(stored)
-    return place(
-        module, [DeviceAssignment(Runtime(CPU, **options), residency)], stack=BlockStack(module, [])
-    ), layer
+    module = OneLayer(stored)
+    assignment = DeviceAssignment(Runtime(CPU, **options), residency)
+    return place(module, [assignment], stack=BlockStack(module, []))
 
 
-def patch_for(runner, layer, kind):
-    tensors, delta, bias = adapter_for(kind, layer.weight.data)
-    change = read_delta(
-        LoraEntry("a", {ROLES.get(k, k): v for k, v in tensors.items()}), lambda t: t
-    )
-    return (
-        LoraPatch({runner.module.layer: fit_to_layer(change, "a", TensorSource(""), delta.shape)}),
-        delta,
-        bias,
-    )
+def random_adapter(runner, layer, kind):
+    tensors, weight_delta, bias_delta = adapter_for(kind, layer.weight.data)
+    entry = LoraEntry("a", {ROLES.get(name, name): tensor for name, tensor in tensors.items()})
+    delta = read_delta(entry, read=lambda tensor: tensor)
+    delta = fit_to_layer(delta, "a", TensorSource(""), weight_delta.shape)
+    return Adapter(LoraPatch({runner.module.layer: delta}), weight_delta, bias_delta)
 
 
-def by_definition(layer, x, *added):
+def by_definition(layer, x, *adapters_and_strengths):
     changed = copy.deepcopy(layer)
-    changed.bias = nn.Parameter(
-        torch.zeros(len(layer.weight)) if layer.bias is None else changed.bias
-    )
-    for (_, delta, bias), strength in added:
-        changed.weight.data += strength * delta
-        changed.bias.data += strength * bias
+    if changed.bias is None:
+        changed.bias = nn.Parameter(torch.zeros(len(layer.weight)))
+    for adapter, strength in adapters_and_strengths:
+        changed.weight.data += strength * adapter.weight_delta
+        changed.bias.data += strength * adapter.bias_delta
     return changed(x).detach()
 
 
@@ -87,15 +94,16 @@ def by_definition(layer, x, *added):
 def test_every_kind_alone_together_and_row_by_row(kernel, storage, residency, mode):
     torch.manual_seed(0)
     build, shape, tuned = KERNELS[kernel]
-    (runner, layer), x = (
-        placed(build(), storage, residency, tuned=tuned, lora_mode=mode),
-        torch.randn(shape),
-    )
-    [first], other = runner(x=x), patch_for(runner, layer, "lora")
+    layer = build()
+    runner = place_layer(layer, storage, residency, tuned=tuned, lora_mode=mode)
+    x = torch.randn(shape)
+    [first] = runner(x=x)
+    other = random_adapter(runner, layer, "lora")
     close = partial(torch.testing.assert_close, atol=5e-4, rtol=1e-4)
     for kind in KINDS:
-        own = patch_for(runner, layer, kind)
-        both, alone = ((own[0], 0.7), (other[0], -0.4)), ((own[0], 1.0),)
+        own = random_adapter(runner, layer, kind)
+        alone = ((own.patch, 1.0),)
+        both = ((own.patch, 0.7), (other.patch, -0.4))
         close(runner([both] * 3, x=x)[0], by_definition(layer, x, (own, 0.7), (other, -0.4)))
         [mixed] = runner([alone, (), both], x=x)
         close(mixed[:1], by_definition(layer, x[:1], (own, 1)))
@@ -117,12 +125,14 @@ def test_every_kind_alone_together_and_row_by_row(kernel, storage, residency, mo
 def test_it_merges_while_all_rows_agree_and_the_copy_has_room(
     storage, options, merges, monkeypatch
 ):
-    runner, layer = placed(nn.Linear(64, 64), storage, **options)
-    patches, extra, found = ((patch_for(runner, layer, "lora")[0], 1.0),), [], []
-    project = runner.module.layer.project
-    monkeypatch.setattr(runner.module.layer, "project", lambda *a: extra.append(a) or project(*a))
+    layer = nn.Linear(64, 64)
+    runner = place_layer(layer, storage, **options)
+    patches = ((random_adapter(runner, layer, "lora").patch, 1.0),)
+    project = Mock(wraps=runner.module.layer.project)  # only an unmerged LoRA calls it
+    monkeypatch.setattr(runner.module.layer, "project", project)
+    merged = []
     for rows in ([patches] * 2, [patches] * 2, [patches] * 2, [patches, ()], [patches] * 2):
-        extra.clear()
+        project.reset_mock()
         runner(rows, x=torch.ones(2, 64))
-        found.append(not extra)
-    assert found == merges
+        merged.append(not project.called)
+    assert merged == merges

@@ -1,3 +1,5 @@
+"""`latentd convert` and `latentd inspect`, checked with the formats' own libraries."""
+
 import signal
 import subprocess
 from functools import partial
@@ -19,7 +21,7 @@ from tests.support import tiny, tiny_dits
 from tests.support.drawing import draw, load, task
 from tests.support.running import LATENTD, environment, run, until
 
-# The relative errors of ggml's own quantisers on Gaussian values, from benchmarks/interchange.py.
+# The relative errors of ggml's own quantizers on Gaussian values, from benchmarks/interchange.py.
 GGML_ERRORS = {"Q2_K": 0.2679, "Q3_K": 0.1445, "Q4_K": 0.0707, "Q5_K": 0.0354, "Q6_K": 0.0173}
 GGML_ERRORS |= {"IQ4_NL": 0.0749, "IQ4_XS": 0.0756}
 
@@ -30,11 +32,10 @@ def convert(tmp_path):
         if isinstance(source, dict):
             save_file(source, tmp_path / "source", {"modelspec.prediction_type": "v"})
             source = tmp_path / "source"
-        usual = kind and parse_type(kind)
-        writer.write(
-            plan_conversion(source, tmp_path / name, usual, parse_rules(rules)), tmp_path / name
-        )
-        return tmp_path / name
+        output = tmp_path / name
+        default_type = parse_type(kind) if kind else None
+        writer.write(plan_conversion(source, output, default_type, parse_rules(rules)), output)
+        return output
 
     return converted
 
@@ -44,6 +45,7 @@ def names(folder):
 
 
 def by_the_gguf_package(path):
+    """Return each tensor's type and values."""
     return {
         t.name: (t.tensor_type.name, gguf.dequantize(t.data, t.tensor_type))
         for t in gguf.GGUFReader(path).tensors
@@ -51,7 +53,7 @@ def by_the_gguf_package(path):
 
 
 @pytest.mark.parametrize(("kind", "error"), GGML_ERRORS.items())
-def test_our_quantisers_are_within_a_twentieth_of_ggmls(convert, kind, error):
+def test_our_quantizers_are_within_a_twentieth_of_ggmls(convert, kind, error):
     values = torch.randn(64, 1024, generator=torch.Generator().manual_seed(0))
     odd = torch.stack([torch.zeros(256), torch.full((256,), 3.0), torch.full((256,), -1e-12)])
     read = by_the_gguf_package(convert({"a.weight": values, "b.weight": odd}, "a.gguf", kind))
@@ -81,21 +83,19 @@ def test_rules_come_first_and_only_suitable_tensors_are_quantized(convert):
 
 def test_there_and_back_loses_nothing_and_keeps_markers(convert):
     tensors = tiny.tensors("sd1") | {"v_pred": torch.zeros(0), "ztsnr": torch.zeros(0)}
-    packed = convert(tensors, "a.gguf")
-    back = convert(packed, "b.safetensors")
+    as_gguf = convert(tensors, "a.gguf")
+    back = convert(as_gguf, "b.safetensors")
     torch.testing.assert_close(load_file(back), tensors, atol=0, rtol=0)
-    assert (identify(packed).prediction, identify(packed).zero_snr) == ("v", True)
+    assert (identify(as_gguf).prediction, identify(as_gguf).zero_snr) == ("v", True)
     assert safe_open(back, "pt").metadata()["modelspec.prediction_type"] == "v"
 
 
 def test_fp8_scales_and_pickled_views_are_applied(convert, tmp_path):
     weight = torch.randn(4, 8).to(torch.float8_e4m3fn)
-    plain = load_file(
-        convert({"a.weight": weight, "a.scale_weight": torch.tensor(0.5)}, "a.safetensors")
-    )
-    assert plain.keys() == {"a.weight"} and torch.equal(
-        plain["a.weight"].float(), weight.float() / 2
-    )
+    scaled = {"a.weight": weight, "a.scale_weight": torch.tensor(0.5)}
+    plain = load_file(convert(scaled, "a.safetensors"))
+    assert plain.keys() == {"a.weight"}
+    assert torch.equal(plain["a.weight"].float(), weight.float() / 2)
     torch.save({"a.weight": weight.float().T, "steps": torch.tensor(7)}, tmp_path / "old.ckpt")
     read = load_file(convert(tmp_path / "old.ckpt", "b.safetensors", "fp8_e4m3fn"))
     assert torch.equal(read["a.weight"].float(), weight.float().T) and read["steps"] == 7
@@ -103,12 +103,11 @@ def test_fp8_scales_and_pickled_views_are_applied(convert, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["z_image", "qwen_image"])
-def test_a_converted_model_draws_nearly_the_same(dits, convert, name):
+def test_a_converted_model_generates_nearly_the_same_image(dits, convert, name):
     files = {slot: convert(path, f"{slot}.gguf", "q8_0") for slot, path in dits.files(name).items()}
     work = task(steps=2, cfg_scale=1)
-    assert (
-        25 < psnr(draw(load(dits.model(name, **files)), work), draw(dits.pipeline(name), work)) < 70
-    )
+    converted = draw(load(dits.model(name, **files)), work)
+    assert 25 < psnr(converted, draw(dits.pipeline(name), work)) < 70
     assert files["llm"].stat().st_size < 0.6 * dits.files(name)["llm"].stat().st_size
 
 
@@ -131,7 +130,8 @@ def test_a_mistake_is_named_and_leaves_no_file(convert, arguments, message, tmp_
 
 
 def test_the_command_shows_progress_and_replaces_nothing_unasked(dits, tmp_path):
-    source, output = dits.files("chroma")["diffusion_model"], tmp_path / "out.gguf"
+    source = dits.files("chroma")["diffusion_model"]
+    output = tmp_path / "out.gguf"
     output.write_text("mine")
     refused = run("convert", source, output)
     assert "--force" in refused.stderr and output.read_text() == "mine"
@@ -145,13 +145,13 @@ def test_an_interrupted_conversion_leaves_the_old_file_and_nothing_else(ending, 
     save_file({"a.weight": torch.zeros(2**14, 2**12, dtype=torch.half)}, tmp_path / "source")
     (tmp_path / "out.gguf").write_text("mine")
     command = [*LATENTD, "convert", "source", "out.gguf", "--type=iq4_xs", "--force"]
-    hearing = partial(signal.signal, ending, signal.SIG_DFL)  # the tests may run under nohup
+    unignore = partial(signal.signal, ending, signal.SIG_DFL)  # the tests may run under nohup
     with subprocess.Popen(
-        command, preexec_fn=hearing, cwd=tmp_path, env=environment(), stderr=subprocess.DEVNULL
-    ) as job:
+        command, preexec_fn=unignore, cwd=tmp_path, env=environment(), stderr=subprocess.DEVNULL
+    ) as process:
         until(lambda: len(names(tmp_path)) == 3)
-        job.send_signal(ending)
-    assert job.returncode == 128 + ending and names(tmp_path) == ["out.gguf", "source"]
+        process.send_signal(ending)
+    assert process.returncode == 128 + ending and names(tmp_path) == ["out.gguf", "source"]
     assert (tmp_path / "out.gguf").read_text() == "mine"
 
 

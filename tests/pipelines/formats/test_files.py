@@ -35,7 +35,7 @@ def write(tmp_path):
     return written
 
 
-def assert_draws_as(zoo, name, path, vae=None):
+def assert_same_image_as(zoo, name, path, vae=None):
     pipeline = load(replace(identify(path, vae), prediction="epsilon"))
     assert np.array_equal(draw(pipeline, QUICK), draw(zoo.pipeline(name), QUICK))
 
@@ -65,7 +65,7 @@ def test_a_lightning_checkpoint_loads_and_nothing_in_it_runs(zoo, zipped, tmp_pa
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, module.__name__, module)
         torch.save(content, tmp_path / "Old Model.CKPT", _use_new_zipfile_serialization=zipped)
-    assert_draws_as(zoo, "sd1", tmp_path / "Old Model.CKPT")
+    assert_same_image_as(zoo, "sd1", tmp_path / "Old Model.CKPT")
     assert not (tmp_path / "ran").exists()
 
 
@@ -74,8 +74,8 @@ def test_pickled_views_and_types_read_exactly(zipped, tmp_path):
     base = torch.randn(6, 8)
     tensors = {
         "half": base[:1, :3].half(),
-        "turned": base.T,
-        "cut": base[2:, 1::2],
+        "transposed": base.T,
+        "sliced": base[2:, 1::2],
         "scalar": base[3, 3],
     }
     tensors |= {"bf16": base.bfloat16(), "parameter": torch.nn.Parameter(base.double())}
@@ -99,12 +99,12 @@ def test_other_savers_names(zoo, write, name, old, new):
     tensors = {
         k: v.T.contiguous() if k.endswith("projection.weight") else v for k, v in tensors.items()
     }
-    assert_draws_as(zoo, name, write(tensors, "named wrongly.ckpt"))
+    assert_same_image_as(zoo, name, write(tensors, "named wrongly.ckpt"))
 
 
 def test_an_sd2_file_without_its_unused_last_layer(zoo, write):
     tensors = without(tiny.tensors("sd2"), "cond_stage_model.model.transformer.resblocks.23.")
-    assert_draws_as(zoo, "sd2", write(tensors))
+    assert_same_image_as(zoo, "sd2", write(tensors))
 
 
 def test_leftovers_of_merging_and_training_tools_are_skipped(zoo, write):
@@ -118,11 +118,12 @@ def test_leftovers_of_merging_and_training_tools_are_skipped(zoo, write):
         "sqrt_recipm1_alphas_cumprod",
     ]
     extra = {name: torch.zeros(1) for name in leftovers}
-    assert_draws_as(zoo, "sdxl", write(tiny.tensors("sdxl") | extra))
+    assert_same_image_as(zoo, "sdxl", write(tiny.tensors("sdxl") | extra))
 
 
 def test_a_folder_with_half_variants_shards_pickles_and_old_names(zoo, tmp_path):
-    folder, networks = shutil.copytree(zoo.folder("sd1"), tmp_path / "model"), tiny.networks("sd1")
+    folder = shutil.copytree(zoo.folder("sd1"), tmp_path / "model")
+    networks = tiny.networks("sd1")
     for path in folder.rglob("*.safetensors"):
         path.unlink()
     networks["unet"].save_pretrained(folder / "unet", variant="fp16", max_shard_size="2MB")
@@ -140,7 +141,7 @@ def test_a_folder_with_half_variants_shards_pickles_and_old_names(zoo, tmp_path)
     config = folder / "unet/config.json"
     config.write_text(config.read_text(), encoding="utf-8-sig")
     assert len(list(folder.glob("unet/*.safetensors"))) > 1
-    assert_draws_as(zoo, "sd1", folder)
+    assert_same_image_as(zoo, "sd1", folder)
 
 
 @pytest.mark.parametrize("kind", ["ldm", "diffusers file", "folder", "checkpoint"])
@@ -154,17 +155,20 @@ def test_a_standalone_vae_replaces_the_models_own(zoo, write, kind):
         "checkpoint": zoo.file("sd1"),
     }[kind]
     tensors[f"{VAE}decoder.conv_out.weight"] = torch.zeros(3, 32, 3, 3)
-    assert_draws_as(zoo, "sd1", write(without(tensors, VAE) if kind == "ldm" else tensors), vae)
+    assert_same_image_as(
+        zoo, "sd1", write(without(tensors, VAE) if kind == "ldm" else tensors), vae
+    )
 
 
 def test_markers_metadata_and_scheduler_configs_tell_the_prediction(zoo, write, tmp_path):
-    def told(path):
+    def stated_by(path):
         return identify(path).prediction, identify(path).zero_snr
 
-    tensors, marker = tiny.tensors("sd1"), torch.zeros(0)
-    assert told(zoo.file("sd1")) == (None, False)
-    assert told(write(tensors | {"v_pred": marker, "ztsnr": marker.clone()})) == ("v", True)
-    assert told(write(tensors, **{"modelspec.prediction_type": "v"})) == ("v", False)
+    tensors = tiny.tensors("sd1")
+    marker = torch.zeros(0)
+    assert stated_by(zoo.file("sd1")) == (None, False)
+    assert stated_by(write(tensors | {"v_pred": marker, "ztsnr": marker.clone()})) == ("v", True)
+    assert stated_by(write(tensors, **{"modelspec.prediction_type": "v"})) == ("v", False)
     folder = shutil.copytree(zoo.folder("sd1"), tmp_path / "folder")
     stated = {
         "beta_schedule": "scaled_linear",
@@ -172,7 +176,7 @@ def test_markers_metadata_and_scheduler_configs_tell_the_prediction(zoo, write, 
         "rescale_betas_zero_snr": True,
     }
     (folder / "scheduler/scheduler_config.json").write_text(json.dumps(stated))
-    assert told(folder) == ("v", True)
+    assert stated_by(folder) == ("v", True)
 
 
 @pytest.mark.parametrize(("bias", "prediction", "size"), [(-3.0, "v", 768), (0.5, "epsilon", 512)])
@@ -209,7 +213,8 @@ def test_wrong_tensors_are_named(write, change, message):
 @pytest.mark.parametrize("kind", ["safetensors", "zip", "legacy"])
 @pytest.mark.parametrize("kept", [12, 300, -5000])
 def test_a_truncated_file_says_so_in_one_line(write, kind, kept):
-    path = write(tensors := {"a": torch.zeros(9000)})
+    tensors = {"a": torch.zeros(9000)}
+    path = write(tensors)
     if kind != "safetensors":
         torch.save(tensors, path, _use_new_zipfile_serialization=kind == "zip")
     path.write_bytes(path.read_bytes()[:kept])

@@ -1,4 +1,4 @@
-"""GGUF and fp8 files draw what their decoded weights draw, and stay their size in memory."""
+"""GGUF and fp8 files give the same images as their decoded weights, and stay their size."""
 
 import gc
 from dataclasses import replace
@@ -33,14 +33,14 @@ def saved(tensors, path):
 def test_a_file_reads_exactly_as_the_gguf_package_reads_it(kind, tmp_path):
     tensors = {
         "matrix": torch.randn(6, 512),
-        "recut": torch.randn(16, 16, 3, 3),
+        "reshaped": torch.randn(16, 16, 3, 3),
         "bias": torch.randn(7),
     }
-    meant = write_gguf(tmp_path / "a.GGUF", tensors, kind)
+    decoded_tensors = write_gguf(tmp_path / "a.GGUF", tensors, kind)
     header = read_header(tmp_path / "a.GGUF")
-    assert header["matrix"].dtype == header["recut"].dtype == kind
+    assert header["matrix"].dtype == header["reshaped"].dtype == kind
     for name, stored in header.tensors.items():
-        assert torch.equal(to_dense(TensorReader().read(stored)).float(), meant[name])
+        assert torch.equal(to_dense(TensorReader().read(stored)).float(), decoded_tensors[name])
 
 
 @pytest.mark.parametrize(
@@ -55,21 +55,22 @@ def test_a_file_reads_exactly_as_the_gguf_package_reads_it(kind, tmp_path):
     ],
 )
 def test_every_part_of_every_family_from_gguf(dits, name, kind, maker, tmp_path):
-    packed, decoded = {}, {}
+    quantized = {}
+    decoded = {}
     for slot, tensors in tiny_dits.part_tensors(name).items():
-        packed[slot] = tmp_path / f"{slot}.gguf"
+        quantized[slot] = tmp_path / f"{slot}.gguf"
         tensors = {k: v for k, v in tensors.items() if "visual" not in k}
-        decoded[slot] = saved(write_gguf(packed[slot], tensors, kind, maker), tmp_path / slot)
-    pictures = [draw(load(dits.model(name, **files)), QUICK) for files in (packed, decoded, {})]
-    assert psnr(pictures[0], pictures[1]) >= SAME > psnr(pictures[0], pictures[2])
+        decoded[slot] = saved(write_gguf(quantized[slot], tensors, kind, maker), tmp_path / slot)
+    images = [draw(load(dits.model(name, **files)), QUICK) for files in (quantized, decoded, {})]
+    assert psnr(images[0], images[1]) >= SAME > psnr(images[0], images[2])
 
 
 @pytest.mark.parametrize("name", ["sd1", "sd2", "sdxl"])
-def test_a_bare_unet_as_comfyui_gguf_recuts_it(zoo, name, tmp_path):
+def test_a_bare_unet_as_comfyui_gguf_reshapes_it(zoo, name, tmp_path):
     whole = tiny.tensors(name)
     unet = {k.removeprefix(UNET): v for k, v in whole.items() if k.startswith(UNET)}
-    meant = write_gguf(tmp_path / "unet.gguf", unet, "Q5_K")
-    decoded = saved(whole | {UNET + k: v for k, v in meant.items()}, tmp_path / "decoded")
+    decoded_tensors = write_gguf(tmp_path / "unet.gguf", unet, "Q5_K")
+    decoded = saved(whole | {UNET + k: v for k, v in decoded_tensors.items()}, tmp_path / "decoded")
     models = identify(zoo.file(name), diffusion_model=tmp_path / "unet.gguf"), identify(decoded)
     assert models[0].diffusion.header["input_blocks.1.0.in_layers.2.weight"].dtype == "Q5_K"
     assert psnr(*(draw(load(replace(m, prediction="v")), QUICK) for m in models)) >= SAME
@@ -94,8 +95,9 @@ def test_text_encoders_under_llama_cpps_names(dits, name, slot, architecture, tm
 
 
 def in_fp8(tensors, dtype, spelling):
-    """As stored, and as meant. Without a spelling for the scales there are none."""
-    stored, meant = {"scaled_fp8": torch.zeros(0).to(dtype)} if spelling else {}, {}
+    """Return tensors in fp8, and decoded again. `spelling` names the scales, if there are any."""
+    stored = {"scaled_fp8": torch.zeros(0).to(dtype)} if spelling else {}
+    decoded_tensors = {}
     for name, tensor in tensors.items():
         scale = torch.tensor(1.0)
         if spelling and tensor.ndim == 2 and name.endswith(".weight"):
@@ -104,8 +106,8 @@ def in_fp8(tensors, dtype, spelling):
             layer = name.removesuffix("weight")
             stored |= {layer + spelling: scale, f"{layer}scale_input": torch.tensor(3.0)}
         stored[name] = (tensor / scale).to(dtype)
-        meant[name] = stored[name].float() * scale
-    return stored, meant
+        decoded_tensors[name] = stored[name].float() * scale
+    return stored, decoded_tensors
 
 
 @pytest.mark.parametrize(
@@ -127,8 +129,10 @@ def test_fp8_plain_and_scaled(dits, name, dtype, spelling, tmp_path):
 
 
 def host_bytes(root):
-    """Of every tensor that can be reached from an object, counting shared bytes once."""
-    seen, pending, spans = set(), [root], set()
+    """Return the size of the tensors that an object can reach, counting shared bytes once."""
+    seen = set()
+    spans = set()
+    pending = [root]
     while pending:
         if id(item := pending.pop()) not in seen and not isinstance(item, type):
             seen.add(id(item))
@@ -153,9 +157,10 @@ def test_resident_weights_are_at_most_a_tenth_larger_than_the_file(
     model = identify(path)
     if name != "sd1":
         model = model.with_tokenizer(dits.tokenizer(name))
-    on_host, on_card = load(model), load(model, device=fake_devices[0])
+    on_host = load(model)
+    on_gpu = load(model, device=fake_devices[0])
     work = replace(QUICK, width=128, height=128)  # large enough for Winograd
-    assert psnr(draw(on_host, work), draw(on_card, work)) >= SAME
+    assert psnr(draw(on_host, work), draw(on_gpu, work)) >= SAME
     stages = (on_host.diffusion, on_host.vae_encode, on_host.vae_decode)
     modules = [stage.run.module for stage in (*stages, *(e.stage for e in on_host.text_encoders))]
     size = path.stat().st_size

@@ -1,3 +1,5 @@
+"""LoRA files, against peft, diffusers and models with the same deltas merged in."""
+
 import copy
 import json
 from collections import defaultdict
@@ -39,7 +41,7 @@ def with_loras(work, *loras):
 
 
 def adapted_by_peft(network, config, folder):
-    """The network with its adapter merged by peft, and the file that peft writes."""
+    """Return the network with its adapter merged by peft, and the file that peft writes."""
     wrapped = peft.get_peft_model(copy.deepcopy(network), config)
     for name, parameter in wrapped.named_parameters():
         if parameter.requires_grad:
@@ -72,10 +74,9 @@ def test_against_peft(zoo, config, tmp_path):
 
 
 def test_a_kohya_file_and_its_weight_against_diffusers(zoo, tmp_path):
-    built, tensors = copy.deepcopy(tiny.networks("sdxl")), {}
-    tensors |= adapter_of(
-        built["unet"].state_dict(), "lora", "lora_unet_", lambda k: "attentions" in k
-    )[0]
+    built = copy.deepcopy(tiny.networks("sdxl"))
+    unet = built["unet"].state_dict()
+    tensors, _ = adapter_of(unet, "lora", "lora_unet_", lambda name: "attentions" in name)
     file = saved(tensors, tmp_path / "a.safetensors")
     theirs = reference.pipeline("sdxl", built, scheduler())
     theirs.load_lora_weights(tmp_path, weight_name=file.path.name)
@@ -105,7 +106,8 @@ def test_a_kohya_file_and_its_weight_against_diffusers(zoo, tmp_path):
     ],
 )
 def test_every_family_under_its_makers_fused_names(dits, name, kind, prefixes, tmp_path):
-    tensors, merged = {}, {}
+    tensors = {}
+    merged = {}
     for slot, prefix in prefixes.items():
         part = tiny_dits.part_tensors(name)[slot]
         own, merge = adapter_of(
@@ -114,38 +116,39 @@ def test_every_family_under_its_makers_fused_names(dits, name, kind, prefixes, t
         tensors |= own
         merged[slot] = saved(merge(0.3 if slot == "diffusion_model" else 0.2), tmp_path / slot).path
     work = replace(QUICK, guidance=tiny_dits.family_of(name).defaults.guidance)
-    expected, lora = (
-        draw(load(dits.model(name, **merged)), work),
-        Lora(saved(tensors, tmp_path / "a"), 0.3, 0.2),
-    )
+    expected = draw(load(dits.model(name, **merged)), work)
+    lora = Lora(saved(tensors, tmp_path / "a"), 0.3, 0.2)
     assert psnr(draw(dits.pipeline(name), with_loras(work, lora)), expected) >= SAME
-    for other in [replace(lora, weight=0)] + [replace(lora, text_weight=0)] * (len(prefixes) > 1):
+    weakened = [replace(lora, weight=0)]
+    if len(prefixes) > 1:
+        weakened.append(replace(lora, text_weight=0))
+    for other in weakened:
         assert psnr(draw(dits.pipeline(name), with_loras(work, other)), expected) < SAME
 
 
-def test_norms_on_quantized_weights_streamed_and_split_over_devices(zoo, fake_devices, tmp_path):
-    meant = write_gguf(tmp_path / "model", tiny.tensors("sdxl"), "Q5_K")
-    unet = {k.removeprefix(UNET): v for k, v in meant.items() if k.startswith(UNET)}
+def test_norms_on_quantized_weights_offloaded_and_split_over_devices(zoo, fake_devices, tmp_path):
+    decoded = write_gguf(tmp_path / "model", tiny.tensors("sdxl"), "Q5_K")
+    unet = {k.removeprefix(UNET): v for k, v in decoded.items() if k.startswith(UNET)}
     tensors, merge = adapter_of(unet, "lora", "lora_unet_")
     changed = {UNET + name: tensor for name, tensor in merge(0.5).items()}
     for name in [key for key in unet if "norm2" in key]:
         ending = "diff" if name.endswith("weight") else "diff_b"
-        tensors[f"diffusion_model.{name.rpartition('.')[0]}.{ending}"] = delta = torch.randn(
-            unet[name].shape
-        )
+        delta = torch.randn(unet[name].shape)
+        tensors[f"diffusion_model.{name.rpartition('.')[0]}.{ending}"] = delta
         changed[UNET + name] += 0.5 * delta
     first = "conditioner.embedders.0.transformer."
-    clip = {k.removeprefix(first): v for k, v in meant.items() if k.startswith(first)}
+    clip = {k.removeprefix(first): v for k, v in decoded.items() if k.startswith(first)}
     own, merge = adapter_of(clip, "dora_by_input", "lora_te1_")
     changed |= {first + name: tensor for name, tensor in merge(1).items()}
-    expected = draw(load(identify(saved(meant | changed, tmp_path / "merged").path)), QUICK)
+    expected = draw(load(identify(saved(decoded | changed, tmp_path / "merged").path)), QUICK)
     a, b, c = (Runtime(device) for device in fake_devices[:3])
-    sites = {
+    assignments = {
         "diffusion": [DeviceAssignment(a), DeviceAssignment(b, "disk")],
         "text_encoder": [DeviceAssignment(c, "ram")],
     }
     pipeline = load_pipeline(
-        identify(tmp_path / "model"), defaultdict(lambda: [DeviceAssignment(Runtime(CPU))], sites)
+        identify(tmp_path / "model"),
+        defaultdict(lambda: [DeviceAssignment(Runtime(CPU))], assignments),
     )
     work = with_loras(QUICK, Lora(saved(tensors | own, tmp_path / "a"), 0.5, 1))
     assert psnr(draw(pipeline, work), expected) >= SAME
@@ -153,24 +156,30 @@ def test_norms_on_quantized_weights_streamed_and_split_over_devices(zoo, fake_de
 
 @pytest.mark.parametrize("mode", ["auto", "runtime", "merged"])
 def test_different_loras_share_a_pass_and_leave_nothing_behind(zoo, mode, tmp_path):
-    pipeline, heard = load(identify(zoo.file("sd1")), lora_mode=mode), Recorder()
-    first, files = draw(pipeline, QUICK), files_for("sd1", tmp_path)["loras"]
-    huge = {
-        k: v * 1e30
-        for k, v in adapter_of(denoiser_of("sd1").state_dict(), "diff", "unet.")[0].items()
-    }
+    pipeline = load(identify(zoo.file("sd1")), lora_mode=mode)
+    first = draw(pipeline, QUICK)
+    files = files_for("sd1", tmp_path)["loras"]
+    deltas, _ = adapter_of(denoiser_of("sd1").state_dict(), "diff", "unet.")
+    huge = {name: delta * 1e30 for name, delta in deltas.items()}
     loras = [Lora(file, 0.5) for file in (*files, files[0], saved(huge, tmp_path / "huge"))]
     tasks = [with_loras(task(steps=12), lora) for lora in loras] + [task(steps=12)]
-    engine, cancelled = Engine(heard), []
-    heard.on_pass = lambda: len(heard.passes) > 12 and engine.cancel(3) and cancelled.append(3)
-    for job, work in enumerate(tasks):
-        engine.submit(job, run_task(pipeline, work))
-    results = heard.wait(5)
+    recorder = Recorder()
+    engine = Engine(recorder)
+    cancelled = []
+
+    def cancel_one_midway():
+        if len(recorder.passes) > 12 and engine.cancel(3):
+            cancelled.append(3)
+
+    recorder.on_pass = cancel_one_midway
+    for task_id, work in enumerate(tasks):
+        engine.submit(task_id, run_task(pipeline, work))
+    results = recorder.wait(5)
     engine.close()
     assert cancelled and isinstance(results.pop(4), NotFiniteError)
-    assert max(rows for stage, rows in heard.passes if stage == "diffusion") >= 8
-    for job, picture in results.items():
-        assert psnr(opened(picture.data), draw(pipeline, tasks[job])) >= SAME
+    assert max(rows for stage, rows in recorder.passes if stage == "diffusion") >= 8
+    for task_id, image in results.items():
+        assert psnr(opened(image.data), draw(pipeline, tasks[task_id])) >= SAME
     assert np.array_equal(draw(pipeline, QUICK), first)
 
 
@@ -222,10 +231,9 @@ def test_diffusers_keeps_alpha_in_the_metadata(zoo, tmp_path):
 
 
 def test_the_cache_is_bounded_and_notices_a_changed_file(zoo, tmp_path):
-    sites = defaultdict(lambda: [DeviceAssignment(Runtime(CPU))])
-    cache = load_pipeline(
-        identify(zoo.file("sd1")), sites, caches=CacheLimits(2500)
-    ).aux_models.loras
+    assignments = defaultdict(lambda: [DeviceAssignment(Runtime(CPU))])
+    pipeline = load_pipeline(identify(zoo.file("sd1")), assignments, caches=CacheLimits(2500))
+    cache = pipeline.aux_models.loras
     a, b, c = (saved(for_one_layer(PAIR), tmp_path / name) for name in "abc")  # 1024 bytes each
     first, second = cache.get(a), cache.get(b)
     assert cache.get(a) is first and cache.get(c)

@@ -16,7 +16,9 @@ from tests.support.running import pictures
 
 
 @pytest.fixture
-def shelve(tmp_path):
+def registry_of(tmp_path):
+    """Link files into a models folder, and return a registry of it."""
+
     def linked(files, **settings):
         for name, path in files.items():
             (tmp_path / "models" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -30,10 +32,11 @@ def parts(registry, name):
     return sorted(part for _, part in registry.find(name).served.model.part_names)
 
 
-def test_a1111s_layout(shelve, zoo, tmp_path):
-    (page := tmp_path / "page").write_text("<!DOCTYPE html>")
+def test_a1111s_layout(registry_of, zoo, tmp_path):
+    page = tmp_path / "page"
+    page.write_text("<!DOCTYPE html>")
     (zoo.folder("sd2") / "model_index.json").write_text("{}")
-    registry = shelve(
+    registry = registry_of(
         {
             "Stable-diffusion/a bad.ckpt": page,
             "Stable-diffusion/xl/Pöny.v1.SAFETENSORS": zoo.file("sdxl"),
@@ -51,10 +54,8 @@ def test_a1111s_layout(shelve, zoo, tmp_path):
     assert listed["a bad"].startswith("it is a web page") and "upscaler" in listed["big"]
     assert str(tmp_path) not in str(listed) and listed["xl/Pöny.v1"] == "sdxl"
     libraries = registry.default.served.libraries
-    assert [[f.name for f in libraries[k].files()] for k in ("loras", "embeddings")] == [
-        ["style"],
-        ["cat"],
-    ]
+    assert [file.name for file in libraries["loras"].files()] == ["style"]
+    assert [file.name for file in libraries["embeddings"].files()] == ["cat"]
     for spelling in ("pöny.v1", "xl\\Pöny.v1.safetensors"):
         assert registry.find(spelling).name == "xl/Pöny.v1"
     for wrong in (str(zoo.file("sd1")), "../models/Stable-diffusion/folder", "a bad", ""):
@@ -62,7 +63,7 @@ def test_a1111s_layout(shelve, zoo, tmp_path):
             registry.find(wrong)
 
 
-def test_bare_denoisers_find_their_parts_in_comfyuis_layout(shelve, zoo, dits):
+def test_bare_denoisers_find_their_parts_in_comfyuis_layout(registry_of, zoo, dits):
     flux, sd3, qwen = (dits.files(name) for name in ("flux", "sd35", "qwen_image"))
     files = {
         "checkpoints/old.safetensors": zoo.file("sd1"),
@@ -76,14 +77,14 @@ def test_bare_denoisers_find_their_parts_in_comfyuis_layout(shelve, zoo, dits):
         "vae/ae.safetensors": flux["vae"],
         "loose.safetensors": qwen["vae"],
     }
-    registry = shelve(files, model="old")
+    registry = registry_of(files, model="old")
     assert [each.name for each in registry.listing()] == ["old", "flux", "qwen", "sd3"]
     assert parts(registry, "flux") == [f"{n}.safetensors" for n in ("ae", "b", "t5")]
     assert parts(registry, "sd3") == [f"{n}.safetensors" for n in ("3_sd3", "a", "b", "t5")]
     with pytest.raises(AdapterError, match=r"has no Qwen2\.5 text encoder"):
         registry.find("qwen")
     before = registry.find("flux")
-    other = shelve(
+    other = registry_of(
         {"text_encoders/llm.safetensors": qwen["llm"]},
         models={"flux": {"vae": "3_sd3"}},
         model="old",
@@ -92,8 +93,12 @@ def test_bare_denoisers_find_their_parts_in_comfyuis_layout(shelve, zoo, dits):
     assert registry.find("flux") is before and "3_sd3.safetensors" in parts(other, "flux")
 
 
-def test_a_replaced_file_is_another_model_and_equal_names_are_told_apart(shelve, zoo, tmp_path):
-    registry = shelve({"a.safetensors": zoo.file("sd1"), "checkpoints/b.ckpt": zoo.file("sd2")})
+def test_a_replaced_file_is_another_model_and_equal_names_are_told_apart(
+    registry_of, zoo, tmp_path
+):
+    registry = registry_of(
+        {"a.safetensors": zoo.file("sd1"), "checkpoints/b.ckpt": zoo.file("sd2")}
+    )
     shutil.copy(zoo.file("sd1"), path := tmp_path / "models/checkpoints/b.safetensors")
     first = registry.find("b")
     assert [registry.find(n).served.model.family.name for n in ("b", "b.ckpt")] == ["sd1", "sd2"]
@@ -102,7 +107,7 @@ def test_a_replaced_file_is_another_model_and_equal_names_are_told_apart(shelve,
     default = registry.default
     (tmp_path / "models/a.safetensors").unlink()
     assert registry.default is default
-    shelve({"a.safetensors": zoo.file("sdxl"), "unet/b.safetensors": zoo.file("sdxl")})
+    registry_of({"a.safetensors": zoo.file("sdxl"), "unet/b.safetensors": zoo.file("sdxl")})
     families = {each.title: each.served.model.family.name for each in registry.listing()}
     assert families == {
         "a.safetensors": "sdxl",
@@ -121,9 +126,9 @@ def test_a_replaced_file_is_another_model_and_equal_names_are_told_apart(shelve,
         ({"a": {"pinned": {"sampler": "x"}}}, "euler"),
     ],
 )
-def test_a_wrong_table_stops_the_start(shelve, zoo, table, message):
+def test_a_wrong_table_stops_the_start(registry_of, zoo, table, message):
     with pytest.raises(StartupError, match=message):
-        shelve({"a.safetensors": zoo.file("sd1")}, models=table)
+        registry_of({"a.safetensors": zoo.file("sd1")}, models=table)
 
 
 def test_a_request_names_a_model_with_its_defaults_and_pins(front, zoo):
@@ -143,9 +148,7 @@ def test_a_request_names_a_model_with_its_defaults_and_pins(front, zoo):
         "rng": "cuda",
     }
     expected = draw(zoo.pipeline("sd1", "file", "v"), task("lcm", prompt="a cat", seed=1, **fields))
-    assert psnr(opened(ours.content), expected) >= SAME and describe(circle)[:2] == (
-        "red",
-        "circle",
-    )
+    assert psnr(opened(ours.content), expected) >= SAME
+    assert describe(circle)[:2] == ("red", "circle")
     refusal = front.post("/txt2img", prompt="", model=str(zoo.file("sd1")))
     assert refusal.status_code == 422 and "'small'" in refusal.json()["detail"]
