@@ -163,7 +163,9 @@ def start(tmp_path):
     (tmp_path / "latentd").write_text('#!/bin/sh\necho "$@"\n')
     (tmp_path / "latentd").chmod(0o755)
     command = (sys.executable, shutil.copy(SCRIPTS / "start.py", tmp_path), "serve", "--port=1")
-    return lambda home: run(*command, PATH=str(tmp_path), HF_HOME=str(home), HF_HUB_CACHE="")
+    return lambda residency: run(
+        *command, PATH=str(tmp_path), HF_HOME=str(residency), HF_HUB_CACHE=""
+    )
 
 
 def test_the_entry_point_fills_an_empty_cache_once(start, tmp_path, monkeypatch):

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from tests.support.drawing import CPU
+from tests.support.generation import CPU
 from tests.support.judge import describe
-from tests.support.running import ROOT, environment, pictures, serving
+from tests.support.running import ROOT, environment, reply_images, serving
 
 
 @pytest.mark.needs("git")
@@ -36,5 +36,5 @@ def test_a_wheel_built_from_a_git_url_serves_outside_the_checkout(tmp_path):
     assert where.startswith(str(target))
     assert bool([*target.glob("devices/native/_avx2*")]) == CPU.native
     with serving(env=env, program=[target / "bin/latentd"]) as server:
-        [picture] = pictures(server.post("/txt2img", prompt="a red circle", seed=1))
-    assert picture.size == (512, 512) and describe(picture) == ("red", "circle", "white")
+        [image] = reply_images(server.post("/txt2img", prompt="a red circle", seed=1))
+    assert image.size == (512, 512) and describe(image) == ("red", "circle", "white")

@@ -35,7 +35,7 @@ def faults(image: str, architectures: list[str]) -> Iterator[str]:
         return
 
     if architectures:
-        present = torch._C._cuda_getArchFlags().split()  # get_arch_list() is empty with no card
+        present = torch._C._cuda_getArchFlags().split()  # get_arch_list() is empty with no GPU
         if missing := [name for name in architectures if name not in present]:
             yield f"torch has no kernels for {', '.join(missing)}, only for {', '.join(present)}"
 

@@ -54,10 +54,5 @@ class Table:
 @cache
 def load_table() -> Table:
     """Read the table, once in each process."""
-    table = Table()
-    for file in sorted(Path(__file__).parent.glob("moves*.toml")):
-        for section, entries in tomllib.loads(file.read_text(encoding="utf-8")).items():
-            merged = getattr(table, section)
-            for key, value in entries.items():
-                merged[key] = merged.get(key, {}) | value if isinstance(value, dict) else value
-    return table
+    text = Path(__file__).with_name("moves.toml").read_text(encoding="utf-8")
+    return Table(**tomllib.loads(text))

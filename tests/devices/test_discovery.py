@@ -52,7 +52,7 @@ def test_the_cpu_comes_last_and_a_broken_back_end_is_listed(fake_devices):
         ("xpu", "xpu", "xpu"),
     ],
 )
-def test_a_vendors_cards_are_found_largest_first_and_compute_in_half(
+def test_a_vendors_gpus_are_found_largest_first_and_compute_in_half(
     backend, module, version, monkeypatch
 ):
     shares = []

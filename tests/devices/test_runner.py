@@ -6,7 +6,7 @@ import torch
 from devices.errors import DeviceError, ForwardError, OutOfMemoryError
 from devices.placement import DeviceAssignment, place
 from devices.runtime import Runtime
-from tests.support.drawing import CPU
+from tests.support.generation import CPU
 
 
 class Projection(torch.nn.Module):

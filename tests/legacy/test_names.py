@@ -4,6 +4,7 @@ import inspect
 import re
 from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 
@@ -144,3 +145,11 @@ def test_the_table_is_keyed_by_old_paths():
 )
 def test_a_changed_signature_is_noticed(new, problem):
     assert problem in argument_problems(parse_signature("(a, b=)"), parse_signature(new), {})
+
+
+def test_every_move_leads_somewhere():
+    for path in [*load_table().modules.values(), *load_table().names.values()]:
+        try:
+            resolve_name(path)
+        except ImportError as error:
+            assert error.name in OPTIONAL_PACKAGES, path

@@ -14,7 +14,7 @@ from server.api.compat.a1111.schemas import ControlUnit
 from server.config.settings import Settings
 from server.pool import supervisor
 from server.registry.served_model import find_models
-from tests.support.drawing import photo, saved
+from tests.support.generation import photo, saved
 
 
 @pytest.fixture(scope="module")

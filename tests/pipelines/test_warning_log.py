@@ -4,7 +4,7 @@ from devices.errors import OutOfMemoryError
 from pipelines.engine.engine import Engine
 from pipelines.generate.dispatch import run_task
 from pipelines.warning_log import collect_warnings, warn
-from tests.support.drawing import Recorder, demo_pipeline, task
+from tests.support.generation import Recorder, demo_pipeline, task
 
 
 def test_warnings_are_distinct_and_bounded():

@@ -7,7 +7,7 @@ added, but none may go.
 import pytest
 
 from server.config.settings import Settings
-from tests.support.drawing import photo
+from tests.support.generation import photo
 from tests.support.running import encoded
 
 REQUEST = {"prompt": "a red circle", "width": 64, "height": 64, "steps": 2, "seed": 1}

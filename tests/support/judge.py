@@ -1,17 +1,17 @@
-"""Names the shape in a picture from its pixels."""
+"""Names the shape in an image from its pixels."""
 
 import numpy as np
 
 from training.shapes import BACKGROUNDS, COLOURS
 
 
-def _nearest(names, colour):
-    return min(names, key=lambda name: np.linalg.norm(colour - names[name]))
+def _nearest(names, color):
+    return min(names, key=lambda name: np.linalg.norm(color - names[name]))
 
 
-def describe(picture):
+def describe(image):
     """Colour, shape and background. The shape is the template that overlaps it best."""
-    pixels = np.asarray(picture, float)[..., :3]
+    pixels = np.asarray(image, float)[..., :3]
     background = np.median(np.concatenate([pixels[0], pixels[-1], pixels[:, 0], pixels[:, -1]]), 0)
     distance = np.linalg.norm(pixels - background, axis=2)
     inside = distance > max(60, np.quantile(distance, 0.95) / 2)

@@ -1,4 +1,4 @@
-"""Draws a task with a `diffusers` pipeline, and compares."""
+"""Generates a task with a `diffusers` pipeline, and compares."""
 
 import math
 from dataclasses import replace
@@ -10,7 +10,7 @@ import torch
 from benchmarks import reference
 from benchmarks.reference import BETAS, psnr
 from tests.support import tiny
-from tests.support.drawing import SAME, draw
+from tests.support.generation import SAME, generate_pixels
 
 
 def scheduler(name="EulerDiscrete", **options):
@@ -23,7 +23,7 @@ def their_pipeline(name, sampler=None, kind=""):
     return reference.pipeline(family, tiny.networks(name), sampler or scheduler(), kind)
 
 
-def their_picture(pipeline, task, **arguments):
+def their_image(pipeline, task, **arguments):
     usual = {
         "prompt": task.prompt,
         "negative_prompt": task.negative_prompt or None,
@@ -50,8 +50,11 @@ def their_start(sampler, task, sigma):
 
 def assert_same_and_sensitive(pipeline, task, expected):
     """Random networks can ignore their input, so a changed word must break the match."""
-    assert psnr(draw(pipeline, task), expected) >= SAME
+    assert psnr(generate_pixels(pipeline, task), expected) >= SAME
     assert (
-        psnr(draw(pipeline, replace(task, prompt=task.prompt.replace("red", "blue"))), expected)
+        psnr(
+            generate_pixels(pipeline, replace(task, prompt=task.prompt.replace("red", "blue"))),
+            expected,
+        )
         < SAME
     )

@@ -15,7 +15,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.services import free_port
-from tests.support.drawing import opened, saved
+from tests.support.generation import opened, saved
 
 ROOT = Path(__file__).parents[2]
 LATENTD = (sys.executable, "-m", "server")
@@ -42,11 +42,11 @@ def until(condition, seconds=120):
     return value
 
 
-def encoded(picture):
-    return base64.b64encode(saved(picture)).decode()
+def encoded(image):
+    return base64.b64encode(saved(image)).decode()
 
 
-def pictures(response):
+def reply_images(response):
     assert response.status_code == 200, response.text
     return [opened(base64.b64decode(image["data"])) for image in response.json()["images"]]
 

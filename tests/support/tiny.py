@@ -10,7 +10,7 @@ from benchmarks import reference, weights
 from benchmarks.weights import Blueprint, clip, open_clip_heads, size_embedding, unet, vae
 from pipelines.checkpoints.identify import identify
 from pipelines.models import esrgan
-from tests.support.drawing import load
+from tests.support.generation import load
 
 _VAE, _XL_VAE = vae([32] * 4, 1), vae([32] * 4, 1, scaling_factor=0.13025)
 _CLIP, _OPEN_CLIP = clip(64, 3, "quick_gelu"), clip(128, 3, "gelu")

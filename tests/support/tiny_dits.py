@@ -12,7 +12,7 @@ from benchmarks import reference, weights
 from pipelines.checkpoints.identify import UNET, identify
 from pipelines.families.registry import FAMILIES
 from tests.support import tiny_tokenizers
-from tests.support.drawing import load
+from tests.support.generation import load
 
 WIDTH = 256  # the least that k-quants divide
 _FLUX = {"num_layers": 1, "num_single_layers": 2, "num_attention_heads": 2}

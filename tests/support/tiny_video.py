@@ -7,7 +7,7 @@ import diffusers
 from benchmarks import weights
 from pipelines.checkpoints.identify import UNET, VAE
 from pipelines.families.svd.spec import CONDITIONING_VAE
-from tests.support.steering import saved, vision_encoder
+from tests.support.aux_files import saved, vision_encoder
 
 
 @cache

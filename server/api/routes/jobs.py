@@ -44,7 +44,7 @@ class JobSummary(BaseModel):
     finished: float | None
     expires: float | None
     settings: dict[str, Any]
-    warnings: list[str] = Field(description="Whatever was skipped, guessed or replaced so far.")
+    warnings: list[str] = Field([], description="Whatever was skipped, guessed or replaced so far.")
     error: ProblemDetails | None
 
 

@@ -15,7 +15,7 @@ from devices.backends.vendors import Mps, Musa, Rocm, Xpu
 from devices.errors import ForwardError
 from devices.placement import DeviceAssignment, place
 from devices.runtime import Runtime
-from tests.support.drawing import CPU
+from tests.support.generation import CPU
 
 
 class FailsWhileCached(nn.Module):

@@ -5,8 +5,8 @@ from devices import placement
 from devices.compile import cuda_graphs
 from devices.compile.cuda_graphs import CudaGraphRunner
 from devices.runtime import Runtime
-from tests.support.drawing import CPU
 from tests.support.fake_cuda_graph import FakeCapturer
+from tests.support.generation import CPU
 
 
 def scale(x, factor):

@@ -13,7 +13,7 @@ from devices.kernels.activations import geglu, group_norm_silu
 from devices.placement import DeviceAssignment, place
 from devices.quant.tensor import QuantizedTensor, to_dense
 from devices.runtime import Runtime
-from tests.support.drawing import CPU
+from tests.support.generation import CPU
 
 pytestmark = [pytest.mark.slow, pytest.mark.needs("g++")]
 

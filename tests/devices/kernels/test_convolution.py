@@ -11,7 +11,7 @@ from devices.kernels import winograd
 from devices.layers.modules import Conv, LayerConfig, MemoryBudget
 from devices.placement import DeviceAssignment, place
 from devices.runtime import Runtime
-from tests.support.drawing import CPU
+from tests.support.generation import CPU
 
 
 @pytest.fixture(autouse=True)

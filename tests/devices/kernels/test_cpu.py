@@ -17,7 +17,7 @@ from devices.native import library
 from devices.placement import DeviceAssignment, place
 from devices.quant.tensor import QuantizedTensor, to_dense
 from devices.runtime import Runtime
-from tests.support.drawing import CPU
+from tests.support.generation import CPU
 
 pytestmark = pytest.mark.needs("native")
 KINDS = [torch.float32, torch.float16, torch.bfloat16, "Q8_0", "Q4_0"]
@@ -68,7 +68,7 @@ def test_linear(rng):
         assert_close(cpu.linear(x, weight, bias), expected)
 
 
-def test_large_linear_keeps_each_pictures_rows_to_itself(rng):
+def test_large_linear_keeps_each_images_rows_to_itself(rng):
     tokens, inputs = rng.choice([256, 270, 800]), rng.choice([256, 288, 672])
     weight = stored(rng.choice(KINDS), outputs := rng.choice([256, 320, 704]), inputs)
     x, bias = torch.randn(3, tokens, inputs), rng.choice([None, torch.randn(outputs)])

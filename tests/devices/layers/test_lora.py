@@ -17,7 +17,7 @@ from pipelines.formats.key_map import TensorSource
 from pipelines.lora.deltas import fit_to_layer, read_delta
 from pipelines.lora.entries import LoraEntry
 from tests.support.adapters import KINDS, adapter_for
-from tests.support.drawing import CPU
+from tests.support.generation import CPU
 
 ROLES = {"lora_up.weight": "up", "lora_down.weight": "down", "lora_mid.weight": "mid"}
 ROLES |= {"dora_scale": "magnitude", "lora_B.bias": "up_bias"}

@@ -18,7 +18,7 @@ from pipelines.errors import ModelError
 from pipelines.formats.reader import read_header
 from pipelines.weights.tensor_reader import TensorReader
 from tests.support import tiny_dits
-from tests.support.drawing import SAME, draw, load, task
+from tests.support.generation import SAME, generate_pixels, load, task
 
 GROUP = 8
 MODEL = "flux_schnell"
@@ -118,10 +118,10 @@ def test_a_model_in_a_new_format_generates_what_its_decoded_weights_do(
     quantized, decoded = toy_and_decoded_models(dits, tmp_path, marker)
     assert quantized.compact
     assert quantized.diffusion.header.nbytes < decoded.diffusion.header.nbytes / 2
-    expected = draw(load(decoded), QUICK)
-    assert psnr(draw(load(quantized), QUICK), expected) >= SAME
-    assert psnr(draw(load(quantized, device=fake_devices[0]), QUICK), expected) >= SAME
-    assert psnr(draw(dits.pipeline(MODEL), QUICK), expected) < SAME
+    expected = generate_pixels(load(decoded), QUICK)
+    assert psnr(generate_pixels(load(quantized), QUICK), expected) >= SAME
+    assert psnr(generate_pixels(load(quantized, device=fake_devices[0]), QUICK), expected) >= SAME
+    assert psnr(generate_pixels(dits.pipeline(MODEL), QUICK), expected) < SAME
 
 
 def test_a_formats_own_product_replaces_dequantizing(toy, dits, monkeypatch, tmp_path):
@@ -134,7 +134,9 @@ def test_a_formats_own_product_replaces_dequantizing(toy, dits, monkeypatch, tmp
 
     monkeypatch.setattr(toy, "linear", linear)
     quantized, decoded = toy_and_decoded_models(dits, tmp_path, "tensor")
-    assert psnr(draw(load(quantized), QUICK), draw(load(decoded), QUICK)) >= SAME
+    assert (
+        psnr(generate_pixels(load(quantized), QUICK), generate_pixels(load(decoded), QUICK)) >= SAME
+    )
     assert calls
 
 

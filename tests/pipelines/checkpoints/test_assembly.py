@@ -12,7 +12,7 @@ from benchmarks.reference import psnr
 from pipelines.checkpoints.identify import identify
 from pipelines.errors import ModelError
 from tests.support import tiny, tiny_dits
-from tests.support.drawing import draw, load, task
+from tests.support.generation import generate_pixels, load, task
 
 QUICK = task(steps=1, cfg_scale=1)
 
@@ -47,10 +47,10 @@ def test_a_file_in_the_wrong_place_is_named(dits, name, slot, other, message):
 def test_shards_load_from_any_one_their_index_or_their_folder(dits, tmp_path):
     folder = shutil.copytree(dits.folder("chroma") / "transformer", tmp_path / "shards")
     shards, [index] = sorted(folder.glob("*.safetensors")), folder.glob("*.index.json")
-    expected = draw(dits.pipeline("chroma"), QUICK)
+    expected = generate_pixels(dits.pipeline("chroma"), QUICK)
     for path in (shards[1], index, folder):
         assert np.array_equal(
-            draw(load(dits.model("chroma", diffusion_model=path)), QUICK), expected
+            generate_pixels(load(dits.model("chroma", diffusion_model=path)), QUICK), expected
         )
     shards[0].unlink()
     with pytest.raises(ModelError, match=f"{shards[0].name}: No such file"):
@@ -60,12 +60,12 @@ def test_shards_load_from_any_one_their_index_or_their_folder(dits, tmp_path):
 def test_a_part_replaces_that_of_a_checkpoint_or_folder(dits, tmp_path):
     tensors = tiny_dits.part_tensors("chroma")["t5xxl"]
     save_file({name: -tensor for name, tensor in tensors.items()}, tmp_path / "other")
-    pictures = [
-        draw(load(dits.model("chroma", kind, t5xxl=tmp_path / "other")), QUICK)
+    images = [
+        generate_pixels(load(dits.model("chroma", kind, t5xxl=tmp_path / "other")), QUICK)
         for kind in ("split", "checkpoint")
     ]
-    assert np.array_equal(*pictures)
-    assert not np.array_equal(pictures[0], draw(dits.pipeline("chroma"), QUICK))
+    assert np.array_equal(*images)
+    assert not np.array_equal(images[0], generate_pixels(dits.pipeline("chroma"), QUICK))
     model = dits.model("chroma", "folder", t5xxl=tmp_path / "other")
     assert model.text_encoders[0].header.path == tmp_path / "other"
 
@@ -75,7 +75,10 @@ def test_parts_come_out_of_another_familys_folder(dits, tmp_path):
         shutil.copytree(dits.folder("flux") / name, tmp_path / name)
     model = dits.model("chroma", vae=tmp_path, t5xxl=tmp_path)
     # Not bit for bit, as the files round T5's smallest weights to fp16 and the folder does not.
-    assert psnr(draw(load(model), QUICK), draw(dits.pipeline("chroma"), QUICK)) > 70
+    assert (
+        psnr(generate_pixels(load(model), QUICK), generate_pixels(dits.pipeline("chroma"), QUICK))
+        > 70
+    )
 
 
 def test_swapped_clips_and_an_editing_model_are_refused(dits, tmp_path):
@@ -96,14 +99,18 @@ def test_fused_names_on_pieces_that_are_not_fused(dits, tmp_path):
         )
     save_file(tensors, tmp_path / "a")
     pieces = load(dits.model("z_image", diffusion_model=tmp_path / "a"))
-    assert np.array_equal(draw(pieces, QUICK), draw(dits.pipeline("z_image"), QUICK))
+    assert np.array_equal(
+        generate_pixels(pieces, QUICK), generate_pixels(dits.pipeline("z_image"), QUICK)
+    )
 
 
 def test_comfyuis_newer_names_for_fluxs_norms(dits, tmp_path):
     tensors = tiny_dits.part_tensors("chroma")["diffusion_model"]
     save_file({k.replace(".scale", ".weight"): v for k, v in tensors.items()}, tmp_path / "a")
     renamed = load(dits.model("chroma", diffusion_model=tmp_path / "a"))
-    assert np.array_equal(draw(renamed, QUICK), draw(dits.pipeline("chroma"), QUICK))
+    assert np.array_equal(
+        generate_pixels(renamed, QUICK), generate_pixels(dits.pipeline("chroma"), QUICK)
+    )
 
 
 def test_sdxl_under_the_names_that_stable_diffusion_cpps_converter_gives(zoo, tmp_path):
@@ -121,7 +128,8 @@ def test_sdxl_under_the_names_that_stable_diffusion_cpps_converter_gives(zoo, tm
         }
     save_file(tensors, tmp_path / "a")
     assert np.array_equal(
-        draw(load(identify(tmp_path / "a")), QUICK), draw(zoo.pipeline("sdxl"), QUICK)
+        generate_pixels(load(identify(tmp_path / "a")), QUICK),
+        generate_pixels(zoo.pipeline("sdxl"), QUICK),
     )
 
 

@@ -18,7 +18,7 @@ from pipelines.convert.plan import parse_rules, parse_type, plan_conversion
 from pipelines.errors import ModelError
 from pipelines.formats.reader import read_header
 from tests.support import tiny, tiny_dits
-from tests.support.drawing import draw, load, task
+from tests.support.generation import generate_pixels, load, task
 from tests.support.running import LATENTD, environment, run, until
 
 # The relative errors of ggml's own quantizers on Gaussian values, from benchmarks/interchange.py.
@@ -106,8 +106,8 @@ def test_fp8_scales_and_pickled_views_are_applied(convert, tmp_path):
 def test_a_converted_model_generates_nearly_the_same_image(dits, convert, name):
     files = {slot: convert(path, f"{slot}.gguf", "q8_0") for slot, path in dits.files(name).items()}
     work = task(steps=2, cfg_scale=1)
-    converted = draw(load(dits.model(name, **files)), work)
-    assert 25 < psnr(converted, draw(dits.pipeline(name), work)) < 70
+    converted = generate_pixels(load(dits.model(name, **files)), work)
+    assert 25 < psnr(converted, generate_pixels(dits.pipeline(name), work)) < 70
     assert files["llm"].stat().st_size < 0.6 * dits.files(name)["llm"].stat().st_size
 
 

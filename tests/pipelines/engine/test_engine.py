@@ -25,8 +25,8 @@ from pipelines.loading.pipeline import load_pipeline
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS
 from pipelines.tasks import Control, Hires, Lora, PhotoMakerInput, SkipLayers, UpscaleTask
 from pipelines.weights.state_dict import build_empty
-from tests.support import steering
-from tests.support.drawing import CPU, SAME, Recorder, draw, load, opened, photo, task
+from tests.support import aux_files
+from tests.support.generation import CPU, SAME, Recorder, generate_pixels, load, opened, photo, task
 
 PROMPTS = [
     "a red circle",
@@ -39,13 +39,13 @@ PROMPTS = [
 
 
 @pytest.fixture
-def heard():
+def recorder():
     return Recorder()
 
 
 @pytest.fixture
-def engine(heard):
-    running = Engine(heard)
+def engine(recorder):
+    running = Engine(recorder)
     yield running
     running.close()
 
@@ -115,11 +115,11 @@ DITS = ["sd35", "flux", "chroma", "pixart_alpha", "qwen_image", "z_image"]
 
 @pytest.mark.parametrize("name", UNETS + DITS)
 def test_any_mix_of_jobs_with_joins_and_cancels_equals_the_solo_runs(
-    zoo, dits, name, engine, heard
+    zoo, dits, name, engine, recorder
 ):
     model = dits.model(name) if name in DITS else replace(identify(zoo.file(name)), prediction="v")
     pipeline, rng = load(model, identify_upscaler(zoo.upscaler())), random.Random(name)
-    files = steering.files_for(name, zoo.root)
+    files = aux_files.files_for(name, zoo.root)
     tasks = dict(
         enumerate(random_task(rng, model, files) for _ in range(8 if name in DITS else 24))
     )
@@ -134,24 +134,26 @@ def test_any_mix_of_jobs_with_joins_and_cancels_equals_the_solo_runs(
             engine.submit(job, run_task(pipeline, tasks[job]))
         if rng.random() < 0.3 and engine.cancel(job := rng.choice(doomed)):
             cancelled.append(job)
-            heard.endings.put((job, None))
+            recorder.endings.put((job, None))
 
     def keep_the_passes_coming():
         while waiting:
             yield [ForwardCall(Stage("tick", "cpu", lambda x: (x,)), {"x": torch.zeros(1)})]
 
-    heard.on_pass = between_passes
+    recorder.on_pass = between_passes
     engine.submit(-1, keep_the_passes_coming())
-    results = heard.wait(len(tasks) + 1)
+    results = recorder.wait(len(tasks) + 1)
     for job in tasks.keys() - cancelled:
-        assert psnr(opened(results[job].data), draw(pipeline, tasks[job])) >= SAME, tasks[job]
-    assert cancelled and heard.endings.empty()
-    assert max(rows for stage, rows in heard.passes if stage == "diffusion") > (
+        assert psnr(opened(results[job].data), generate_pixels(pipeline, tasks[job])) >= SAME, (
+            tasks[job]
+        )
+    assert cancelled and recorder.endings.empty()
+    assert max(rows for stage, rows in recorder.passes if stage == "diffusion") > (
         2 if name in DITS else 4
     )
 
 
-def test_different_prompts_samplers_and_step_counts_share_passes(zoo, engine, heard):
+def test_different_prompts_samplers_and_step_counts_share_passes(zoo, engine, recorder):
     tasks = [
         task("euler", steps=20),
         task("heun", prompt="cat " * 100, steps=9),
@@ -159,17 +161,17 @@ def test_different_prompts_samplers_and_step_counts_share_passes(zoo, engine, he
     ]
     for job, work in enumerate(tasks):
         engine.submit(job, run_task(zoo.pipeline("sd1"), work))
-    heard.wait(3)
-    assert ("diffusion", 6) in heard.passes
+    recorder.wait(3)
+    assert ("diffusion", 6) in recorder.passes
 
 
-def test_a_nan_fails_its_own_job_only(zoo, engine, heard):
+def test_a_nan_fails_its_own_job_only(zoo, engine, recorder):
     pipeline = zoo.pipeline("sd1")
     engine.submit(1, run_task(pipeline, task(steps=8)))
     engine.submit(2, run_task(pipeline, task(cfg_scale=1e38)))
-    results = heard.wait(2)
+    results = recorder.wait(2)
     assert isinstance(results[2], NotFiniteError)
-    assert psnr(opened(results[1].data), draw(pipeline, task(steps=8))) >= SAME
+    assert psnr(opened(results[1].data), generate_pixels(pipeline, task(steps=8))) >= SAME
 
 
 def counting(stage, passes, rows=1, width=1):
@@ -180,7 +182,7 @@ def counting(stage, passes, rows=1, width=1):
     return x[0, 0].item()
 
 
-def test_keys_take_turns(engine, heard):
+def test_keys_take_turns(engine, recorder):
     widths, both_in = [], threading.Barrier(2)
 
     def run(x):
@@ -194,11 +196,11 @@ def test_keys_take_turns(engine, heard):
     stage = Stage("net", "cpu", run)
     engine.submit(1, job(1))
     engine.submit(2, job(2))
-    assert heard.wait(2) == {1: 2000, 2: 2000}
+    assert recorder.wait(2) == {1: 2000, 2: 2000}
     assert "12" * 100 in "".join(map(str, widths))
 
 
-def test_stages_on_different_devices_overlap(engine, heard):
+def test_stages_on_different_devices_overlap(engine, recorder):
     meeting = threading.Barrier(2, timeout=20)
 
     def run(x):
@@ -207,32 +209,32 @@ def test_stages_on_different_devices_overlap(engine, heard):
 
     for job, device in enumerate("ab"):
         engine.submit(job, counting(Stage("net", device, run), 3))
-    assert heard.wait(2) == {0: 3, 1: 3}
+    assert recorder.wait(2) == {0: 3, 1: 3}
 
 
-def test_a_cancelled_job_gets_no_further_pass(engine, heard):
-    heard.on_pass = lambda: engine.cancel(1) and engine.submit(2, counting(stage, 3))
+def test_a_cancelled_job_gets_no_further_pass(engine, recorder):
+    recorder.on_pass = lambda: engine.cancel(1) and engine.submit(2, counting(stage, 3))
     stage = Stage("net", "cpu", lambda x: (x + 1,))
     engine.submit(1, counting(stage, 100))
-    assert heard.wait(1) == {2: 3}
-    assert heard.passes == [("net", 1)] * 4
+    assert recorder.wait(1) == {2: 3}
+    assert recorder.passes == [("net", 1)] * 4
 
 
 @pytest.mark.parametrize("fitting", [2, 0])
-def test_out_of_memory_shrinks_the_batch_and_then_fails_the_job(fitting, engine, heard):
+def test_out_of_memory_shrinks_the_batch_and_then_fails_the_job(fitting, engine, recorder):
     def run(x):
         if len(x) > fitting:
             raise OutOfMemoryError
         return (x + 1,)
 
     engine.submit(1, counting(Stage("net", "cpu", run), 3, rows=8))
-    result = heard.wait(1)[1]
+    result = recorder.wait(1)[1]
     assert result == 3 if fitting else isinstance(result, OutOfMemoryError)
 
 
-def test_any_other_device_error_breaks_the_engine(engine, heard):
+def test_any_other_device_error_breaks_the_engine(engine, recorder):
     engine.submit(1, counting(Stage("net", "cpu", lambda x: 1 / 0), 1))
-    assert isinstance(heard.wait(1)["broke"], ZeroDivisionError)
+    assert isinstance(recorder.wait(1)["broke"], ZeroDivisionError)
 
 
 def test_building_a_network_leaves_other_threads_weights_alone():
@@ -243,18 +245,18 @@ def test_building_a_network_leaves_other_threads_weights_alone():
     assert [layer.weight.is_meta for layer in build_empty(build)] == [True, False]
 
 
-def test_on_the_cpu_batches_and_tiles_are_chosen_before_memory_runs_out(zoo, engine, heard):
+def test_on_the_cpu_batches_and_tiles_are_chosen_before_memory_runs_out(zoo, engine, recorder):
     model = replace(identify(zoo.file("sd1")), prediction="v")
     row = 4 * (4 * 32 * 32) * activations_per_value("diffusion", model)
-    sites = [DeviceAssignment(Runtime(CPU), activation_memory=int(3.5 * row))]
+    assignments = [DeviceAssignment(Runtime(CPU), activation_memory=int(3.5 * row))]
     small_tile = 4 * (4 * 16 * 16) * activations_per_value("vae_decode", model)
-    vae = {"vae": [replace(sites[0], activation_memory=int(2 * small_tile))]}
-    pipeline = load_pipeline(model, defaultdict(lambda: sites, vae))
+    vae = {"vae": [replace(assignments[0], activation_memory=int(2 * small_tile))]}
+    pipeline = load_pipeline(model, defaultdict(lambda: assignments, vae))
     for job, side in enumerate((256, 256, 256, 1024)):
         engine.submit(job, run_task(pipeline, task(width=side, height=side, steps=1 + (job < 2))))
-    results = heard.wait(4)
-    assert max(rows for stage, rows in heard.passes if stage == "diffusion") in (2, 3)
-    assert heard.passes.count(("vae_decode", 1)) > 3 and results[0].width == 256
+    results = recorder.wait(4)
+    assert max(rows for stage, rows in recorder.passes if stage == "diffusion") in (2, 3)
+    assert recorder.passes.count(("vae_decode", 1)) > 3 and results[0].width == 256
     assert isinstance(results[3], OutOfMemoryError)
 
 

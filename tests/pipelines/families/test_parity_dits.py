@@ -22,8 +22,8 @@ from pipelines.weights.state_dict import build_empty, extract_parameter
 from server.config.settings import Settings
 from server.registry.served_model import find_models
 from tests.support import tiny_dits
-from tests.support.drawing import SAME, draw, load, photo, task
-from tests.support.parity import assert_same_and_sensitive, their_picture, their_start
+from tests.support.generation import SAME, generate_pixels, load, photo, task
+from tests.support.parity import assert_same_and_sensitive, their_image, their_start
 from tests.support.tiny_dits import MODELS, their_pipeline
 
 FLOWS = [name for name in MODELS if not name.startswith("pixart")]
@@ -68,18 +68,18 @@ def their_arguments(name, pipeline, work):
 
 def expected(name, work, pipeline=None, **more):
     pipeline = pipeline or their_pipeline(name)
-    return their_picture(pipeline, work, **their_arguments(name, pipeline, work) | more)
+    return their_image(pipeline, work, **their_arguments(name, pipeline, work) | more)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_txt2img_from_split_files_a_checkpoint_and_a_sharded_folder(dits, name):
     work = usual_task(name, prompt="a red circle, Cat")
-    picture = expected(name, work)
-    assert_same_and_sensitive(dits.pipeline(name), work, picture)
+    image = expected(name, work)
+    assert_same_and_sensitive(dits.pipeline(name), work, image)
     for kind in ("checkpoint", "folder"):
         model = dits.model(name, kind)
         assert model.family.name == MODELS[name][0]
-        assert psnr(draw(load(model), work), picture) >= SAME, kind
+        assert psnr(generate_pixels(load(model), work), image) >= SAME, kind
 
 
 @pytest.mark.parametrize("name", FLOWS)
@@ -91,8 +91,8 @@ def test_img2img(dits, name, monkeypatch):
         as_floats = theirs._prepare_attention_mask
         theirs._prepare_attention_mask = lambda **given: as_floats(**given).bool()
     work = usual_task(name, image=np.asarray(photo(96, 64)), strength=0.7)
-    picture = expected(name, work, theirs, image=photo(96, 64), strength=0.7, width=96, height=64)
-    assert_same_and_sensitive(dits.pipeline(name), work, picture)
+    image = expected(name, work, theirs, image=photo(96, 64), strength=0.7, width=96, height=64)
+    assert_same_and_sensitive(dits.pipeline(name), work, image)
 
 
 def test_pixarts_img2img_which_diffusers_has_no_pipeline_for(dits):
@@ -104,31 +104,34 @@ def test_pixarts_img2img_which_diffusers_has_no_pipeline_for(dits):
     sigmas = theirs.scheduler.sigmas[1:].tolist()
     noise = torch.randn(start.shape, generator=torch.Generator().manual_seed(work.seed))
     latents = start / sigmas[0] + noise
-    picture = expected("pixart", work, theirs, latents=latents, sigmas=sigmas)
+    image = expected("pixart", work, theirs, latents=latents, sigmas=sigmas)
     work = replace(work, image=np.asarray(photo(96, 64)))
-    assert_same_and_sensitive(dits.pipeline("pixart"), work, picture)
+    assert_same_and_sensitive(dits.pipeline("pixart"), work, image)
 
 
 def test_a_flows_hires_fix_starts_below_pure_noise(dits):
     pipeline = dits.pipeline("z_image")
     work = usual_task("z_image", hires=Hires(128, 96, 1, 0.7, "latent"))
     longer = replace(work, steps=5)  # a first pass that is thrown away could not matter
-    assert psnr(draw(pipeline, work), draw(pipeline, longer)) < SAME
+    assert psnr(generate_pixels(pipeline, work), generate_pixels(pipeline, longer)) < SAME
 
 
 def test_flux_with_a_negative_prompt_and_another_distilled_scale(dits):
     work = usual_task("flux", cfg_scale=2, guidance=1.5)
-    picture = expected("flux", work)
-    assert_same_and_sensitive(dits.pipeline("flux"), work, picture)
-    assert psnr(draw(dits.pipeline("flux"), replace(work, guidance=3.5)), picture) < SAME
+    image = expected("flux", work)
+    assert_same_and_sensitive(dits.pipeline("flux"), work, image)
+    assert psnr(generate_pixels(dits.pipeline("flux"), replace(work, guidance=3.5)), image) < SAME
 
 
 def test_a_flow_shift_replaces_the_models_own(dits):
     work = usual_task("qwen_image", flow_shift=3.0)
     fixed = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0)
-    picture = expected("qwen_image", work, their_pipeline("qwen_image", scheduler=fixed))
-    assert_same_and_sensitive(dits.pipeline("qwen_image"), work, picture)
-    assert psnr(draw(dits.pipeline("qwen_image"), replace(work, flow_shift=None)), picture) < SAME
+    image = expected("qwen_image", work, their_pipeline("qwen_image", scheduler=fixed))
+    assert_same_and_sensitive(dits.pipeline("qwen_image"), work, image)
+    assert (
+        psnr(generate_pixels(dits.pipeline("qwen_image"), replace(work, flow_shift=None)), image)
+        < SAME
+    )
 
 
 def test_the_lcm_sampler_on_a_flow(dits):
@@ -136,20 +139,20 @@ def test_the_lcm_sampler_on_a_flow(dits):
     noisy = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, stochastic_sampling=True)
     generator = torch.Generator().manual_seed(work.seed)
     noisy.step = partial(noisy.step, generator=generator)
-    picture = expected(
+    image = expected(
         "z_image", work, their_pipeline("z_image", scheduler=noisy), generator=generator
     )
-    assert_same_and_sensitive(dits.pipeline("z_image"), work, picture)
+    assert_same_and_sensitive(dits.pipeline("z_image"), work, image)
 
 
 def test_skip_layer_guidance(dits):
     work = usual_task("sd35", steps=5, slg=SkipLayers(2.5, (1,), 0.01, 0.5))
     options = {"skip_guidance_layers": [1], "skip_layer_guidance_scale": 2.5}
-    picture = expected("sd35", work, **options, skip_layer_guidance_stop=0.5)
-    assert_same_and_sensitive(dits.pipeline("sd35"), work, picture)
+    image = expected("sd35", work, **options, skip_layer_guidance_stop=0.5)
+    assert_same_and_sensitive(dits.pipeline("sd35"), work, image)
     for change in ({"scale": 1.5}, {"layers": (0,)}, {"start": 0.2}, {"end": 0.7}):
         other = replace(work, slg=replace(work.slg, **change))
-        assert psnr(draw(dits.pipeline("sd35"), other), picture) < SAME, change
+        assert psnr(generate_pixels(dits.pipeline("sd35"), other), image) < SAME, change
 
 
 def test_sd3_without_t5_and_with_a_clip_skip(dits):
@@ -160,12 +163,14 @@ def test_sd3_without_t5_and_with_a_clip_skip(dits):
 
 
 def test_sd3s_clip_l_without_a_projection_has_the_identity(dits, tmp_path):
-    tensors, pictures = tiny_dits.part_tensors("sd3")["clip_l"], []
+    tensors, images = tiny_dits.part_tensors("sd3")["clip_l"], []
     del tensors["text_projection.weight"]
     for name, more in {"bare": {}, "identity": {"text_projection.weight": torch.eye(64)}}.items():
         save_file(tensors | more, tmp_path / name)
-        pictures.append(draw(load(dits.model("sd3", clip_l=tmp_path / name)), usual_task("sd3")))
-    assert psnr(*pictures) >= SAME
+        images.append(
+            generate_pixels(load(dits.model("sd3", clip_l=tmp_path / name)), usual_task("sd3"))
+        )
+    assert psnr(*images) >= SAME
 
 
 @pytest.mark.parametrize(
@@ -180,9 +185,9 @@ def test_sd3s_clip_l_without_a_projection_has_the_identity(dits, tmp_path):
 def test_chromas_masks(dits, settings, theirs):
     model = find_models(Settings(model=str(dits.folder("chroma")), **settings)).model
     work, pipeline = usual_task("chroma", steps=2), their_pipeline("chroma")
-    picture = expected("chroma", work, pipeline, **chroma_text(pipeline, work, **theirs))
-    assert psnr(draw(load(model), work), picture) >= SAME
-    assert psnr(draw(dits.pipeline("chroma"), work), picture) < SAME
+    image = expected("chroma", work, pipeline, **chroma_text(pipeline, work, **theirs))
+    assert psnr(generate_pixels(load(model), work), image) >= SAME
+    assert psnr(generate_pixels(dits.pipeline("chroma"), work), image) < SAME
 
 
 def test_weights_scale_t5s_states_and_qwen_reads_brackets_as_text(dits):
@@ -193,9 +198,9 @@ def test_weights_scale_t5s_states_and_qwen_reads_brackets_as_text(dits):
     mean = states.mean()
     states[:, 1] *= 4
     states *= ratio if 0.2 < (ratio := mean / states.mean()) < 2 else 1
-    picture = expected("chroma", plain, theirs, **text)
-    assert_same_and_sensitive(dits.pipeline("chroma"), weighted, picture)
-    assert psnr(draw(dits.pipeline("chroma"), plain), picture) < SAME
+    image = expected("chroma", plain, theirs, **text)
+    assert_same_and_sensitive(dits.pipeline("chroma"), weighted, image)
+    assert psnr(generate_pixels(dits.pipeline("chroma"), plain), image) < SAME
     work = usual_task("z_image", prompt=weighted.prompt)
     assert_same_and_sensitive(dits.pipeline("z_image"), work, expected("z_image", work))
 

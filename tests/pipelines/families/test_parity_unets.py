@@ -14,8 +14,8 @@ from benchmarks.reference import psnr
 from pipelines.checkpoints.identify import identify
 from pipelines.tasks import Hires
 from tests.support import tiny
-from tests.support.drawing import SAME, draw, load, photo, task
-from tests.support.parity import assert_same_and_sensitive, scheduler, their_picture, their_pipeline
+from tests.support.generation import SAME, generate_pixels, load, photo, task
+from tests.support.parity import assert_same_and_sensitive, scheduler, their_image, their_pipeline
 
 FAMILIES = ["sd1", "sd2", "sdxl"]
 
@@ -31,7 +31,7 @@ def using_the_posterior_mean(pipeline, monkeypatch):
 def test_txt2img_at_a_size_that_does_not_halve_evenly(zoo, name, kind):
     work = task(width=72, height=40)
     assert_same_and_sensitive(
-        zoo.pipeline(name, kind), work, their_picture(their_pipeline(name), work)
+        zoo.pipeline(name, kind), work, their_image(their_pipeline(name), work)
     )
 
 
@@ -58,7 +58,7 @@ def test_the_single_files_mean_the_same_to_diffusers_converters(name):
 @pytest.mark.parametrize("changes", [{"negative_prompt": ""}, {"cfg_scale": 1}], ids=str)
 def test_no_negative_prompt_and_no_guidance(zoo, name, changes):
     work = task(**changes)
-    assert_same_and_sensitive(zoo.pipeline(name), work, their_picture(their_pipeline(name), work))
+    assert_same_and_sensitive(zoo.pipeline(name), work, their_image(their_pipeline(name), work))
 
 
 @pytest.mark.parametrize(("name", "ours"), [("sd1", 2), ("sd2", 3), ("sdxl", 3)])
@@ -66,25 +66,25 @@ def test_clip_skip(zoo, name, ours, monkeypatch):
     clip = tiny.networks(name)["text_encoder"]
     if not hasattr(clip, "text_model"):  # diffusers still looks for the final norm in there
         monkeypatch.setitem(vars(clip), "text_model", clip)
-    expected = their_picture(
-        their_pipeline(name), task(negative_prompt="", cfg_scale=1), clip_skip=1
-    )
+    expected = their_image(their_pipeline(name), task(negative_prompt="", cfg_scale=1), clip_skip=1)
     assert_same_and_sensitive(zoo.pipeline(name), task(clip_skip=ours, cfg_scale=1), expected)
-    assert psnr(draw(zoo.pipeline(name), task(cfg_scale=1)), expected) < SAME
+    assert psnr(generate_pixels(zoo.pipeline(name), task(cfg_scale=1)), expected) < SAME
 
 
 @pytest.mark.parametrize(("name", "zero_snr"), [("sd2", False), ("sd1", True), ("sdxl", True)])
 def test_velocity_prediction(zoo, name, zero_snr):
     theirs = scheduler(prediction_type="v_prediction", rescale_betas_zero_snr=zero_snr)
     pipeline = load(replace(identify(zoo.file(name)), prediction="v", zero_snr=zero_snr))
-    assert_same_and_sensitive(pipeline, task(), their_picture(their_pipeline(name, theirs), task()))
+    assert_same_and_sensitive(pipeline, task(), their_image(their_pipeline(name, theirs), task()))
 
 
 def test_distilled_guidance(zoo):
     work = task(cfg_scale=1, guidance=6.5)
-    expected = their_picture(their_pipeline("sd1_lcm"), work, guidance_scale=6.5)
+    expected = their_image(their_pipeline("sd1_lcm"), work, guidance_scale=6.5)
     assert_same_and_sensitive(zoo.pipeline("sd1_lcm"), work, expected)
-    assert psnr(draw(zoo.pipeline("sd1_lcm"), replace(work, guidance=3)), expected) < SAME
+    assert (
+        psnr(generate_pixels(zoo.pipeline("sd1_lcm"), replace(work, guidance=3)), expected) < SAME
+    )
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "sdxl_refiner"])
@@ -92,7 +92,7 @@ def test_img2img(zoo, name, monkeypatch):
     theirs = using_the_posterior_mean(their_pipeline(name, kind="Img2Img"), monkeypatch)
     # Both run four of the five steps: we follow A1111 in running one more than strength * steps.
     work = task(image=np.asarray(photo(64, 48)), height=48, strength=0.7)
-    expected = their_picture(theirs, work, image=photo(64, 48), strength=0.8)
+    expected = their_image(theirs, work, image=photo(64, 48), strength=0.8)
     assert_same_and_sensitive(zoo.pipeline(name), work, expected)
 
 
@@ -102,15 +102,15 @@ def test_inpainting(zoo, name, monkeypatch):
     mask = Image.new("L", (64, 64))
     mask.paste(255, (8, 16, 56, 64))
     work = task(image=np.asarray(photo()), mask=np.asarray(mask), strength=0.7)
-    drawn = their_picture(
+    generated = their_image(
         theirs, work, image=photo(), mask_image=mask, strength=0.8, width=64, height=64
     )
     assert_same_and_sensitive(
-        zoo.pipeline(name), work, Image.composite(Image.fromarray(drawn), photo(), mask)
+        zoo.pipeline(name), work, Image.composite(Image.fromarray(generated), photo(), mask)
     )
 
 
-def test_an_inpainting_model_draws_from_a_prompt_alone(zoo, monkeypatch):
+def test_an_inpainting_model_generates_from_a_prompt_alone(zoo, monkeypatch):
     theirs = using_the_posterior_mean(their_pipeline("sd1_inpaint", kind="Inpaint"), monkeypatch)
     everything = {
         "image": photo(),
@@ -119,16 +119,16 @@ def test_an_inpainting_model_draws_from_a_prompt_alone(zoo, monkeypatch):
         "height": 64,
     }
     assert_same_and_sensitive(
-        zoo.pipeline("sd1_inpaint"), task(), their_picture(theirs, task(), **everything)
+        zoo.pipeline("sd1_inpaint"), task(), their_image(theirs, task(), **everything)
     )
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_hires_fix(zoo, name):
     work = task(hires=Hires(96, 80, steps=3, strength=0.6, upscaler="latent"))
-    small = their_picture(their_pipeline(name), work, output_type="latent")
+    small = their_image(their_pipeline(name), work, output_type="latent")
     large = functional.interpolate(torch.from_numpy(small)[None], (10, 12), mode="bilinear")
-    expected = their_picture(their_pipeline(name, kind="Img2Img"), work, image=large, strength=0.6)
+    expected = their_image(their_pipeline(name, kind="Img2Img"), work, image=large, strength=0.6)
     assert_same_and_sensitive(zoo.pipeline(name), work, expected)
 
 
@@ -148,10 +148,14 @@ def test_weights_and_break_against_embeddings_built_by_hand(zoo):
         "prompt_embeds": torch.cat([weighted, second], 1),
         "negative_prompt_embeds": torch.cat([negative, negative], 1),  # twice is the same as once
     }
-    expected = their_picture(theirs, task(), **embeddings)
+    expected = their_image(theirs, task(), **embeddings)
     assert_same_and_sensitive(
         zoo.pipeline("sd1"), task(prompt="a (red:1.8) circle BREAK on black"), expected
     )
     assert (
-        psnr(draw(zoo.pipeline("sd1"), task(prompt="a red circle BREAK on black")), expected) < SAME
+        psnr(
+            generate_pixels(zoo.pipeline("sd1"), task(prompt="a red circle BREAK on black")),
+            expected,
+        )
+        < SAME
     )

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 
 from benchmarks.reference import ClipTokenizer
 from tests.support import tiny
-from tests.support.running import ROOT, encoded, environment, pictures, serving
+from tests.support.running import ROOT, encoded, environment, reply_images, serving
 
 GAIN = 0.5
 TO_COLOR = {
@@ -67,7 +67,7 @@ def passes(server):
 
 def test_it_generates_an_image_with_each_denoiser_in_its_range_of_noise(server):
     before = passes(server)
-    [image] = pictures(server.post("/txt2img", prompt="a red circle", width=96, height=48))
+    [image] = reply_images(server.post("/txt2img", prompt="a red circle", width=96, height=48))
     assert image.size == (96, 48)
     assert np.abs(np.asarray(image) - expected_color("a red circle")).max() <= 1
     assert np.abs(expected_color("a red circle") - expected_color("a dog")).max() > 3
@@ -79,12 +79,12 @@ def test_masks_tiles_and_the_hires_fix_follow_its_latent_format(server):
     mask = Image.new("L", source.size)
     mask.paste(255, (32, 0, 64, 32))
     reply = server.post("/img2img", prompt="a dog", image=encoded(source), mask=encoded(mask))
-    inpainted = np.asarray(pictures(reply)[0])
+    inpainted = np.asarray(reply_images(reply)[0])
     assert (inpainted[:, :16] == (200, 40, 90)).all()
     assert np.abs(inpainted[:, 48:] - expected_color("a dog")).max() <= 1
 
     hires = {"width": 1024, "height": 1024, "upscaler": "latent"}
-    [large] = pictures(server.post("/txt2img", prompt="a dog", hires=hires, vae_tiling=True))
+    [large] = reply_images(server.post("/txt2img", prompt="a dog", hires=hires, vae_tiling=True))
     assert large.size == (1024, 1024)
     assert np.abs(np.asarray(large) - expected_color("a dog")).max() <= 1
 

@@ -20,7 +20,7 @@ from pipelines.errors import ModelError
 from pipelines.formats.reader import read_header
 from pipelines.weights.tensor_reader import TensorReader
 from tests.support import tiny
-from tests.support.drawing import draw, load, task
+from tests.support.generation import generate_pixels, load, task
 
 QUICK = task(steps=2, width=32, height=32)
 BIAS = f"{UNET}middle_block.0.in_layers.0.bias"
@@ -37,7 +37,9 @@ def write(tmp_path):
 
 def assert_same_image_as(zoo, name, path, vae=None):
     pipeline = load(replace(identify(path, vae), prediction="epsilon"))
-    assert np.array_equal(draw(pipeline, QUICK), draw(zoo.pipeline(name), QUICK))
+    assert np.array_equal(
+        generate_pixels(pipeline, QUICK), generate_pixels(zoo.pipeline(name), QUICK)
+    )
 
 
 def without(tensors, prefix):

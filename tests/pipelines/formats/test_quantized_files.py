@@ -17,8 +17,8 @@ from pipelines.errors import ModelError
 from pipelines.formats.reader import read_header
 from pipelines.weights.tensor_reader import TensorReader
 from tests.support import tiny, tiny_dits
-from tests.support.drawing import SAME, draw, load, task
 from tests.support.fake_backend import HELD
+from tests.support.generation import SAME, generate_pixels, load, task
 from tests.support.ggufs import llama_cpp_names, write_gguf
 
 QUICK = task(steps=2, cfg_scale=1)
@@ -61,7 +61,10 @@ def test_every_part_of_every_family_from_gguf(dits, name, kind, maker, tmp_path)
         quantized[slot] = tmp_path / f"{slot}.gguf"
         tensors = {k: v for k, v in tensors.items() if "visual" not in k}
         decoded[slot] = saved(write_gguf(quantized[slot], tensors, kind, maker), tmp_path / slot)
-    images = [draw(load(dits.model(name, **files)), QUICK) for files in (quantized, decoded, {})]
+    images = [
+        generate_pixels(load(dits.model(name, **files)), QUICK)
+        for files in (quantized, decoded, {})
+    ]
     assert psnr(images[0], images[1]) >= SAME > psnr(images[0], images[2])
 
 
@@ -73,7 +76,7 @@ def test_a_bare_unet_as_comfyui_gguf_reshapes_it(zoo, name, tmp_path):
     decoded = saved(whole | {UNET + k: v for k, v in decoded_tensors.items()}, tmp_path / "decoded")
     models = identify(zoo.file(name), diffusion_model=tmp_path / "unet.gguf"), identify(decoded)
     assert models[0].diffusion.header["input_blocks.1.0.in_layers.2.weight"].dtype == "Q5_K"
-    assert psnr(*(draw(load(replace(m, prediction="v")), QUICK) for m in models)) >= SAME
+    assert psnr(*(generate_pixels(load(replace(m, prediction="v")), QUICK) for m in models)) >= SAME
 
 
 @pytest.mark.parametrize(
@@ -91,7 +94,10 @@ def test_text_encoders_under_llama_cpps_names(dits, name, slot, architecture, tm
     write_gguf(tmp_path / "a.gguf", llama_cpp_names(tensors, gguf.MODEL_ARCH[architecture]), "F16")
     model = dits.model(name, **{slot: tmp_path / "a.gguf"})
     assert model.text_encoders[0].key_map.__name__.startswith("llama_cpp")
-    assert psnr(draw(load(model), QUICK), draw(dits.pipeline(name), QUICK)) >= SAME
+    assert (
+        psnr(generate_pixels(load(model), QUICK), generate_pixels(dits.pipeline(name), QUICK))
+        >= SAME
+    )
 
 
 def in_fp8(tensors, dtype, spelling):
@@ -125,7 +131,7 @@ def test_fp8_plain_and_scaled(dits, name, dtype, spelling, tmp_path):
     for slot in ("diffusion_model", "t5xxl"):
         for i, tensors in enumerate(in_fp8(tiny_dits.part_tensors(name)[slot], dtype, spelling)):
             files[i][slot] = saved(tensors, tmp_path / f"{slot}{i}")
-    assert psnr(*(draw(load(dits.model(name, **each)), QUICK) for each in files)) >= SAME
+    assert psnr(*(generate_pixels(load(dits.model(name, **each)), QUICK) for each in files)) >= SAME
 
 
 def host_bytes(root):
@@ -160,7 +166,7 @@ def test_resident_weights_are_at_most_a_tenth_larger_than_the_file(
     on_host = load(model)
     on_gpu = load(model, device=fake_devices[0])
     work = replace(QUICK, width=128, height=128)  # large enough for Winograd
-    assert psnr(draw(on_host, work), draw(on_gpu, work)) >= SAME
+    assert psnr(generate_pixels(on_host, work), generate_pixels(on_gpu, work)) >= SAME
     stages = (on_host.diffusion, on_host.vae_encode, on_host.vae_decode)
     modules = [stage.run.module for stage in (*stages, *(e.stage for e in on_host.text_encoders))]
     size = path.stat().st_size

@@ -25,11 +25,11 @@ from pipelines.generate.dispatch import run_task
 from pipelines.loading.pipeline import load_pipeline
 from pipelines.tasks import Control, Lora, PhotoMakerInput
 from pipelines.text import prompts
-from tests.support import steering, tiny, tiny_dits
-from tests.support.drawing import CPU, SAME, draw, named, opened, photo, task
+from tests.support import aux_files, tiny, tiny_dits
+from tests.support.aux_files import controlnet, saved
 from tests.support.fake_backend import OPERATIONS
-from tests.support.parity import assert_same_and_sensitive, scheduler, their_picture
-from tests.support.steering import controlnet, saved
+from tests.support.generation import CPU, SAME, generate_pixels, named, opened, photo, task
+from tests.support.parity import assert_same_and_sensitive, scheduler, their_image
 
 HINTS = [photo(64, 64, seed) for seed in (1, 2)]
 
@@ -55,13 +55,11 @@ def test_two_controlnets_with_strengths_starts_and_ends(zoo, name, tmp_path):
     options = {"controlnet_conditioning_scale": [0.8, 1.0], "image": HINTS}
     options |= {"control_guidance_start": [0, 0.4], "control_guidance_end": [0.6, 1]}
     work = task(controls=controls)
-    expected = their_picture(
-        their_pipeline(name, "ControlNet", controlnet=networks), work, **options
-    )
+    expected = their_image(their_pipeline(name, "ControlNet", controlnet=networks), work, **options)
     assert_same_and_sensitive(zoo.pipeline(name), work, expected)
     for change in ({"strength": 0.6}, {"end": 0.2}, {"image": controls[1].image}):
         other = replace(work, controls=(replace(controls[0], **change), controls[1]))
-        assert psnr(draw(zoo.pipeline(name), other), expected) < SAME, change
+        assert psnr(generate_pixels(zoo.pipeline(name), other), expected) < SAME, change
 
 
 def test_original_names_mean_the_same_to_diffusers_converter():
@@ -78,7 +76,7 @@ def test_canny_and_a_diffusers_file_without_its_config(zoo, tmp_path):
     theirs = their_pipeline("sdxl", "ControlNet", controlnet=controlnet("sdxl"))
     work = task(controls=(control(file, canny=(40, 90)),))
     assert np.asarray(edges).any()
-    assert_same_and_sensitive(zoo.pipeline("sdxl"), work, their_picture(theirs, work, image=edges))
+    assert_same_and_sensitive(zoo.pipeline("sdxl"), work, their_image(theirs, work, image=edges))
 
 
 @pytest.mark.parametrize(
@@ -104,16 +102,16 @@ def test_fluxs_controlnets(dits, options, key_map, mode, tmp_path, monkeypatch):
         steps=2, cfg_scale=1, guidance=3.5, controls=(control(file, strength=0.7, mode=mode),)
     )
     more = {"control_image": HINTS[0], "control_mode": mode, "controlnet_conditioning_scale": 0.7}
-    expected = their_picture(theirs, work, guidance_scale=3.5, **more)
+    expected = their_image(theirs, work, guidance_scale=3.5, **more)
     assert_same_and_sensitive(dits.pipeline("flux"), work, expected)
     other = replace(work, controls=(control(file, 1, strength=0.7, mode=mode),))
-    assert psnr(draw(dits.pipeline("flux"), other), expected) < SAME
+    assert psnr(generate_pixels(dits.pipeline("flux"), other), expected) < SAME
 
 
 @pytest.mark.parametrize("name", ["sdxl", "flux"])
 def test_on_devices_of_their_own_beside_a_split_denoiser(zoo, dits, fake_devices, name, tmp_path):
     files, plain = (
-        steering.files_for(name, tmp_path),
+        aux_files.files_for(name, tmp_path),
         (zoo if name == "sdxl" else dits).pipeline(name),
     )
     work = task(
@@ -128,11 +126,15 @@ def test_on_devices_of_their_own_beside_a_split_denoiser(zoo, dits, fake_devices
             identity=PhotoMakerInput(files["photomaker"], (np.asarray(photo()),), 0),
         )
     a, b, c, d = (DeviceAssignment(Runtime(device)) for device in fake_devices)
-    sites = {"diffusion": [a, b], "controlnet": [replace(c, residency="ram")], "clip_vision": [d]}
+    assignments = {
+        "diffusion": [a, b],
+        "controlnet": [replace(c, residency="ram")],
+        "clip_vision": [d],
+    }
     pipeline = load_pipeline(
-        plain.model, defaultdict(lambda: [DeviceAssignment(Runtime(CPU))], sites)
+        plain.model, defaultdict(lambda: [DeviceAssignment(Runtime(CPU))], assignments)
     )
-    assert psnr(draw(pipeline, work), draw(plain, work)) >= SAME
+    assert psnr(generate_pixels(pipeline, work), generate_pixels(plain, work)) >= SAME
     assert {device for device, _ in OPERATIONS} == {
         f"fake:{i}" for i in range(3 + (name == "sdxl"))
     }
@@ -148,7 +150,7 @@ def test_on_devices_of_their_own_beside_a_split_denoiser(zoo, dits, fake_devices
         ("sdxl", "pair"),
     ],
 )
-def test_an_embedding_of_two_words_vectors_draws_those_words(zoo, name, form, tmp_path):
+def test_an_embedding_of_two_words_vectors_generates_those_words(zoo, name, form, tmp_path):
     tokens, built = torch.tensor(prompts.tokenize("red circle")), tiny.networks(name)
     vectors = [n.get_input_embeddings()(tokens).detach() for k, n in built.items() if "text" in k]
     content = {
@@ -162,8 +164,16 @@ def test_an_embedding_of_two_words_vectors_draws_those_words(zoo, name, form, tm
     words = {"prompt": "a (My-Thing:1.2), not-my-thing", "negative_prompt": "embedding:my-thing"}
     work = task(**words, embeddings=(("my-thing", named(tmp_path / "a")),))
     spelt = task(prompt="a (red circle:1.2), not-my-thing", negative_prompt="red circle")
-    assert np.array_equal(draw(zoo.pipeline(name), work), draw(zoo.pipeline(name), spelt))
-    assert psnr(draw(zoo.pipeline(name), task(**words)), draw(zoo.pipeline(name), spelt)) < SAME
+    assert np.array_equal(
+        generate_pixels(zoo.pipeline(name), work), generate_pixels(zoo.pipeline(name), spelt)
+    )
+    assert (
+        psnr(
+            generate_pixels(zoo.pipeline(name), task(**words)),
+            generate_pixels(zoo.pipeline(name), spelt),
+        )
+        < SAME
+    )
 
 
 def test_an_embeddings_vectors_stay_in_one_chunk():
@@ -177,31 +187,33 @@ def test_an_embeddings_vectors_stay_in_one_chunk():
 @pytest.mark.parametrize("form", ["makers", "comfyui", "folder"])
 def test_a_tiny_decoder(zoo, form, tmp_path):
     prefix = "taesd_decoder." * (form == "comfyui")
-    file = saved({prefix + k: v for k, v in steering.makers_decoder().items()}, tmp_path / "a")
+    file = saved({prefix + k: v for k, v in aux_files.makers_decoder().items()}, tmp_path / "a")
     if form == "folder":
-        steering.tiny_vae().save_pretrained(tmp_path / "b")
+        aux_files.tiny_vae().save_pretrained(tmp_path / "b")
         file = named(tmp_path / "b")
     pipeline, work = zoo.pipeline("sd1", prediction="v"), task(decoder=file)
-    built = tiny.networks("sd1") | {"vae": steering.tiny_vae()}
+    built = tiny.networks("sd1") | {"vae": aux_files.tiny_vae()}
     theirs = reference.pipeline("sd1", built, scheduler(prediction_type="v_prediction"))
-    assert_same_and_sensitive(pipeline, work, their_picture(theirs, work))
+    assert_same_and_sensitive(pipeline, work, their_image(theirs, work))
 
 
 @pytest.mark.parametrize("sampler", ["euler", "heun", "unipc"])
 def test_each_step_is_told_once_and_previews_change_nothing(zoo, sampler, tmp_path):
-    file, told = saved(steering.makers_decoder(), tmp_path / "a"), []
+    file, told = saved(aux_files.makers_decoder(), tmp_path / "a"), []
     work = task(sampler, steps=6, previewer=file, previews=2)
-    picture = run_alone(run_task(zoo.pipeline("sd1"), work, told.append))
+    image = run_alone(run_task(zoo.pipeline("sd1"), work, told.append))
     assert [(each.step, each.preview is not None) for each in told] == [
         (i, i in (2, 4)) for i in range(1, 7)
     ]
     assert opened(told[1].preview.data).size == (64, 64)
-    assert np.array_equal(opened(picture.data), draw(zoo.pipeline("sd1"), task(sampler, steps=6)))
+    assert np.array_equal(
+        opened(image.data), generate_pixels(zoo.pipeline("sd1"), task(sampler, steps=6))
+    )
 
 
 def fused_by_definition(state, words, photos):
     """Li et al. 2023, with transformers' encoder and preprocessing."""
-    clip = steering.vision_encoder()
+    clip = aux_files.vision_encoder()
     clip.load_state_dict({name: state[name] for name in clip.state_dict()})
     seen = clip.vision_model(
         transformers.CLIPImageProcessorPil()(photos, return_tensors="pt").pixel_values
@@ -226,8 +238,8 @@ def fused_by_definition(state, words, photos):
 @pytest.mark.parametrize("form", ["bin", "sd.cpp"])
 @torch.no_grad()
 def test_photomaker(zoo, form, tmp_path):
-    encoder, lora, merged = steering.photomaker()
-    file = steering.photomaker_file(tmp_path / "a.bin")
+    encoder, lora, merged = aux_files.photomaker()
+    file = aux_files.photomaker_file(tmp_path / "a.bin")
     if form == "sd.cpp":
         nested = {
             k.replace("visual_projection.", "vision_model.visual_projection."): v
@@ -256,14 +268,16 @@ def test_photomaker(zoo, form, tmp_path):
         "callback_on_step_end": after,
         "callback_on_step_end_tensor_inputs": ["prompt_embeds", "add_text_embeds"],
     }
-    expected = their_picture(theirs, task(prompt="a red man smiling"), **options)
+    expected = their_image(theirs, task(prompt="a red man smiling"), **options)
     identity = PhotoMakerInput(file, tuple(map(np.asarray, photos)), 0.2)
     work = task(prompt="a red man img smiling", identity=identity)
     assert_same_and_sensitive(zoo.pipeline("sdxl"), work, expected)
     for change in ({"start": 0.8}, {"photos": (np.zeros((224, 224, 3), np.uint8),) * 2}):
         assert (
             psnr(
-                draw(zoo.pipeline("sdxl"), replace(work, identity=replace(identity, **change))),
+                generate_pixels(
+                    zoo.pipeline("sdxl"), replace(work, identity=replace(identity, **change))
+                ),
                 expected,
             )
             < SAME
@@ -281,7 +295,7 @@ def test_photomaker(zoo, form, tmp_path):
     ],
 )
 def test_a_file_for_another_family_says_so(zoo, owner, part, field, tmp_path):
-    file = steering.files_for(owner, tmp_path)[part]
+    file = aux_files.files_for(owner, tmp_path)[part]
     changes = {
         "controlnet": lambda: {"controls": (control(file),)},
         "decoder": lambda: {"decoder": file},
@@ -289,7 +303,7 @@ def test_a_file_for_another_family_says_so(zoo, owner, part, field, tmp_path):
         "loras": lambda: {"loras": (Lora(file[0]),)},
     }[part]()
     with pytest.raises(AdapterError, match="another family") as caught:
-        draw(
+        generate_pixels(
             load_pipeline(
                 identify(zoo.file("sd1")), defaultdict(lambda: [DeviceAssignment(Runtime(CPU))])
             ),

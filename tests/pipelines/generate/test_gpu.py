@@ -23,15 +23,17 @@ from pipelines.generate.warmup import warm_up
 from pipelines.loading.pipeline import load_pipeline
 from pipelines.models.denoisers import UNet
 from tests.support import tiny, tiny_dits
-from tests.support.drawing import CPU, SAME, Recorder, demo_pipeline, draw, load, task
+from tests.support.generation import CPU, SAME, Recorder, demo_pipeline, generate_pixels, load, task
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("precision", "floor"), [("fp32", SAME), ("fp16", 30), ("bf16", 25)])
-def test_the_tuned_gpu_path_draws_the_cpus_picture(precision, floor):
+def test_the_tuned_gpu_path_generates_the_cpus_image(precision, floor):
     pipeline = load(identify(demo.FOLDER), device=discover().devices[0], precision_name=precision)
     for work in (task(), task(prompt="a blue square", seed=2), task(prompt="a green BREAK square")):
-        assert psnr(draw(pipeline, work), draw(demo_pipeline(), work)) >= floor
+        assert (
+            psnr(generate_pixels(pipeline, work), generate_pixels(demo_pipeline(), work)) >= floor
+        )
     assert set(pipeline.diffusion.run.runtime.kernels.values()) == {"on"}
 
 
@@ -75,25 +77,25 @@ def test_nor_does_a_transformers(name):
 
 
 @pytest.mark.gpu
-def test_a_card_compiles_and_draws_the_cpus_picture():
+def test_a_gpu_compiles_and_generates_the_cpus_image():
     pipeline = load(identify(demo.FOLDER), device=discover().devices[0])
     warm_up(pipeline, [(64, 64)], 2, compiling=True)
     torch.compiler.set_stance("default")
     assert pipeline.diffusion.run.runtime.kernels["compile"] == "on"
-    assert psnr(draw(pipeline, task()), draw(demo_pipeline(), task())) >= 30
+    assert psnr(generate_pixels(pipeline, task()), generate_pixels(demo_pipeline(), task())) >= 30
 
 
 @pytest.mark.parametrize("roomy", [True, False])
 def test_with_room_for_both_other_jobs_step_while_one_is_decoded(roomy):
     runtime = Runtime(CPU)
     runtime.kernels["side_stream"] = "on"
-    sites = defaultdict(lambda: [DeviceAssignment(runtime, allows_overlap=roomy)])
-    pipeline, heard = load_pipeline(identify(demo.FOLDER), sites), Recorder()
+    assignments = defaultdict(lambda: [DeviceAssignment(runtime, allows_overlap=roomy)])
+    pipeline, recorder = load_pipeline(identify(demo.FOLDER), assignments), Recorder()
     stepped, overlapped = threading.Event(), []
 
     def decode(**inputs):
         if not overlapped:
-            heard.on_pass = stepped.set
+            recorder.on_pass = stepped.set
             engine.submit(1, run_task(pipeline, task(steps=1)))
             overlapped.append(stepped.wait(30 if roomy else 0.3))
         return pipeline.vae_decode.run(**inputs)
@@ -101,10 +103,10 @@ def test_with_room_for_both_other_jobs_step_while_one_is_decoded(roomy):
     # The other job's text is encoded in a lane of its own, so that it can reach its step.
     encoders = [replace(e, stage=replace(e.stage, device="other")) for e in pipeline.text_encoders]
     pipeline = replace(pipeline, text_encoders=encoders)
-    original, engine = heard.on_batch, Engine(heard)
-    heard.on_batch = lambda stage, *more: stage == "diffusion" and original(stage, *more)
+    original, engine = recorder.on_batch, Engine(recorder)
+    recorder.on_batch = lambda stage, *more: stage == "diffusion" and original(stage, *more)
     slow = replace(pipeline, vae_decode=replace(pipeline.vae_decode, run=decode))
     engine.submit(0, run_task(slow, task(steps=1)))
-    results = heard.wait(2)
+    results = recorder.wait(2)
     engine.close()
     assert overlapped == [roomy] and results[0] == results[1]

@@ -6,7 +6,7 @@ import torch
 from pipelines.generate.conditioning import Conditioning
 from pipelines.generate.guidance import GuidanceRow, guidance_schedule, weighted_sum
 from pipelines.tasks import PhotoMakerInput, SkipLayers
-from tests.support.drawing import demo_pipeline, task
+from tests.support.generation import demo_pipeline, task
 
 SIGMAS = [8, 4, 2, 1, 0]
 PROMPTS = [{"context": "prompt"}, {"context": "negative"}]

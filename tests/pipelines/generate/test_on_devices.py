@@ -1,4 +1,4 @@
-"""`pytest -m device`: whole pictures on each of this machine's devices, against the CPU's."""
+"""`pytest -m device`: whole images on each of this machine's devices, against the CPU's."""
 
 from dataclasses import replace
 
@@ -11,8 +11,8 @@ from pipelines.checkpoints import demo
 from pipelines.checkpoints.identify import identify
 from pipelines.configs.upscalers import identify_upscaler
 from pipelines.tasks import Control, Hires, Lora, PhotoMakerInput
-from tests.support import steering, tiny_dits
-from tests.support.drawing import draw, load, named, photo, task
+from tests.support import aux_files, tiny_dits
+from tests.support.generation import generate_pixels, load, named, photo, task
 from tests.support.ggufs import write_gguf
 from tests.support.machine import every_device, inventory
 
@@ -28,9 +28,11 @@ def device(request):
 
 
 def assert_same(device, precision, work, *parts):
-    ours = draw(load(*parts, device=device, precision_name=precision), work)
+    ours = generate_pixels(load(*parts, device=device, precision_name=precision), work)
     on_the_cpu = load(*parts)
-    right, wrong = (psnr(ours, draw(on_the_cpu, w)) for w in (work, replace(work, seed=1)))
+    right, wrong = (
+        psnr(ours, generate_pixels(on_the_cpu, w)) for w in (work, replace(work, seed=1))
+    )
     assert right >= max(CLOSE, wrong + 10)
 
 
@@ -43,7 +45,7 @@ def test_the_demo_with_its_lora_and_controlnet(device, precision):
 
 
 def test_sdxl_with_every_other_component(device, zoo):
-    files = steering.files_for("sdxl", zoo.root)
+    files = aux_files.files_for("sdxl", zoo.root)
     work = task(
         prompt="a cat man img",
         steps=1,
@@ -70,7 +72,7 @@ def test_transformers_from_q4_0(device, dits, name, tmp_path, request):
         write_gguf(
             packed[slot], {k: v for k, v in tensors.items() if "visual" not in k}, "Q4_0", "sd.cpp"
         )
-    model, lora = dits.model(name, **packed), steering.files_for(name, tmp_path)["loras"][0]
+    model, lora = dits.model(name, **packed), aux_files.files_for(name, tmp_path)["loras"][0]
     work = task(steps=1, width=32, height=32, cfg_scale=2, negative_prompt="a b " * 20)
     assert_same(
         device, "fp16", replace(work, guidance=model.defaults.guidance, loras=(Lora(lora),)), model

@@ -12,14 +12,14 @@ from pipelines.engine.calls import Stage
 from pipelines.engine.engine import Engine
 from pipelines.generate import tiling
 from pipelines.generate.dispatch import run_task
-from tests.support.drawing import Recorder, draw, opened, photo, task
+from tests.support.generation import Recorder, generate_pixels, opened, photo, task
 
 
 def run(work):
-    engine = Engine(heard := Recorder())
+    engine = Engine(recorder := Recorder())
     engine.submit(1, work)
     try:
-        return heard.wait(1)[1]
+        return recorder.wait(1)[1]
     finally:
         engine.close()
 
@@ -57,12 +57,12 @@ def test_the_vae_tiles_on_request_and_after_running_out_of_memory(zoo, requested
         vae_encode=watched(whole.vae_encode, encoded, 8 * cells),
         vae_decode=watched(whole.vae_decode, decoded, cells),
     )
-    # The picture repeats, so that each tile has the statistics that group norms see in the whole.
+    # The image repeats, so that each tile has the statistics that group norms see in the whole.
     image = np.tile(np.asarray(photo(64, 64)), (1, 10, 1))
     work = task(width=640, image=image, strength=0.0, steps=20)
     picture = run(run_task(pipeline, replace(work, vae_tiling=requested)))
     assert encoded == [384, 384] and decoded == [48, 48]
-    assert psnr(opened(picture.data), draw(whole, work)) > 30
+    assert psnr(opened(picture.data), generate_pixels(whole, work)) > 30
 
 
 def test_when_the_smallest_tile_does_not_fit_the_job_fails():

@@ -15,7 +15,7 @@ from pipelines.errors import ModelError
 from pipelines.media.images import to_image, to_tensor
 from pipelines.models import esrgan
 from pipelines.tasks import UpscaleTask
-from tests.support.drawing import SAME, draw, load, photo, task
+from tests.support.generation import SAME, generate_pixels, load, photo, task
 from tests.support.shared import shared
 
 
@@ -23,12 +23,12 @@ def with_upscaler(path, **options):
     return load(identify(demo.FOLDER), identify_upscaler(path), **options)
 
 
-def upscale(pipeline, picture, repeats=1, name="model"):
-    width, height = (side * pipeline.upscaler.scale**repeats for side in picture.size)
-    return draw(
+def upscale(pipeline, image, repeats=1, name="model"):
+    width, height = (side * pipeline.upscaler.scale**repeats for side in image.size)
+    return generate_pixels(
         pipeline,
         UpscaleTask(
-            image=np.asarray(picture), upscaler=name, repeats=repeats, width=width, height=height
+            image=np.asarray(image), upscaler=name, repeats=repeats, width=width, height=height
         ),
     )
 
@@ -89,17 +89,17 @@ def test_repeats_run_the_model_again(zoo):
 
 @pytest.mark.parametrize("name", ["model", "lanczos"])
 def test_alpha_survives(zoo, name):
-    picture, alpha = photo(32, 32), photo(32, 32, seed=1).convert("L")
-    picture.putalpha(alpha)
-    result = upscale(with_upscaler(zoo.upscaler()), picture, name=name)
+    image, alpha = photo(32, 32), photo(32, 32, seed=1).convert("L")
+    image.putalpha(alpha)
+    result = upscale(with_upscaler(zoo.upscaler()), image, name=name)
     assert np.array_equal(result[..., 3], alpha.resize((64, 64), Image.Resampling.LANCZOS))
 
 
-def test_a_picture_drawn_small_is_enlarged_by_the_model(zoo):
+def test_an_image_generated_small_is_enlarged_by_the_model(zoo):
     pipeline = with_upscaler(zoo.upscaler(), max_native_size=64)
-    small = Image.fromarray(draw(pipeline, task()))
+    small = Image.fromarray(generate_pixels(pipeline, task()))
     assert np.array_equal(
-        draw(pipeline, replace(task(), width=128, height=128)), upscale(pipeline, small)
+        generate_pixels(pipeline, replace(task(), width=128, height=128)), upscale(pipeline, small)
     )
 
 

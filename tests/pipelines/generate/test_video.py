@@ -19,7 +19,7 @@ from pipelines.generate.video import generate_video
 from pipelines.models.vision import normalize_pixels
 from pipelines.tasks import VideoTask
 from tests.support import tiny_video
-from tests.support.drawing import SAME, Recorder, load, photo
+from tests.support.generation import SAME, Recorder, load, photo
 
 SOURCE = photo(64, 72)
 WORK = VideoTask(
@@ -63,7 +63,7 @@ def test_against_diffusers_from_a_checkpoint_and_a_folder(pipeline, tmp_path):
         assert psnr(frames(pipeline, replace(WORK, **{name: value})), expected) < SAME, name
 
 
-def test_a_large_picture_shrinks_for_clip_as_in_diffusers():
+def test_a_large_image_shrinks_for_clip_as_in_diffusers():
     pixels = torch.rand(1, 3, 576, 1024)
     expected = normalize_pixels(module._resize_with_antialiasing(pixels, (224, 224)))
     torch.testing.assert_close(resize_for_clip(pixels, 224), expected, atol=1e-4, rtol=0)
@@ -75,7 +75,7 @@ def test_videos_share_passes_and_decode_fewer_frames_when_memory_runs_out(pipeli
             raise OutOfMemoryError
         return pipeline.vae_decode.run(tile=tile)
 
-    cramped, heard = (
+    cramped, recorder = (
         replace(pipeline, vae_decode=replace(pipeline.vae_decode, run=decode)),
         Recorder(),
     )
@@ -83,12 +83,12 @@ def test_videos_share_passes_and_decode_fewer_frames_when_memory_runs_out(pipeli
         replace(WORK, steps=8),
         replace(WORK, steps=8, image=np.asarray(photo(64, 72, 1)), motion=9),
     ]
-    engine = Engine(heard)
+    engine = Engine(recorder)
     for job, work in enumerate(tasks):
         engine.submit(job, generate_video(cramped, work, ProgressReporter()))
-    for job, result in heard.wait(2).items():
+    for job, result in recorder.wait(2).items():
         assert (
             psnr(np.stack(result), frames(pipeline, replace(tasks[job], decode_frames=1))) >= SAME
         )
     engine.close()
-    assert ("diffusion", 4) in heard.passes
+    assert ("diffusion", 4) in recorder.passes

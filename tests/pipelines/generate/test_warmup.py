@@ -20,7 +20,7 @@ from pipelines.generate.warmup import _denoiser_calls, warm_up
 from pipelines.loading.pipeline import load_pipeline
 from pipelines.tasks import Lora
 from tests.support import tiny_dits
-from tests.support.drawing import CPU, SAME, demo_pipeline, draw, named, task
+from tests.support.generation import CPU, SAME, demo_pipeline, generate_pixels, named, task
 from tests.support.ggufs import write_gguf
 
 
@@ -63,7 +63,7 @@ def test_no_request_compiles_and_a_warm_size_runs_compiled_in_any_batch():
 
     def compiled_runs(work):
         before = backend.runs
-        assert psnr(draw(pipeline, work), draw(demo_pipeline(), work)) >= SAME
+        assert psnr(generate_pixels(pipeline, work), generate_pixels(demo_pipeline(), work)) >= SAME
         return backend.runs - before
 
     lora = Lora(named(demo.FOLDER / "loras/hollow.safetensors"))
@@ -108,7 +108,7 @@ def test_a_transformers_blocks_compile_whole_with_their_decoders(name, kind, dit
     graphs, runs = b.graphs, b.runs
     defaults = pipeline.model.defaults
     work = task(width=32, height=32, cfg_scale=defaults.cfg_scale, guidance=defaults.guidance)
-    draw(pipeline, work)
+    generate_pixels(pipeline, work)
     assert b.graphs == graphs and b.runs >= runs + 5 * len(pipeline.diffusion.run.module.regions())
 
 
@@ -116,7 +116,7 @@ def test_a_wrong_compilation_turns_compiling_off():
     pipeline, runtime = compiling_pipeline(identify(demo.FOLDER), Counting(error=1))
     warm_up(pipeline, [(64, 64)], 1, compiling=True)
     assert runtime.kernels["compile"].startswith("off: differs")
-    assert psnr(draw(pipeline, task()), draw(demo_pipeline(), task())) >= SAME
+    assert psnr(generate_pixels(pipeline, task()), generate_pixels(demo_pipeline(), task())) >= SAME
 
 
 def test_one_fused_decoder_serves_weights_of_every_size():

@@ -20,8 +20,8 @@ from pipelines.tasks import SkipLayers
 from server.planning.placements import PlacementRequest
 from server.planning.solver import fit
 from tests.support import fake_backend, tiny_dits
-from tests.support.drawing import CPU, SAME, draw, load, task
 from tests.support.fake_backend import HELD, OPERATIONS, PEAK, UPLOADS
+from tests.support.generation import CPU, SAME, generate_pixels, load, task
 from tests.support.ggufs import write_gguf
 
 NAMES = ["sdxl", "sd35", "flux", "chroma", "pixart", "qwen_image", "z_image"]
@@ -45,17 +45,19 @@ def tables(pipeline):
     return sum(buffer.numel() * 4 for buffer in pipeline.diffusion.run.module.buffers())
 
 
-def placed(model, everything=None, **sites):
+def placed(model, everything=None, **assignments):
     others = [everything or DeviceAssignment(Runtime(CPU))]
-    return load_pipeline(model, defaultdict(lambda: others, sites))
+    return load_pipeline(model, defaultdict(lambda: others, assignments))
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_everything_streamed_draws_the_same_and_leaves_little_behind(model_of, fake_devices, name):
+def test_everything_streamed_generates_the_same_and_leaves_little_behind(
+    model_of, fake_devices, name
+):
     model = model_of(name)
     pipeline = placed(model, DeviceAssignment(Runtime(fake_devices[0]), "ram"))
     work = work_for(model)
-    assert psnr(draw(pipeline, work), draw(load(model), work)) >= SAME
+    assert psnr(generate_pixels(pipeline, work), generate_pixels(load(model), work)) >= SAME
     stored = sum(needs.stored for needs in estimate_model(model, None).values())
     assert HELD["fake:0"] - tables(pipeline) < 0.05 * stored
 
@@ -68,21 +70,21 @@ def test_streaming_keeps_to_its_budget_and_sends_the_next_block_ahead(
     write_gguf(tmp_path / "a", tiny_dits.part_tensors("qwen_image")["diffusion_model"], kind)
     model = dits.model("qwen_image", diffusion_model=tmp_path / "a")
     needs, work = estimate_model(model, None)["diffusion"], task(steps=1, cfg_scale=1)
-    site = DeviceAssignment(Runtime(fake_devices[0]), "disk", int(kept * needs.stored))
-    pipeline = placed(model, diffusion=[site])
-    draw(pipeline, work)  # which teaches it the order of the blocks
+    assignment = DeviceAssignment(Runtime(fake_devices[0]), "disk", int(kept * needs.stored))
+    pipeline = placed(model, diffusion=[assignment])
+    generate_pixels(pipeline, work)  # which teaches it the order of the blocks
     UPLOADS.clear()
-    assert psnr(draw(pipeline, work), draw(load(model), work)) >= SAME
+    assert psnr(generate_pixels(pipeline, work), generate_pixels(load(model), work)) >= SAME
     small = 2 * needs.fixed + 2**16  # vectors in fp32, and the inputs
     assert (
         PEAK["fake:0"]
-        <= site.resident_bytes + needs.staging + small
-        < needs.stored + site.resident_bytes / 2
+        <= assignment.resident_bytes + needs.staging + small
+        < needs.stored + assignment.resident_bytes / 2
     )
     sent, ahead = (
         sum(size for _, size, early in UPLOADS if early or every) for every in (True, False)
     )
-    assert sent == pytest.approx(needs.stored - site.resident_bytes, rel=0.1)
+    assert sent == pytest.approx(needs.stored - assignment.resident_bytes, rel=0.1)
     assert ahead > 0.7 * sent
 
 
@@ -94,7 +96,11 @@ def test_running_out_of_memory_in_mid_stream_leaves_no_block_behind(
         placed(model, diffusion=[DeviceAssignment(Runtime(fake_devices[0]), "ram")]),
         task(steps=1),
     )
-    expected, held, upload = draw(pipeline, work), HELD["fake:0"], fake_backend.Fake.upload
+    expected, held, upload = (
+        generate_pixels(pipeline, work),
+        HELD["fake:0"],
+        fake_backend.Fake.upload,
+    )
 
     def failing(*arguments):
         if len(UPLOADS) > 12:
@@ -104,17 +110,17 @@ def test_running_out_of_memory_in_mid_stream_leaves_no_block_behind(
     UPLOADS.clear()
     with monkeypatch.context() as patch, pytest.raises(OutOfMemoryError):
         patch.setattr(fake_backend.Fake, "upload", failing)
-        draw(pipeline, work)
-    assert psnr(draw(pipeline, work), expected) >= SAME
+        generate_pixels(pipeline, work)
+    assert psnr(generate_pixels(pipeline, work), expected) >= SAME
     assert HELD["fake:0"] < held + 2**18
 
 
-def test_kept_blocks_make_way_for_a_picture_that_needs_the_room(dits, fake_devices, monkeypatch):
+def test_kept_blocks_make_way_for_an_image_that_needs_the_room(dits, fake_devices, monkeypatch):
     model, work, upload = dits.model("z_image"), task(steps=1), fake_backend.Fake.upload
     pipeline = placed(
         model, diffusion=[DeviceAssignment(Runtime(fake_devices[0]), "ram", resident_bytes=2**40)]
     )
-    expected, limit = draw(pipeline, work), HELD["fake:0"] * 0.7
+    expected, limit = generate_pixels(pipeline, work), HELD["fake:0"] * 0.7
 
     def within_limit(*arguments):
         if HELD["fake:0"] > limit:
@@ -122,7 +128,7 @@ def test_kept_blocks_make_way_for_a_picture_that_needs_the_room(dits, fake_devic
         return upload(*arguments)
 
     monkeypatch.setattr(fake_backend.Fake, "upload", within_limit)
-    assert psnr(draw(pipeline, work), expected) >= SAME
+    assert psnr(generate_pixels(pipeline, work), expected) >= SAME
     assert 0.2 * limit < HELD["fake:0"] < limit
 
 
@@ -132,20 +138,21 @@ def test_kept_blocks_make_way_for_a_picture_that_needs_the_room(dits, fake_devic
 def test_what_is_loaded_by_a_plan_keeps_to_its_budgets(model_of, fake_devices, name, part, cards):
     model, devices = model_of(name), tuple(fake_devices[:cards])
     needs = {k: replace(v, activations=0) for k, v in estimate_model(model, None).items()}
-    wishes = {
+    requests = {
         k: PlacementRequest(v, devices if k == "diffusion" else devices[:1])
         for k, v in needs.items()
     }
     budget = int(part * sum(each.stored for each in needs.values()))
-    runtimes, sites = {device: Runtime(device) for device in devices}, {}
-    for component, seat in fit(
-        wishes, dict.fromkeys(devices, budget), 2**40, "fp32"
+    runtimes, assignments = {device: Runtime(device) for device in devices}, {}
+    for component, placement in fit(
+        requests, dict.fromkeys(devices, budget), 2**40, "fp32"
     ).placements.items():
-        each = zip(seat.devices, seat.kept, seat.shares, strict=True)
-        sites[component] = [
-            DeviceAssignment(runtimes[d], seat.residency, kept, share) for d, kept, share in each
+        each = zip(placement.devices, placement.kept, placement.shares, strict=True)
+        assignments[component] = [
+            DeviceAssignment(runtimes[d], placement.residency, kept, share)
+            for d, kept, share in each
         ]
-    draw(load_pipeline(model, sites), task(steps=1))
+    generate_pixels(load_pipeline(model, assignments), task(steps=1))
     assert 0.4 * budget < max(PEAK.values()) < budget + 2**19  # the inputs
 
 
@@ -162,21 +169,24 @@ def test_weights_on_disk_give_their_pages_back(dits, residency, low, high, tmp_p
     write_gguf(path, tiny_dits.part_tensors("z_image")["diffusion_model"], "F32")
     model, work = dits.model("z_image", diffusion_model=path), task(steps=2)
     pipeline = placed(model, diffusion=[DeviceAssignment(Runtime(CPU), residency)])
-    assert psnr(draw(pipeline, work), draw(dits.pipeline("z_image"), work)) >= SAME
+    assert (
+        psnr(generate_pixels(pipeline, work), generate_pixels(dits.pipeline("z_image"), work))
+        >= SAME
+    )
     assert low <= mapped_bytes(path) / path.stat().st_size <= high
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_denoiser_split_over_devices_draws_the_same(model_of, fake_devices, name):
+def test_a_denoiser_split_over_devices_generates_the_same(model_of, fake_devices, name):
     model = model_of(name)
     devices = [*fake_devices[:2], CPU] if name in ("sdxl", "flux") else fake_devices[:2]
     residencies = ["device", "ram" if name == "chroma" else "device", "device"]
-    sites = [
+    assignments = [
         DeviceAssignment(Runtime(device), residency)
         for device, residency in zip(devices, residencies, strict=False)
     ]
-    pipeline, work = placed(model, diffusion=sites), work_for(model)
-    assert psnr(draw(pipeline, work), draw(load(model), work)) >= SAME
+    pipeline, work = placed(model, diffusion=assignments), work_for(model)
+    assert psnr(generate_pixels(pipeline, work), generate_pixels(load(model), work)) >= SAME
     assert {device for device, _ in OPERATIONS} == {"fake:0", "fake:1"}
     assert (
         max(HELD["fake:0"] - tables(pipeline), HELD["fake:1"]) < 0.9 * model.diffusion.header.nbytes
@@ -190,15 +200,24 @@ def test_a_run_of_blocks_costs_one_crossing(dits, fake_devices):
         model, diffusion=[DeviceAssignment(first, share=0.1), DeviceAssignment(second, share=0.9)]
     )
     UPLOADS.clear()
-    draw(pipeline, work)
-    # Two blocks run there: picture, text, time and the two rotary tables go once.
+    generate_pixels(pipeline, work)
+    # Two blocks run there: image, text, time and the two rotary tables go once.
     assert sum(device == "fake:1" for device, *_ in UPLOADS) == 5
 
 
 def test_devices_of_different_precisions_meet_in_fp32(zoo, fake_devices):
     model = replace(identify(zoo.file("sd1")), prediction="v")
-    sites = [DeviceAssignment(Runtime(fake_devices[0], "fp16")), DeviceAssignment(Runtime(CPU))]
-    assert psnr(draw(placed(model, diffusion=sites), task()), draw(load(model), task())) >= SAME
+    assignments = [
+        DeviceAssignment(Runtime(fake_devices[0], "fp16")),
+        DeviceAssignment(Runtime(CPU)),
+    ]
+    assert (
+        psnr(
+            generate_pixels(placed(model, diffusion=assignments), task()),
+            generate_pixels(load(model), task()),
+        )
+        >= SAME
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ from pipelines.checkpoints.identify import identify
 from pipelines.configs.upscalers import identify_upscaler
 from pipelines.loading.pipeline import load_pipeline
 from pipelines.tasks import Hires
-from tests.support.drawing import CPU, SAME, draw, load, photo, task
 from tests.support.fake_backend import OPERATIONS
+from tests.support.generation import CPU, SAME, generate_pixels, load, photo, task
 
 # For each component, the shape of a weight that no other has.
 TELLTALES = {
@@ -50,7 +50,9 @@ def test_every_component_computes_on_its_own_device(zoo, fake_devices, shift):
         hires=Hires(64, 64, 1, 0.5, "Double"),
     )
     work = replace(work, image=np.asarray(image), mask=np.asarray(image.convert("L")), strength=0.9)
-    assert psnr(draw(pipeline, work), draw(load(model, upscaler), work)) >= SAME
+    assert (
+        psnr(generate_pixels(pipeline, work), generate_pixels(load(model, upscaler), work)) >= SAME
+    )
     for part in ("diffusion", "vae", "upscaler", "text_encoder_2"):
         ran_on = {device for device, shape in OPERATIONS if shape == TELLTALES[part]}
         assert ran_on == {placement[part].name} - {"cpu"}, part

@@ -14,7 +14,7 @@ from pipelines.checkpoints.identify import identify
 from pipelines.errors import NotFiniteError
 from pipelines.loading.pipeline import load_pipeline
 from tests.support import tiny, tiny_dits
-from tests.support.drawing import CPU, draw, task
+from tests.support.generation import CPU, draw, task
 from tests.support.ggufs import write_gguf
 
 CASES = [  # the model, the setting that takes the part, its component, and the layers to scale
@@ -27,7 +27,7 @@ CASES = [  # the model, the setting that takes the part, its component, and the 
 ]
 
 
-def drawn(model, component, chosen):
+def generated(model, component, chosen):
     runtime = Runtime(CPU)
     runtime.policy, plain = chosen, [DeviceAssignment(Runtime(CPU))]
     runtime.kernels["winograd"] = "off"
@@ -49,19 +49,21 @@ def test_the_policy_avoids_an_overflow_that_fp16_has(
     scaled = {k: v.float() * (2**17 if re.search(layers, k) else 1) for k, v in tensors.items()}
     write_gguf(path := tmp_path / "a", scaled, kind)
     model = identify(zoo.file(name), path) if name == "sdxl" else dits.model(name, **{slot: path})
-    exact = drawn(model, component, policy("fp32", has_bf16=True))
-    assert psnr(drawn(model, component, policy("fp16", has_bf16=False)), exact) >= 45
-    assert psnr(drawn(model, component, policy("fp16", has_bf16=True)), exact) >= 25
+    exact = generated(model, component, policy("fp32", has_bf16=True))
+    assert psnr(generated(model, component, policy("fp16", has_bf16=False)), exact) >= 45
+    assert psnr(generated(model, component, policy("fp16", has_bf16=True)), exact) >= 25
     try:
-        assert psnr(drawn(model, component, PrecisionPolicy(torch.half, torch.half)), exact) < 25
+        assert (
+            psnr(generated(model, component, PrecisionPolicy(torch.half, torch.half)), exact) < 25
+        )
     except NotFiniteError as error:
         assert component in str(error)
 
 
 @pytest.mark.parametrize("name", ["flux", "chroma", "qwen_image", "z_image"])
 def test_timesteps_that_bf16_cannot_tell_apart_stay_apart(dits, name):
-    sites = [DeviceAssignment(Runtime(CPU, "bf16"))]
-    run = load_pipeline(dits.model(name), defaultdict(lambda: sites)).diffusion.run
+    assignments = [DeviceAssignment(Runtime(CPU, "bf16"))]
+    run = load_pipeline(dits.model(name), defaultdict(lambda: assignments)).diffusion.run
     inputs = {"latent": torch.ones(1, 16, 4, 4), "context": torch.ones(1, 3, 256)}
     if name == "flux":
         inputs |= {"pooled": torch.ones(1, 64), "guidance": torch.tensor([3.5])}

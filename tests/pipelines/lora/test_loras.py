@@ -23,10 +23,10 @@ from pipelines.loading.pipeline import load_pipeline
 from pipelines.tasks import CacheLimits, Lora
 from tests.support import tiny, tiny_dits
 from tests.support.adapters import adapter_of
-from tests.support.drawing import CPU, SAME, Recorder, draw, load, named, opened, task
+from tests.support.aux_files import denoiser_of, files_for, saved
+from tests.support.generation import CPU, SAME, Recorder, generate_pixels, load, named, opened, task
 from tests.support.ggufs import write_gguf
-from tests.support.parity import scheduler, their_picture
-from tests.support.steering import denoiser_of, files_for, saved
+from tests.support.parity import scheduler, their_image
 
 QUICK = task(steps=2, negative_prompt="cat dog cat")
 
@@ -68,9 +68,11 @@ LAYERS = {"target_modules": ["to_q", "to_v", "to_out.0", "proj_in", "conv1"], "r
 def test_against_peft(zoo, config, tmp_path):
     unet, file = adapted_by_peft(tiny.networks("sd1")["unet"], config, tmp_path)
     theirs = reference.pipeline("sd1", tiny.networks("sd1") | {"unet": unet}, scheduler())
-    expected = their_picture(theirs, QUICK)
-    assert psnr(draw(zoo.pipeline("sd1"), with_loras(QUICK, Lora(file))), expected) >= SAME
-    assert psnr(draw(zoo.pipeline("sd1"), QUICK), expected) < SAME
+    expected = their_image(theirs, QUICK)
+    assert (
+        psnr(generate_pixels(zoo.pipeline("sd1"), with_loras(QUICK, Lora(file))), expected) >= SAME
+    )
+    assert psnr(generate_pixels(zoo.pipeline("sd1"), QUICK), expected) < SAME
 
 
 def test_a_kohya_file_and_its_weight_against_diffusers(zoo, tmp_path):
@@ -80,9 +82,15 @@ def test_a_kohya_file_and_its_weight_against_diffusers(zoo, tmp_path):
     file = saved(tensors, tmp_path / "a.safetensors")
     theirs = reference.pipeline("sdxl", built, scheduler())
     theirs.load_lora_weights(tmp_path, weight_name=file.path.name)
-    expected = their_picture(theirs, QUICK, cross_attention_kwargs={"scale": 0.6})
-    assert psnr(draw(zoo.pipeline("sdxl"), with_loras(QUICK, Lora(file, 0.6))), expected) >= SAME
-    assert psnr(draw(zoo.pipeline("sdxl"), with_loras(QUICK, Lora(file, 0.7))), expected) < SAME
+    expected = their_image(theirs, QUICK, cross_attention_kwargs={"scale": 0.6})
+    assert (
+        psnr(generate_pixels(zoo.pipeline("sdxl"), with_loras(QUICK, Lora(file, 0.6))), expected)
+        >= SAME
+    )
+    assert (
+        psnr(generate_pixels(zoo.pipeline("sdxl"), with_loras(QUICK, Lora(file, 0.7))), expected)
+        < SAME
+    )
 
 
 @pytest.mark.parametrize(
@@ -116,14 +124,14 @@ def test_every_family_under_its_makers_fused_names(dits, name, kind, prefixes, t
         tensors |= own
         merged[slot] = saved(merge(0.3 if slot == "diffusion_model" else 0.2), tmp_path / slot).path
     work = replace(QUICK, guidance=tiny_dits.family_of(name).defaults.guidance)
-    expected = draw(load(dits.model(name, **merged)), work)
+    expected = generate_pixels(load(dits.model(name, **merged)), work)
     lora = Lora(saved(tensors, tmp_path / "a"), 0.3, 0.2)
-    assert psnr(draw(dits.pipeline(name), with_loras(work, lora)), expected) >= SAME
+    assert psnr(generate_pixels(dits.pipeline(name), with_loras(work, lora)), expected) >= SAME
     weakened = [replace(lora, weight=0)]
     if len(prefixes) > 1:
         weakened.append(replace(lora, text_weight=0))
     for other in weakened:
-        assert psnr(draw(dits.pipeline(name), with_loras(work, other)), expected) < SAME
+        assert psnr(generate_pixels(dits.pipeline(name), with_loras(work, other)), expected) < SAME
 
 
 def test_norms_on_quantized_weights_offloaded_and_split_over_devices(zoo, fake_devices, tmp_path):
@@ -140,7 +148,9 @@ def test_norms_on_quantized_weights_offloaded_and_split_over_devices(zoo, fake_d
     clip = {k.removeprefix(first): v for k, v in decoded.items() if k.startswith(first)}
     own, merge = adapter_of(clip, "dora_by_input", "lora_te1_")
     changed |= {first + name: tensor for name, tensor in merge(1).items()}
-    expected = draw(load(identify(saved(decoded | changed, tmp_path / "merged").path)), QUICK)
+    expected = generate_pixels(
+        load(identify(saved(decoded | changed, tmp_path / "merged").path)), QUICK
+    )
     a, b, c = (Runtime(device) for device in fake_devices[:3])
     assignments = {
         "diffusion": [DeviceAssignment(a), DeviceAssignment(b, "disk")],
@@ -151,13 +161,13 @@ def test_norms_on_quantized_weights_offloaded_and_split_over_devices(zoo, fake_d
         defaultdict(lambda: [DeviceAssignment(Runtime(CPU))], assignments),
     )
     work = with_loras(QUICK, Lora(saved(tensors | own, tmp_path / "a"), 0.5, 1))
-    assert psnr(draw(pipeline, work), expected) >= SAME
+    assert psnr(generate_pixels(pipeline, work), expected) >= SAME
 
 
 @pytest.mark.parametrize("mode", ["auto", "runtime", "merged"])
 def test_different_loras_share_a_pass_and_leave_nothing_behind(zoo, mode, tmp_path):
     pipeline = load(identify(zoo.file("sd1")), lora_mode=mode)
-    first = draw(pipeline, QUICK)
+    first = generate_pixels(pipeline, QUICK)
     files = files_for("sd1", tmp_path)["loras"]
     deltas, _ = adapter_of(denoiser_of("sd1").state_dict(), "diff", "unet.")
     huge = {name: delta * 1e30 for name, delta in deltas.items()}
@@ -179,8 +189,8 @@ def test_different_loras_share_a_pass_and_leave_nothing_behind(zoo, mode, tmp_pa
     assert cancelled and isinstance(results.pop(4), NotFiniteError)
     assert max(rows for stage, rows in recorder.passes if stage == "diffusion") >= 8
     for task_id, image in results.items():
-        assert psnr(opened(image.data), draw(pipeline, tasks[task_id])) >= SAME
-    assert np.array_equal(draw(pipeline, QUICK), first)
+        assert psnr(opened(image.data), generate_pixels(pipeline, tasks[task_id])) >= SAME
+    assert np.array_equal(generate_pixels(pipeline, QUICK), first)
 
 
 PAIR = {"lora_down.weight": torch.ones(2, 64), "lora_up.weight": torch.ones(64, 2)}
@@ -215,7 +225,9 @@ def for_one_layer(tensors, layer=LAYER):
 )
 def test_a_lora_that_does_not_fit_says_why(zoo, tensors, message, tmp_path):
     with pytest.raises(AdapterError, match=f"'odd' cannot be used: .*{message}") as caught:
-        draw(zoo.pipeline("sd1"), with_loras(QUICK, Lora(saved(tensors, tmp_path / "odd"))))
+        generate_pixels(
+            zoo.pipeline("sd1"), with_loras(QUICK, Lora(saved(tensors, tmp_path / "odd")))
+        )
     assert caught.value.field == "loras" and str(tmp_path) not in str(caught.value)
 
 
@@ -227,7 +239,9 @@ def test_diffusers_keeps_alpha_in_the_metadata(zoo, tmp_path):
         tensors, tmp_path / "a", {"lora_adapter_metadata": json.dumps({"unet.lora_alpha": 0.5})}
     )
     loras = Lora(named(tmp_path / "a")), Lora(saved(tensors, tmp_path / "b"), 0.25)
-    assert np.array_equal(*(draw(zoo.pipeline("sd1"), with_loras(QUICK, lora)) for lora in loras))
+    assert np.array_equal(
+        *(generate_pixels(zoo.pipeline("sd1"), with_loras(QUICK, lora)) for lora in loras)
+    )
 
 
 def test_the_cache_is_bounded_and_notices_a_changed_file(zoo, tmp_path):

@@ -22,7 +22,7 @@ from pipelines.request.png_keys import PngKey
 from pipelines.request.resolve import FieldOverrides, effective_defaults, resolve
 from pipelines.request.validation import validate
 from pipelines.specs.family import VideoSpec
-from tests.support.drawing import photo, saved
+from tests.support.generation import photo, saved
 
 SD1 = identify(demo.FOLDER)
 ADAPTERS = AdapterFiles(

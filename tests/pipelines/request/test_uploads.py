@@ -7,7 +7,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 from benchmarks.reference import psnr
 from pipelines.errors import BadInputError
 from pipelines.request.uploads import open_image, open_mask
-from tests.support.drawing import opened, photo, saved
+from tests.support.generation import opened, photo, saved
 
 CLEAN = photo(96, 64)
 GRAY = CLEAN.convert("L")

@@ -1,4 +1,4 @@
-"""Samplers and schedules against diffusers' schedulers, as whole pictures.
+"""Samplers and schedules against diffusers' schedulers, as whole images.
 
 Those that diffusers lacks are compared with stable-diffusion.cpp in `benchmarks/parity.py`, and
 with exact solutions in `test_samplers.py`.
@@ -17,11 +17,11 @@ from pipelines.sampling.names import SAMPLERS
 from pipelines.sampling.noise_schedule import DiscreteNoiseSchedule
 from pipelines.sampling.samplers import SAMPLER_FUNCTIONS
 from pipelines.specs.family import BetaSchedule
-from tests.support.drawing import SAME, draw, task
+from tests.support.generation import SAME, generate_pixels, task
 from tests.support.parity import (
     assert_same_and_sensitive,
     scheduler,
-    their_picture,
+    their_image,
     their_pipeline,
     their_start,
 )
@@ -104,21 +104,23 @@ def test_sampler(zoo, sampler, changes, name, options, monkeypatch):
     }
     path = BrownianPath(arguments["generator"])
     monkeypatch.setattr(scheduling_dpmsolver_sde, "BrownianTreeNoiseSampler", lambda *_: path)
-    expected = their_picture(their_pipeline("sd1", theirs), work, **arguments)
+    expected = their_image(their_pipeline("sd1", theirs), work, **arguments)
     assert_same_and_sensitive(pipeline, work, expected)
 
     # The same sigmas, with only the sampler's own arithmetic changed.
     monkeypatch.setitem(SAMPLER_FUNCTIONS, sampler, overweighting(SAMPLER_FUNCTIONS[sampler]))
-    assert psnr(draw(pipeline, work), expected) < SAME
+    assert psnr(generate_pixels(pipeline, work), expected) < SAME
 
 
 def test_no_two_samplers_are_secretly_one(zoo):
     names = SAMPLERS.keys() - {"ddim"}  # without eta, DDIM is Euler
-    drawn = {
-        name: draw(zoo.pipeline("sd1", prediction="v"), task(name, scheduler="karras"))
+    generated = {
+        name: generate_pixels(zoo.pipeline("sd1", prediction="v"), task(name, scheduler="karras"))
         for name in names
     }
-    assert [(a, b) for a, b in combinations(names, 2) if psnr(drawn[a], drawn[b]) >= SAME] == []
+    assert [
+        (a, b) for a, b in combinations(names, 2) if psnr(generated[a], generated[b]) >= SAME
+    ] == []
 
 
 def trained_sigmas(timesteps):
@@ -155,7 +157,7 @@ SCHEDULE_CASES = [
 )
 def test_schedule(zoo, model, name, steps, options, stops):
     work = task(scheduler=name, steps=steps)
-    expected = their_picture(their_pipeline(model, scheduler(**options, **VELOCITY)), work, **stops)
+    expected = their_image(their_pipeline(model, scheduler(**options, **VELOCITY)), work, **stops)
     assert_same_and_sensitive(zoo.pipeline(model, prediction="v"), work, expected)
     other = task(scheduler="exponential" if name == "karras" else "karras", steps=steps)
-    assert psnr(draw(zoo.pipeline(model, prediction="v"), other), expected) < SAME
+    assert psnr(generate_pixels(zoo.pipeline(model, prediction="v"), other), expected) < SAME

@@ -13,7 +13,7 @@ from pipelines.sampling.noise_schedule import DiscreteNoiseSchedule, FlowNoiseSc
 from pipelines.sampling.schedules import schedule
 from pipelines.sampling.step_cache import StepCache
 from pipelines.specs.family import BetaSchedule
-from tests.support.drawing import demo_pipeline, draw, task
+from tests.support.generation import demo_pipeline, generate_pixels, task
 
 
 def counting(pipeline, passes):
@@ -29,18 +29,20 @@ def test_it_runs_under_half_the_passes_and_is_closer_than_as_many_fewer_steps(sa
     fields = {"scheduler": SAMPLERS[sampler].scheduler, "cfg_scale": demo.DEFAULTS.cfg_scale}
     gains = []
     for seed, prompt in enumerate(["a purple triangle", "an orange square on black"]):
-        work, pictures, passes = task(sampler, prompt=prompt, seed=seed, **fields), [], []
+        work, images, passes = task(sampler, prompt=prompt, seed=seed, **fields), [], []
         for changes in ({"steps": 20}, {"steps": 20, "preset": "fast"}, {"steps": 9}):
             passes.append(counted := [])
-            pictures.append(draw(counting(demo_pipeline(), counted), replace(work, **changes)))
+            images.append(
+                generate_pixels(counting(demo_pipeline(), counted), replace(work, **changes))
+            )
         assert len(passes[1]) == len(passes[2]) <= 0.45 * len(passes[0])
-        gains.append(psnr(pictures[1], pictures[0]) - psnr(pictures[2], pictures[0]))
+        gains.append(psnr(images[1], images[0]) - psnr(images[2], images[0]))
     assert np.mean(gains) > 3
 
 
 def passes_and_image(steps, preset):
     passes = []
-    image = draw(counting(demo_pipeline(), passes), task(steps=steps, preset=preset))
+    image = generate_pixels(counting(demo_pipeline(), passes), task(steps=steps, preset=preset))
     return len(passes), image
 
 

@@ -28,7 +28,7 @@ from pipelines.text.llm_tokens import chat_tokens, t5_tokens
 from pipelines.weights.state_dict import build_empty, load_weights
 from pipelines.weights.tensor_reader import TensorReader
 from tests.support import tiny_dits, tiny_tokenizers
-from tests.support.drawing import CPU
+from tests.support.generation import CPU
 from tests.support.ggufs import llama_cpp_names, write_gguf
 
 T5_SMALL = T5_TOKENIZER.hub_repository

@@ -12,9 +12,9 @@ import pytest
 
 from benchmarks.reference import psnr
 from pipelines.tasks import Control, Lora, PhotoMakerInput
-from tests.support import steering, tiny_video
-from tests.support.drawing import SAME, draw, opened, photo, saved, task
-from tests.support.running import encoded, environment, pictures, serving, until
+from tests.support import aux_files, tiny_video
+from tests.support.generation import SAME, generate_pixels, opened, photo, saved, task
+from tests.support.running import encoded, environment, reply_images, serving, until
 
 SMALL = {
     "prompt": "a red circle",
@@ -34,7 +34,7 @@ STREAM = {"Accept": "text/event-stream"}
 
 @pytest.fixture(scope="module")
 def files(zoo):
-    return steering.files_for("sdxl", zoo.root)
+    return aux_files.files_for("sdxl", zoo.root)
 
 
 @pytest.fixture(scope="module")
@@ -43,11 +43,11 @@ def folder(zoo, files, tmp_path_factory):
     for name, file in {
         "loras/Styles/Ink, v2.SafeTensors": files["loras"][0],
         "loras/kron.safetensors": files["loras"][1],
-        "loras/flux.safetensors": steering.files_for("flux", zoo.root)["loras"][0],
+        "loras/flux.safetensors": aux_files.files_for("flux", zoo.root)["loras"][0],
         "embeddings/MyCat.pt": files["embedding"],
-        "embeddings/old.safetensors": steering.files_for("sd1", zoo.root)["embedding"],
+        "embeddings/old.safetensors": aux_files.files_for("sd1", zoo.root)["embedding"],
         "tiny/taesdxl_decoder.pth": files["decoder"],
-        "tiny/taef1_decoder.pth": steering.files_for("flux", zoo.root)["decoder"],
+        "tiny/taef1_decoder.pth": aux_files.files_for("flux", zoo.root)["decoder"],
     }.items():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file.path, root / name)
@@ -87,7 +87,7 @@ def test_files_are_listed_by_name_and_new_ones_appear(server, files, folder):
     assert listed["loras"] == ["Styles/Ink, v2", "cut", "flux", "kron"]
     assert (listed["controlnets"], listed["photomakers"]) == (["control"], ["maker"])
     shutil.copy(files["loras"][2].path, folder / "loras/new.safetensors")
-    assert pictures(server.post("/txt2img", **SMALL, loras=[{"name": "new"}]))
+    assert reply_images(server.post("/txt2img", **SMALL, loras=[{"name": "new"}]))
     (folder / "loras/new.safetensors").unlink()
     placement = server.workers()[0]["placement"]
     assert (placement["controlnet"], placement["clip_vision"]) == ("fake:0", "fake:1")
@@ -103,7 +103,7 @@ def test_everything_at_once(server, zoo, files):
         "controlnets": [{"strength": 0.5, "preprocessor": "canny", "thresholds": [30, 60]}],
     }
     response = server.post("/txt2img", **fields)
-    [image] = pictures(response)
+    [image] = reply_images(response)
     pixels = np.asarray(photo())
     work = task(
         prompt="a red man img, mycat",
@@ -113,7 +113,7 @@ def test_everything_at_once(server, zoo, files):
         identity=PhotoMakerInput(files["photomaker"], (pixels,), 0.2),
         decoder=files["decoder"],
     )
-    assert psnr(image, draw(zoo.pipeline("sdxl"), work)) >= SAME
+    assert psnr(image, generate_pixels(zoo.pipeline("sdxl"), work)) >= SAME
     text = image.info["parameters"]
     assert text.startswith("a red man img, mycat <lora:kron:0.7> <lora:Styles/Ink, v2:0.2:0.5>\n")
     assert '"Module: canny, Model: control, Weight: 0.5' in text
@@ -121,7 +121,7 @@ def test_everything_at_once(server, zoo, files):
     again = server.post(
         "/txt2img", **response.json()["settings"], photos=[HINT], control_image=HINT
     )
-    assert psnr(pictures(again)[0], image) >= SAME
+    assert psnr(reply_images(again)[0], image) >= SAME
 
 
 def test_images_as_multipart_files(server):
@@ -139,7 +139,10 @@ def test_images_as_multipart_files(server):
         "control_image": HINT,
         "loras": [{"name": "kron"}],
     }
-    assert psnr(pictures(posted)[0], pictures(server.post("/txt2img", **fields, **more))[0]) >= SAME
+    assert (
+        psnr(reply_images(posted)[0], reply_images(server.post("/txt2img", **fields, **more))[0])
+        >= SAME
+    )
 
 
 @pytest.mark.parametrize(
@@ -215,7 +218,7 @@ def test_img2vid(server, tmp_path):
         mp4 = video.http.post(
             "/img2vid", json=fields | {"fps": 10}, headers={"Accept": "video/mp4"}
         )
-        [webp] = pictures(video.post("/img2vid", **fields, fps=10, format="webp"))
+        [webp] = reply_images(video.post("/img2vid", **fields, fps=10, format="webp"))
         assert "only /img2vid" in video.post("/txt2img", prompt="").text
         assert video.post("/img2vid", **fields | {"frames": 51}).status_code == 422
     assert (mp4.headers["content-type"], mp4.headers["x-seed"]) == ("video/mp4", "1")

@@ -11,9 +11,9 @@ import pytest
 from PIL import ExifTags, Image
 
 from benchmarks.reference import psnr
-from tests.support.drawing import SAME, opened, photo, saved
+from tests.support.generation import SAME, opened, photo, saved
 from tests.support.judge import describe
-from tests.support.running import encoded, pictures, serving, until
+from tests.support.running import encoded, reply_images, serving, until
 
 QUICK = {"prompt": "a red circle", "width": 64, "height": 64, "steps": 3, "seed": 5}
 IMAGE = encoded(photo())
@@ -33,20 +33,20 @@ def test_json_reply_has_images_settings_and_timings(server):
     resolved = {"sampler": "dpm++2m", "scheduler": "karras", "rng": "cuda"}
     assert reply["settings"].items() >= resolved.items()
     assert 0 < reply["timings"]["diffusion"] < reply["timings"]["total"]
-    [again] = pictures(server.post("/txt2img", **reply["settings"] | {"seed": 6, "count": 1}))
-    assert psnr(again, pictures(response)[1]) >= SAME > psnr(again, pictures(response)[0])
+    [again] = reply_images(server.post("/txt2img", **reply["settings"] | {"seed": 6, "count": 1}))
+    assert psnr(again, reply_images(response)[1]) >= SAME > psnr(again, reply_images(response)[0])
 
 
 def test_a_random_seed_is_reported_and_reproduces(server):
     bare = server.http.post("/txt2img", json=QUICK | {"seed": -1}, headers={"Accept": "image/png"})
-    [again] = pictures(server.post("/txt2img", **QUICK | {"seed": int(bare.headers["X-Seed"])}))
+    [again] = reply_images(server.post("/txt2img", **QUICK | {"seed": int(bare.headers["X-Seed"])}))
     assert psnr(again, opened(bare.content)) >= SAME
 
 
 def test_png_parameters_are_in_a1111s_format(server):
     text = {"prompt": '赤い "circle",\n<b>\0😀', "negative_prompt": "blur: much"}
     fields = {"clip_skip": 2, "cfg_scale": 4.5, "hires": {"scale": 1.5, "upscaler": "double"}}
-    [image] = pictures(server.post("/txt2img", **QUICK | text | fields))
+    [image] = reply_images(server.post("/txt2img", **QUICK | text | fields))
     assert image.size == (96, 96)
     assert image.text["parameters"] == (
         f"{text['prompt']}\nNegative prompt: blur: much\n"
@@ -71,7 +71,7 @@ def test_jpeg_and_webp_carry_the_parameters_too(server, accept, given, expected)
     )
     bare = accept != "*/*"
     assert response.headers["content-type"] == (f"image/{expected}" if bare else "application/json")
-    image = opened(response.content) if bare else pictures(response)[0]
+    image = opened(response.content) if bare else reply_images(response)[0]
     comment = image.getexif().get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.UserComment]
     assert image.format == expected.upper()
     text = comment.removeprefix(b"UNICODE\0").decode("utf-16-be")
@@ -81,19 +81,21 @@ def test_jpeg_and_webp_carry_the_parameters_too(server, accept, given, expected)
 def test_img2img_reads_multipart_and_every_spelling_of_base64_alike(server):
     file = saved(photo(100, 60))
     fields = {"prompt": "a red circle", "steps": 3, "seed": 1}
-    [expected] = pictures(server.http.post("/img2img", data=fields, files={"image": file}))
+    [expected] = reply_images(server.http.post("/img2img", data=fields, files={"image": file}))
     assert expected.size == (96, 56)
     for text in (
         f"data:image/png;base64,{base64.encodebytes(file).decode()}",
         base64.urlsafe_b64encode(file).decode().rstrip("="),
     ):
-        assert psnr(pictures(server.post("/img2img", image=text, **fields))[0], expected) >= SAME
+        assert (
+            psnr(reply_images(server.post("/img2img", image=text, **fields))[0], expected) >= SAME
+        )
 
 
 def test_a_mask_of_another_size_is_stretched_over_the_image(server):
     mask = Image.new("1", (2, 1))
     mask.putpixel((1, 0), 1)
-    [image] = pictures(
+    [image] = reply_images(
         server.post("/img2img", **QUICK, image=IMAGE, mask=encoded(mask), strength=1)
     )
     changed = np.asarray(image) != np.asarray(photo())
@@ -113,7 +115,7 @@ def test_a_mask_of_another_size_is_stretched_over_the_image(server):
 def test_upscale(server, fields, side):
     source = photo(20, 20)
     source.putalpha(77)
-    [image] = pictures(server.post("/upscale", image=encoded(source), **fields))
+    [image] = reply_images(server.post("/upscale", image=encoded(source), **fields))
     assert (image.size, image.getchannel("A").getextrema()) == ((side, side), (77, 77))
 
 
@@ -205,7 +207,9 @@ def test_wrong_paths_and_methods_are_problems_too(server):
 
 def test_json_saved_by_windows_is_read(server):
     for encoding in ("utf-8-sig", "utf-16"):
-        assert pictures(server.http.post("/txt2img", content=json.dumps(QUICK).encode(encoding)))
+        assert reply_images(
+            server.http.post("/txt2img", content=json.dumps(QUICK).encode(encoding))
+        )
 
 
 def test_every_example_in_the_docs_works(server):
@@ -216,7 +220,7 @@ def test_every_example_in_the_docs_works(server):
         examples = content["application/json"]["examples"]
         assert examples
         for example in examples.values():
-            assert pictures(server.post(route, **example["value"]))
+            assert reply_images(server.post(route, **example["value"]))
 
 
 def test_concurrent_requests_share_passes(server):
@@ -229,7 +233,7 @@ def test_concurrent_requests_share_passes(server):
         replies = clients.map(
             lambda p: server.post("/txt2img", **QUICK | {"prompt": p, "steps": 30}), prompts
         )
-        seen = [describe(pictures(reply)[0])[:2] for reply in replies]
+        seen = [describe(reply_images(reply)[0])[:2] for reply in replies]
     assert seen == [tuple(prompt.split()[1:]) for prompt in prompts]
     assert passes() - before < 90
 

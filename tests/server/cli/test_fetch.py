@@ -2,7 +2,7 @@ import pytest
 
 from pipelines.families.registry import TOKENIZER_REPOSITORIES
 from tests.support.hub import contents, mock_hub
-from tests.support.running import environment, pictures, run, serving
+from tests.support.running import environment, reply_images, run, serving
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def test_it_gets_both_tokenizers_for_a_machine_with_no_network(dits, environment
     assert run("fetch", *dits.flags("z_image", tokenizer=None), env=offline).returncode == 0
     with serving(*dits.flags("flux", tokenizer=None), env=offline) as server:
         response = server.post("/txt2img", prompt="a cat", width=32, height=32, steps=1)
-        assert pictures(response) and response.json()["settings"]["guidance"] == 3.5
+        assert reply_images(response) and response.json()["settings"]["guidance"] == 3.5
 
 
 def test_it_gets_a_repository_with_its_shards_and_its_own_tokenizer(environments):

@@ -10,9 +10,9 @@ from safetensors.torch import save_file
 from pipelines.checkpoints import demo
 from pipelines.checkpoints.identify import UNET, VAE
 from tests.support import tiny
-from tests.support.drawing import photo
+from tests.support.generation import photo
 from tests.support.hub import contents, mock_hub
-from tests.support.running import encoded, environment, pictures, run, serving, until
+from tests.support.running import encoded, environment, reply_images, run, serving, until
 
 
 def refusal(*flags, env=None):
@@ -67,8 +67,8 @@ def test_a_nan_is_an_error_and_workers_die_with_a_killed_front(zoo, tmp_path):
     with serving(*flags, "--device=cpu", "--precision=bf16") as server:
         failed = server.post("/img2img", image=encoded(photo()), steps=1)
         assert (failed.status_code, failed.json()["cause"]) == (500, "not_finite")
-        [picture] = pictures(server.post("/txt2img", prompt="", steps=1, width=16, height=16))
-        assert "VAE: vae.safetensors" in picture.text["parameters"]
+        [image] = reply_images(server.post("/txt2img", prompt="", steps=1, width=16, height=16))
+        assert "VAE: vae.safetensors" in image.text["parameters"]
         [worker] = server.workers()
         assert (worker["prediction"], worker["precision"]["cpu"]["usual"]) == ("v", "bfloat16")
         assert "Loading sd1: 100%" in server.output
@@ -99,7 +99,7 @@ def test_a_hub_id_downloads_one_variant_and_then_works_offline(hub, tmp_path):
     with serving(
         "--model=someone/shapes", "--vae=someone/shapes", env=environment(**cache)
     ) as server:
-        assert pictures(
+        assert reply_images(
             server.post("/txt2img", prompt="", steps=1, width=64, height=64, model="shapes")
         )
     assert not fetched

@@ -33,7 +33,10 @@ def plan(zoo):
 
 
 def placements(plans):
-    return [" ".join(seat.devices[0].name for seat in plan.placements.values()) for plan in plans]
+    return [
+        " ".join(component.devices[0].name for component in plan.placements.values())
+        for plan in plans
+    ]
 
 
 def test_flags_win_over_the_environment_which_wins_over_the_file(toml, monkeypatch):

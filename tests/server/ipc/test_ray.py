@@ -14,8 +14,8 @@ import pytest
 from benchmarks.reference import psnr
 from pipelines.checkpoints import demo
 from pipelines.tasks import Lora
-from tests.support.drawing import SAME, demo_pipeline, draw, named, task
-from tests.support.running import environment, free_port, pictures, serving, until
+from tests.support.generation import SAME, demo_pipeline, generate_pixels, named, task
+from tests.support.running import environment, free_port, reply_images, serving, until
 
 pytest.importorskip("ray")
 pytestmark = pytest.mark.slow
@@ -68,10 +68,10 @@ def ray_node(env, log, *flags):
 @pytest.fixture
 def cluster():
     with tempfile.TemporaryDirectory() as folder:  # short, as sockets' paths must be
-        home, port = Path(folder), free_port()
+        residency, port = Path(folder), free_port()
         # Without this file the head asks the clouds' metadata services where it is, stats or no.
-        (home / "ray_bootstrap_config.yaml").write_text("{}")
-        (home / "latentd.toml").write_text(SETTINGS)
+        (residency / "ray_bootstrap_config.yaml").write_text("{}")
+        (residency / "latentd.toml").write_text(SETTINGS)
         env = environment(
             HOME=folder,
             RAY_TMPDIR=folder,
@@ -91,7 +91,10 @@ def cluster():
             "--include-dashboard=false",
         )
         far = f"--address=127.0.0.2:{port}", "--node-ip-address=127.0.0.3", "--labels=latentd=far"
-        with ray_node(env, home / "head", *head), ray_node(env, home / "far", *far) as node:
+        with (
+            ray_node(env, residency / "head", *head),
+            ray_node(env, residency / "far", *far) as node,
+        ):
             yield env, node
 
 
@@ -110,17 +113,20 @@ def test_a_remote_worker_and_a_remote_component_and_a_node_that_dies(cluster):
         }
 
         hollow = Lora(named(demo.FOLDER / "loras/hollow.safetensors"))
-        styled = pictures(
+        styled = reply_images(
             server.post("/txt2img", **FIELDS, steps=5, count=3, loras=[{"name": "hollow"}])
         )
-        for seed, picture in enumerate(styled, 7):
-            assert psnr(picture, draw(demo_pipeline(), task(seed=seed, loras=(hollow,)))) >= SAME
+        for seed, image in enumerate(styled, 7):
+            assert (
+                psnr(image, generate_pixels(demo_pipeline(), task(seed=seed, loras=(hollow,))))
+                >= SAME
+            )
         assert server.metric("latentd_worker_memory_bytes", worker="1", device="far/cpu") > 10**8
 
         before = server.metric("latentd_pass_rows_count", stage="diffusion")
         reply = background.submit(server.post, "/txt2img", **FIELDS, steps=50, count=3)
         until(lambda: server.metric("latentd_pass_rows_count", stage="diffusion") > before + 3)
         kill_family(far.pid)
-        for seed, picture in enumerate(pictures(reply.result()), 7):
-            assert psnr(picture, draw(demo_pipeline(), task(seed=seed, steps=50))) >= SAME
+        for seed, image in enumerate(reply_images(reply.result()), 7):
+            assert psnr(image, generate_pixels(demo_pipeline(), task(seed=seed, steps=50))) >= SAME
         assert "'far'" in until(lambda: server.workers()[0]["error"]) and server.answers("/readyz")

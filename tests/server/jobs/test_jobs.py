@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from benchmarks.reference import psnr
-from tests.support.drawing import SAME, opened, photo, saved
-from tests.support.running import encoded, pictures, until
+from tests.support.generation import SAME, opened, photo, saved
+from tests.support.running import encoded, reply_images, until
 
 QUICK = {"prompt": "a red circle", "width": 64, "height": 64, "steps": 3, "seed": 5}
 LONG = QUICK | {"steps": 250, "sampler": "heun"}
@@ -36,7 +36,7 @@ def test_a_job_gives_what_the_waiting_route_gives(front):
     assert base64.b64decode(status["result"]["images"][1]["data"]) == file.content
     assert (file.headers["X-Seed"], file.headers["Content-Type"]) == ("6", "image/png")
     assert (
-        psnr(opened(file.content), pictures(front.post("/txt2img", **QUICK | {"seed": 6}))[0])
+        psnr(opened(file.content), reply_images(front.post("/txt2img", **QUICK | {"seed": 6}))[0])
         >= SAME
     )
     assert front.http.get(f"{job}/images/2").status_code == 404
@@ -77,7 +77,7 @@ def test_places_in_the_queue_and_cancelling_before_and_during_a_run(front):
     assert told(front, running)[-1][0] == "cancelled" and front.workers()[0]["jobs"] == 0
 
 
-def test_events_have_steps_and_previews_that_look_like_the_picture(front):
+def test_events_have_steps_and_previews_that_look_like_the_image(front):
     events = told(front, submit(front, **QUICK | {"steps": 20, "previews": 6}))
     steps = [data["step"] for name, data in events if name == "progress"]
     assert steps == sorted(steps) and steps[-1] == 20 and events[-1][0] == "result"
@@ -116,7 +116,7 @@ def test_jobs_are_their_callers(front):
 
 
 @pytest.mark.parametrize("file_format", ["png", "jpeg", "webp"])
-def test_a_pictures_parameters_draw_it_again(front, file_format):
+def test_an_images_parameters_generate_it_again(front, file_format):
     fields = QUICK | {"prompt": 'a "red", é\ncircle <lora:hollow:0.5>', "negative_prompt": "a: b"}
     fields |= {"sampler": "dpm++sde", "eta": 0.5, "rng": "cpu", "format": file_format}
     fields |= {"preset": "fast", "steps": 6}
@@ -125,5 +125,7 @@ def test_a_pictures_parameters_draw_it_again(front, file_format):
     request = front.post("/parameters", image=first.json()["images"][0]["data"]).json()["request"]
     again = front.post("/txt2img", **request, format=file_format)
     assert request["preset"] == "fast"
-    assert psnr(*(pictures(each)[0] for each in (first, again))) > 55  # the LoRA is merged by now
+    assert (
+        psnr(*(reply_images(each)[0] for each in (first, again))) > 55
+    )  # the LoRA is merged by now
     assert front.post("/parameters", image=encoded(photo())).json() == {"text": "", "request": {}}

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.reference import psnr
 from benchmarks.services import nginx, redis_server
-from tests.support.drawing import SAME, demo_pipeline, draw, opened, task
+from tests.support.generation import SAME, demo_pipeline, generate_pixels, opened, task
 from tests.support.running import serving, until
 
 pytestmark = [pytest.mark.needs("redis-server"), pytest.mark.needs("nginx"), pytest.mark.slow]
@@ -17,7 +17,7 @@ FIELDS |= {"cfg_scale": 4, "sampler": "euler", "scheduler": "simple", "rng": "cp
 KEY = {"Authorization": "Bearer one"}
 
 
-def test_either_replica_answers_and_a_dead_ones_jobs_end_with_their_own_pictures():
+def test_either_replica_answers_and_a_dead_ones_jobs_end_with_their_own_images():
     with ExitStack() as stack:
         flags = ["--device=cpu", f"--redis-url={stack.enter_context(redis_server())}"]
         flags += ["--lease-seconds=3", "--api-keys=one,two", "--log-format=json"]
@@ -45,9 +45,12 @@ def test_either_replica_answers_and_a_dead_ones_jobs_end_with_their_own_pictures
         first.process.kill()
         assert balanced.post("/jobs", json=FIELDS, headers=once).json()["id"] == job["id"]
         assert balanced.post("/jobs", json=FIELDS | {"steps": 1}, headers=once).status_code == 422
-        picture = opened(balanced.get(f"/jobs/{job['id']}/images/0?wait=1").content)
+        image = opened(balanced.get(f"/jobs/{job['id']}/images/0?wait=1").content)
         assert (
-            psnr(picture, draw(demo_pipeline(), task(steps=40, seed=job["settings"]["seed"])))
+            psnr(
+                image,
+                generate_pixels(demo_pipeline(), task(steps=40, seed=job["settings"]["seed"])),
+            )
             >= SAME
         )
         assert second.metric("latentd_jobs_taken_over_total") == 1

@@ -18,7 +18,7 @@ from server.jobs.store.sqlite_store import SqliteStore
 from server.metrics import Metrics
 from server.pool.tasks import PoolTask, TaskResult
 from server.requests import Caller, ResolvedRequest
-from tests.support.drawing import task
+from tests.support.generation import task
 from tests.support.running import free_port
 
 ME = Caller("me", True)

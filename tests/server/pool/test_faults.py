@@ -13,8 +13,8 @@ import pytest
 from PIL import Image
 
 from benchmarks.reference import psnr
-from tests.support.drawing import SAME, opened
-from tests.support.running import encoded, pictures, serving, until
+from tests.support.generation import SAME, opened
+from tests.support.running import encoded, reply_images, serving, until
 
 QUICK = {"prompt": "a red circle", "width": 64, "height": 64, "steps": 3, "seed": 5}
 ENDLESS = QUICK | {"steps": 100_000}
@@ -66,7 +66,7 @@ def test_a_request_during_loading_is_answered_even_if_the_loading_worker_is_kill
         assert server.http.get("/readyz").status_code == 503
         reply = clients.submit(server.post, "/txt2img", **QUICK)
         kill_worker(server)
-        assert pictures(reply.result())[0].size == (64, 64)
+        assert reply_images(reply.result())[0].size == (64, 64)
 
 
 def test_a_worker_that_hangs_mid_job_is_replaced_and_the_job_finishes(server, clients):
@@ -79,7 +79,10 @@ def test_a_worker_that_hangs_mid_job_is_replaced_and_the_job_finishes(server, cl
     worker.suspend()
     until(lambda: has_ended(worker))
     assert server.answers("/healthz") and not server.answers("/readyz")
-    assert psnr(pictures(reply.result())[0], pictures(server.post("/txt2img", **fields))[0]) >= SAME
+    assert (
+        psnr(reply_images(reply.result())[0], reply_images(server.post("/txt2img", **fields))[0])
+        >= SAME
+    )
     assert server.metric("latentd_worker_restarts_total") == restarts + 1
 
 
@@ -97,7 +100,7 @@ def test_a_worker_killed_mid_reply_is_restarted_and_the_job_finishes(server, cli
     until(lambda: worker.cpu_percent(0.5) == 0)
     worker.kill()
     front.resume()
-    assert pictures(reply.result())[0].size == (2048, 2048)
+    assert reply_images(reply.result())[0].size == (2048, 2048)
     assert server.metric("latentd_jobs_total", outcome="done") == done + 1
     assert server.workers()[0]["pid"] != worker.pid
 
@@ -113,9 +116,9 @@ def test_a_full_queue_is_a_429_and_hanging_up_frees_slot_and_queue(server):
         assert refused.status_code == 429 and int(refused.headers["Retry-After"]) > 0
         assert server.answers("/readyz")
     until(lambda: server.metric("latentd_jobs_total", outcome="cancelled") == cancelled + 3)
-    assert pictures(server.post("/txt2img", **QUICK))
+    assert reply_images(server.post("/txt2img", **QUICK))
     before = steps_done(server)
-    assert pictures(server.post("/txt2img", **QUICK))
+    assert reply_images(server.post("/txt2img", **QUICK))
     assert steps_done(server) == before + QUICK["steps"]
 
 
@@ -129,7 +132,7 @@ def test_clients_that_stop_reading_or_sending_stall_nobody(server):
     ):
         mute.sendall(b"POST /txt2img HTTP/1.1\r\nHost: test\r\nContent-Length: 99\r\n\r\n{")
         until(lambda: server.metric("latentd_jobs_total", outcome="done") > done)
-        assert pictures(server.post("/txt2img", **QUICK))
+        assert reply_images(server.post("/txt2img", **QUICK))
     until(lambda: server.metric("latentd_requests_total", status="499") > hung_up)
     assert "Traceback" not in server.output[logged:]
 
@@ -149,7 +152,7 @@ def test_sigterm_finishes_what_it_can_and_the_next_start_does_the_rest(clients, 
             process.terminate()
         until(lambda: not server.answers("/readyz"))
         assert server.post("/jobs", **QUICK).status_code == 503 and server.answers(waiting)
-        assert pictures(reply.result())
+        assert reply_images(reply.result())
         assert server.process.wait(30) == 0
         until(lambda: all(map(has_ended, children)))
     with serving("--device=cpu", state_dir, port=server.port, wait_for="/healthz") as again:

@@ -10,9 +10,9 @@ from pipelines.errors import AdapterError
 from server.config.settings import load_settings
 from server.errors import StartupError
 from server.registry.model_registry import ModelRegistry
-from tests.support.drawing import SAME, draw, opened, task
+from tests.support.generation import SAME, generate_pixels, opened, task
 from tests.support.judge import describe
-from tests.support.running import pictures
+from tests.support.running import reply_images
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ def test_a_request_names_a_model_with_its_defaults_and_pins(front, zoo):
     assert listed["demo"]["default"] and listed["distilled"]["defaults"]["sampler"] == "lcm"
     job = front.post("/jobs", prompt="a cat", model="distilled", cfg_scale=7, steps=3, seed=1)
     assert front.answers("/readyz")
-    [circle] = pictures(front.post("/txt2img", prompt="a red circle", seed=1))
+    [circle] = reply_images(front.post("/txt2img", prompt="a red circle", seed=1))
     ours = front.http.get(f"{job.headers['Location']}/images/0?wait=1")
     fields = {
         "steps": 3,
@@ -147,7 +147,9 @@ def test_a_request_names_a_model_with_its_defaults_and_pins(front, zoo):
         "scheduler": "lcm",
         "rng": "cuda",
     }
-    expected = draw(zoo.pipeline("sd1", "file", "v"), task("lcm", prompt="a cat", seed=1, **fields))
+    expected = generate_pixels(
+        zoo.pipeline("sd1", "file", "v"), task("lcm", prompt="a cat", seed=1, **fields)
+    )
     assert psnr(opened(ours.content), expected) >= SAME
     assert describe(circle)[:2] == ("red", "circle")
     refusal = front.post("/txt2img", prompt="", model=str(zoo.file("sd1")))

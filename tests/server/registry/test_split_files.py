@@ -6,9 +6,9 @@ import pytest
 
 from benchmarks.reference import psnr
 from tests.support import tiny_dits
-from tests.support.drawing import SAME, draw, load, photo, task
+from tests.support.generation import SAME, generate_pixels, load, photo, task
 from tests.support.ggufs import write_gguf
-from tests.support.running import encoded, environment, pictures, run, serving
+from tests.support.running import encoded, environment, reply_images, run, serving
 
 SETTINGS = """
 [max_memory]
@@ -46,7 +46,7 @@ def server(dits, denoiser, plugin_folder):
 
 
 def test_a_worker_that_the_model_does_not_fit_takes_no_jobs(server):
-    assert len(pictures(server.post("/txt2img", **SMALL, count=3))) == 3
+    assert len(reply_images(server.post("/txt2img", **SMALL, count=3))) == 3
     unfit, ready = server.workers()
     assert (unfit["state"], unfit["pid"], unfit["restarts"]) == ("unfit", None, 0)
     assert "on fake:3, where 1.0 MB is available" in unfit["error"]
@@ -63,23 +63,23 @@ def test_the_log_has_the_plan_as_settings(server):
 
 def test_defaults_and_parameters_are_the_familys_and_name_the_parts(server, dits, denoiser):
     response = server.post("/txt2img", **SMALL, slg={"layers": [1], "end": 0.5}, flow_shift=2)
-    [picture], used = pictures(response), response.json()["settings"]
+    [image], used = reply_images(response), response.json()["settings"]
     assert (used["cfg_scale"], used["sampler"], used["scheduler"]) == (4.5, "euler", "simple")
     assert (
         "SLG scale: 2.8, Skip layers: [1], Skip layer start: 0.01, Skip layer end: 0.5, "
         "TE: sd35-clip_l.safetensors, TE: sd35-clip_g.safetensors, TE: sd35-t5xxl.safetensors, "
         'Unet: "Medium, Q8.gguf", VAE: sd35-vae.safetensors'
-    ) in picture.info["parameters"]
-    assert psnr(pictures(server.post("/txt2img", **used))[0], picture) >= SAME
-    [plain] = pictures(server.post("/txt2img", **SMALL))
+    ) in image.info["parameters"]
+    assert psnr(reply_images(server.post("/txt2img", **used))[0], image) >= SAME
+    [plain] = reply_images(server.post("/txt2img", **SMALL))
     work = task(height=48, steps=3, cfg_scale=4.5, negative_prompt="")
-    expected = draw(load(dits.model("sd35", diffusion_model=denoiser)), work)
-    assert psnr(plain, expected) >= SAME > psnr(picture, expected)
+    expected = generate_pixels(load(dits.model("sd35", diffusion_model=denoiser)), work)
+    assert psnr(plain, expected) >= SAME > psnr(image, expected)
 
 
-def test_a_pictures_size_is_rounded_to_the_familys_rule(server):
-    [picture] = pictures(server.post("/img2img", image=encoded(photo(75, 56)), steps=1))
-    assert picture.size == (64, 48)
+def test_an_images_size_is_rounded_to_the_familys_rule(server):
+    [image] = reply_images(server.post("/img2img", image=encoded(photo(75, 56)), steps=1))
+    assert image.size == (64, 48)
 
 
 @pytest.mark.parametrize(

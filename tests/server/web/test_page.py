@@ -11,7 +11,7 @@ import pytest
 from PIL import ExifTags, Image, ImageDraw
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.drawing import opened
+from tests.support.generation import opened
 from tests.support.judge import describe
 from tests.support.running import until
 
@@ -98,7 +98,7 @@ def submit(page, act=None):
 
 
 def generate(page, act=None):
-    """The picture that the page then shows."""
+    """The image that the page then shows."""
     path = f"jobs/{submit(page, act)['id']}/images/0"
     page.wait_for_selector(f'#result[src="{path}"]')
     page.locator("#result").evaluate("image => image.decode()")
@@ -138,18 +138,18 @@ def same(first, second):
 
 @pytest.fixture
 def square(tmp_path):
-    picture = Image.new("RGB", (256, 256), "white")
-    ImageDraw.Draw(picture).rectangle((60, 60, 196, 196), "blue")
-    picture.save(path := tmp_path / 'it\'s a; "square", ü.png')
+    image = Image.new("RGB", (256, 256), "white")
+    ImageDraw.Draw(image).rectangle((60, 60, 196, 196), "blue")
+    image.save(path := tmp_path / 'it\'s a; "square", ü.png')
     return path
 
 
-def test_a_picture_is_drawn_kept_upscaled_and_deleted(page):
+def test_an_image_is_generated_kept_upscaled_and_deleted(page):
     expect(page.locator("#model-description")).to_contain_text("circle, square and triangle")
     expect(field(page, "guidance")).to_be_hidden()
     fill(page, prompt="a red circle on white", seed=1, count=2)
-    picture = generate(page, lambda: field(page, "prompt").press("Control+Enter"))
-    assert describe(picture) == ("red", "circle", "white")
+    image = generate(page, lambda: field(page, "prompt").press("Control+Enter"))
+    assert describe(image) == ("red", "circle", "white")
 
     page.reload()
     page.get_by_role("button", name="a red circle on white, seed 1").first.press("ArrowRight")
@@ -168,7 +168,7 @@ def test_a_picture_is_drawn_kept_upscaled_and_deleted(page):
     assert page.request.get(page.url + address).status == 404
 
 
-def test_a_lora_and_a_controlnet_steer_the_picture(page, square):
+def test_a_lora_and_a_controlnet_steer_the_image(page, square):
     fill(page, prompt="a red circle on white", seed=1)
     page.locator("#loras summary").click()
     press(page, "Add a LoRA")
@@ -188,7 +188,7 @@ def test_a_lora_and_a_controlnet_steer_the_picture(page, square):
     assert describe(generate(page)) == ("red", "square", "white")
 
 
-def test_a_dropped_png_is_drawn_again(page, front):
+def test_a_dropped_png_is_generated_again(page, front):
     fields = {
         "prompt": "a green triangle <lora:hollow:0.5>",
         "negative_prompt": "blue",
@@ -230,10 +230,10 @@ def test_the_brush_agrees_with_the_server_on_a_rotated_photo(page, tmp_path, suf
     page.mouse.move(box["x"] + 0.8 * box["width"], box["y"] + 0.75 * box["height"])
     page.mouse.up()
     fill(page, prompt="a red circle on black", strength=1, steps=4, seed=1)
-    picture = generate(page)
+    image = generate(page)
 
-    assert picture.width / picture.height == pytest.approx(shown.width / shown.height, rel=0.02)
-    before, after = (np.asarray(each.resize((20, 20)), int) for each in (shown, picture))
+    assert image.width / image.height == pytest.approx(shown.width / shown.height, rel=0.02)
+    before, after = (np.asarray(each.resize((20, 20)), int) for each in (shown, image))
     change = np.abs(after - before).max(axis=2)
     assert change[14:16, 4:16].mean() > 60
     assert change[1:8, 1:8].max() < 30 and change[1:8, 12:19].max() < 30
@@ -324,17 +324,17 @@ def test_the_form_follows_the_model_and_errors_stand_by_their_fields(page):
 
 
 @pytest.mark.needs("curl")
-def test_the_curl_command_draws_the_same_picture(visit, square):
+def test_the_curl_command_generates_the_same_image(visit, square):
     page = visit(permissions=["clipboard-read"])
     page.evaluate("""() => {
         window.realClipboard = navigator.clipboard;
         Object.defineProperty(navigator, "clipboard", {value: undefined});  // as on plain http
     }""")
     fill(page, prompt=AWKWARD, seed=5, steps=3)
-    command, picture = run_curl(page, square.parent)
+    command, image = run_curl(page, square.parent)
     assert page.evaluate("realClipboard.readText()") == command
-    assert picture.info["parameters"].startswith(AWKWARD + "\n")
-    assert picture.info["parameters"] == generate(page).info["parameters"]
+    assert image.info["parameters"].startswith(AWKWARD + "\n")
+    assert image.info["parameters"] == generate(page).info["parameters"]
     assert page.locator("#result-prompt").text_content() == AWKWARD
 
     choose_source(page, square)
@@ -342,7 +342,7 @@ def test_the_curl_command_draws_the_same_picture(visit, square):
     with page.expect_download() as download:
         press(page, "Save mask")
     download.value.save_as(square.parent / download.value.suggested_filename)
-    command, picture = run_curl(page, square.parent)
+    command, image = run_curl(page, square.parent)
     assert "-F mask=@mask.png" in command
-    assert picture.info["parameters"].startswith(AWKWARD + "\n")
-    assert same(picture, generate(page))
+    assert image.info["parameters"].startswith(AWKWARD + "\n")
+    assert same(image, generate(page))

@@ -6,8 +6,8 @@ import pytest
 from benchmarks.reference import psnr
 from pipelines.checkpoints import demo
 from pipelines.tasks import Lora
-from tests.support.drawing import demo_pipeline, draw, named, photo, task
-from tests.support.running import encoded, environment, pictures, run, serving, until
+from tests.support.generation import demo_pipeline, generate_pixels, named, photo, task
+from tests.support.running import encoded, environment, reply_images, run, serving, until
 
 pytestmark = [pytest.mark.needs("vulkan"), pytest.mark.needs("opencl")]
 FIELDS = {"prompt": "a red circle", "negative_prompt": "blurry", "width": 64, "height": 64}
@@ -17,10 +17,10 @@ HOLLOW = Lora(named(demo.FOLDER / "loras/hollow.safetensors"))
 
 def assert_as_on_the_cpu(server, count=1):
     reply = server.post("/txt2img", **FIELDS, seed=7, count=count, loras=[{"name": "hollow"}])
-    for seed, picture in enumerate(pictures(reply), 7):
+    for seed, image in enumerate(reply_images(reply), 7):
         styled, plain = (task(steps=3, seed=seed, loras=loras) for loras in ((HOLLOW,), ()))
-        assert psnr(picture, draw(demo_pipeline(), styled)) >= 40
-        assert psnr(picture, draw(demo_pipeline(), plain)) < 40
+        assert psnr(image, generate_pixels(demo_pipeline(), styled)) >= 40
+        assert psnr(image, generate_pixels(demo_pipeline(), plain)) < 40
     assert all(worker["fallbacks"] == {} for worker in server.workers())
     return reply.json()
 
@@ -51,14 +51,16 @@ def test_beside_another_vendor_vulkan_gets_a_process_of_its_own(plugin_folder):
     flags = "--device=vulkan:0", "--place=vae=fake:0"
     with serving(*flags, env=environment(plugin_folder)) as server:
         assert_as_on_the_cpu(server)
-        assert pictures(server.post("/txt2img", **FIELDS, control_image=encoded(photo())))
+        assert reply_images(server.post("/txt2img", **FIELDS, control_image=encoded(photo())))
         [worker] = server.workers()
         own = psutil.Process(worker["pid"])
-        [guest] = own.children()
-        loaded = [any("torchvulkan" in m.path for m in each.memory_maps()) for each in (own, guest)]
+        [remote] = own.children()
+        loaded = [
+            any("torchvulkan" in m.path for m in each.memory_maps()) for each in (own, remote)
+        ]
         assert loaded == [False, True] and {"diffusion", "vae_decode"} < worker["stages"].keys()
         own.kill()
-        until(lambda: not guest.is_running() or guest.status() == psutil.STATUS_ZOMBIE)
+        until(lambda: not remote.is_running() or remote.status() == psutil.STATUS_ZOMBIE)
 
 
 def test_doctor_tries_the_devices_named():

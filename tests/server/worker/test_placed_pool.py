@@ -3,9 +3,9 @@
 import pytest
 
 from benchmarks.reference import psnr
-from tests.support.drawing import SAME, draw, task
 from tests.support.fake_backend import GREEDY_WIDTH, POISON_WIDTH
-from tests.support.running import environment, pictures, serving, until
+from tests.support.generation import SAME, generate_pixels, task
+from tests.support.running import environment, reply_images, serving, until
 
 FIELDS = {
     "prompt": "a red circle",
@@ -51,10 +51,10 @@ def test_devices_shows_what_sits_on_each(server):
     assert len(placements["fake:1"]) == 4 and "absent_driver" in status["unavailable"]["broken"]
 
 
-def test_one_requests_pictures_spread_over_both_workers_and_match_the_cpus(server, zoo):
-    drawn = pictures(server.post("/txt2img", **FIELDS, count=2))
-    for seed, picture in enumerate(drawn, 7):
-        assert psnr(picture, draw(zoo.pipeline("sdxl"), task(seed=seed))) >= SAME
+def test_one_requests_images_spread_over_both_workers_and_match_the_cpus(server, zoo):
+    generated = reply_images(server.post("/txt2img", **FIELDS, count=2))
+    for seed, image in enumerate(generated, 7):
+        assert psnr(image, generate_pixels(zoo.pipeline("sdxl"), task(seed=seed))) >= SAME
     passes = server.metric("latentd_pass_rows_count", stage="diffusion")
     assert passes == server.metric("latentd_pass_rows_bucket", stage="diffusion", le="2.0") == 10
 
@@ -62,7 +62,7 @@ def test_one_requests_pictures_spread_over_both_workers_and_match_the_cpus(serve
 def test_out_of_memory_fails_the_job_and_spares_the_worker(server):
     response = server.post("/txt2img", **FIELDS | {"width": 8 * GREEDY_WIDTH})
     assert (response.status_code, response.json()["cause"]) == (507, "out_of_memory")
-    assert pictures(server.post("/txt2img", **FIELDS))
+    assert reply_images(server.post("/txt2img", **FIELDS))
     assert [worker["restarts"] for worker in server.workers()] == [0, 0]
 
 

@@ -28,7 +28,7 @@ spec:
       metricType: AverageValue
       metadata:
         serverAddress: {{ required "keda.prometheusUrl is required" $keda.prometheusUrl | quote }}
-        # Running pictures count, or a pool that is just keeping up would shrink.
+        # Running images count, or a pool that is just keeping up would shrink.
         query: sum(latentd_jobs_queued{{ $ours }}) + sum(latentd_jobs_running{{ $ours }})
         threshold: {{ $keda.picturesPerReplica | quote }}
         # A lost scrape is not an empty queue.

@@ -11,9 +11,9 @@ from PIL import Image, ImageDraw
 
 from benchmarks.reference import psnr
 from server.api.compat.a1111 import resize_modes, schemas
-from tests.support.drawing import SAME, opened, photo
+from tests.support.generation import SAME, opened, photo
 from tests.support.judge import describe
-from tests.support.running import encoded, pictures, until
+from tests.support.running import encoded, reply_images, until
 
 QUICK = {"prompt": "a red circle", "width": 64, "height": 64, "steps": 3, "seed": 5, "cfg_scale": 3}
 TXT2IMG = "/sdapi/v1/txt2img"
@@ -42,7 +42,7 @@ def test_txt2img_is_the_native_image(api, front):
     result = api.txt2img(**QUICK, **hires, batch_size=2, sampler_name="DPM++ 2M Exponential")
     native = {"sampler": "dpm++2m", "scheduler": "exponential", "seed": 6}
     native["hires"] = {"scale": 1.5, "steps": 2, "strength": 0.5}
-    assert psnr(result.images[1], pictures(front.post("/txt2img", **QUICK | native))[0]) >= SAME
+    assert psnr(result.images[1], reply_images(front.post("/txt2img", **QUICK | native))[0]) >= SAME
     assert result.info["all_seeds"] == [5, 6] and result.parameters["hr_scale"] == 1.5
     assert api.png_info(result.images[1]).info == result.info["infotexts"][1]
     assert api.png_info(result.image).parameters["Size"] == "64x64"

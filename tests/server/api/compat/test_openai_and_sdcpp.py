@@ -13,9 +13,9 @@ from benchmarks.reference import psnr
 from server.api.compat.common import admit_leniently
 from server.config.settings import Settings
 from server.registry.served_model import find_models
-from tests.support.drawing import SAME, opened, photo, saved
+from tests.support.generation import SAME, opened, photo, saved
 from tests.support.judge import describe
-from tests.support.running import encoded, pictures, until
+from tests.support.running import encoded, reply_images, until
 
 FAST = {"steps": 3, "seed": 5}
 
@@ -37,7 +37,7 @@ def test_generate(client, front):
     reply = client.images.generate(
         prompt="a red circle", model="dall-e-2", n=2, size="70x64", extra_body=FAST, **harmless
     )
-    [native] = pictures(
+    [native] = reply_images(
         front.post("/txt2img", prompt="a red circle", width=64, height=64, steps=3, seed=6)
     )
     assert psnr(decoded(reply.data[1]), native) >= SAME
@@ -164,7 +164,7 @@ def test_stable_diffusion_cpps_jobs(front):
         "sampler": "euler",
     }
     ours = opened(base64.b64decode(done["result"]["images"][0]["b64_json"]))
-    [expected] = pictures(front.post("/txt2img", **native | FAST))
+    [expected] = reply_images(front.post("/txt2img", **native | FAST))
     assert done["status"] == "completed"
     assert psnr(ours, expected) >= SAME
     slow = front.post("/sdcpp/v1/img_gen", prompt="", sample_params={"sample_steps": 250}).json()

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from tests.support import tiny_video
-from tests.support.drawing import photo
+from tests.support.generation import photo
 from tests.support.running import LATENTD, environment, run
 
 ON_THE_CPU = ("--device=cpu", "--threads=1")

@@ -24,8 +24,8 @@ SAME = 45  # dB
 
 
 def load(model, upscaler=None, device=CPU, max_native_size=None, **options):
-    sites = [DeviceAssignment(Runtime(device, **options))]
-    return load_pipeline(model, defaultdict(lambda: sites), upscaler, max_native_size)
+    assignments = [DeviceAssignment(Runtime(device, **options))]
+    return load_pipeline(model, defaultdict(lambda: assignments), upscaler, max_native_size)
 
 
 @cache
@@ -57,7 +57,7 @@ def opened(data):
     return Image.open(io.BytesIO(data))
 
 
-def draw(pipeline, work):
+def generate_pixels(pipeline, work):
     return np.asarray(opened(run_alone(run_task(pipeline, work)).data))
 
 
@@ -67,9 +67,9 @@ def photo(width=64, height=64, seed=0):
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
 
-def saved(picture, file_format="png", **options):
+def saved(image, file_format="png", **options):
     file = io.BytesIO()
-    picture.save(file, file_format, **options)
+    image.save(file, file_format, **options)
     return file.getvalue()
 
 

@@ -11,7 +11,7 @@ from benchmarks import weights
 from pipelines.models.vision import IdentityEncoder
 from tests.support import tiny, tiny_dits
 from tests.support.adapters import adapter_of
-from tests.support.drawing import named
+from tests.support.generation import named
 
 VISION = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
 VISION |= {"num_attention_heads": 1, "patch_size": 32, "image_size": 224, "projection_dim": 64}
@@ -96,7 +96,7 @@ def vision_encoder(**changes):
 
 
 def files_for(name, folder):
-    """One of each thing that the model can be steered with, and several LoRAs."""
+    """One of each thing that the model can be given, and several LoRAs."""
     torch.manual_seed(0)
     folder, state = folder / f"steering-{name}", denoiser_of(name).state_dict()
     kinds = {"lora": "", "lokr": "attn", "loha_dora": "ff"}
