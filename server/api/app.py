@@ -14,7 +14,7 @@ from server import VERSION
 from server.api.compat import openai, sdcpp
 from server.api.compat.a1111 import lists as a1111_lists
 from server.api.compat.a1111 import routes as a1111
-from server.api.errors import error_response
+from server.api.errors import error_response, log_refusal
 from server.api.middleware import AuthMiddleware
 from server.api.routes import generation, jobs, models, status
 from server.jobs.service import JobService
@@ -36,6 +36,8 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     """Answer an error that arose outside any route, such as an unknown path or method."""
     if request.method == "OPTIONS":  # SillyTavern pings with it
         return Response(status_code=204)
+    if isinstance(error, HTTPException) and request.method == "POST":
+        log_refusal(request.url.path, error)
     return error_response(request.url.path, error)
 
 

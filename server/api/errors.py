@@ -1,6 +1,7 @@
 """Turns errors into responses: RFC 9457 problem details, or the format of an imitated API."""
 
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +12,11 @@ from starlette.exceptions import HTTPException
 from pipelines.errors import BadInputError
 from server.problems import ProblemDetails, describe_error, make_problem
 
+log = logging.getLogger(__name__)
+
 PROBLEM_MEDIA_TYPE = "application/problem+json"
 _RETRY_SOON = {"Retry-After": "5"}
+_LOGGED_CHARACTERS = 300  # a path or a reason may quote the client at any length
 
 
 def problem_of(error: BaseException) -> tuple[ProblemDetails, Mapping[str, str]]:
@@ -25,6 +29,24 @@ def problem_of(error: BaseException) -> tuple[ProblemDetails, Mapping[str, str]]
     problem = describe_error(error)
     headers = _RETRY_SOON if problem.status in (429, 503) else {}
     return problem, headers
+
+
+def loggable_reason(error: BaseException) -> str:
+    """Return the field and the reason that the client is given, as one short line of ASCII."""
+    problem, _ = problem_of(error)
+    return _loggable(problem.detail)
+
+
+def log_refusal(path: str, error: BaseException) -> None:
+    """Log why a request was refused before it reached a route."""
+    problem, _ = problem_of(error)
+    fields = {"status": problem.status, "reason": _loggable(problem.detail)}
+    message = "%s %d: %s"
+    log.info(message, _loggable(path), problem.status, fields["reason"], extra={"fields": fields})
+
+
+def _loggable(text: str) -> str:
+    return text[:_LOGGED_CHARACTERS].encode("unicode_escape").decode()
 
 
 def openai_error(problem: ProblemDetails) -> dict[str, Any]:

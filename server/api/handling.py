@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 
 from pipelines.errors import BadInputError
 from pipelines.warning_log import collect_warnings
-from server.api.errors import error_response
+from server.api.errors import error_response, loggable_reason
 from server.errors import QueueFullError, TaskError
 from server.jobs.service import JobService
 from server.requests import Caller, GenerationRequest, ResolvedRequest
@@ -90,13 +90,14 @@ async def wait_until_done(run: GenerationRequest) -> GenerationRequest:
 
 
 class Route(APIRoute):
-    """A route that answers errors in its API's format, and counts and logs each POST."""
+    """A route that answers errors in its API's format, and logs each POST and each error."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
         async def handle_and_record(request: Request) -> Response:
             started = time.monotonic()
+            reason = None
             try:
                 with collect_warnings():
                     response = await handle(request)
@@ -106,13 +107,17 @@ class Route(APIRoute):
                 if not isinstance(error, _EXPECTED_ERRORS):
                     log.exception("%s failed", self.path)
                 response = error_response(self.path, error)
+                reason = loggable_reason(error)  # front ends seldom show it to their users
             if request.method == "POST":
-                self._record(request, response.status_code, time.monotonic() - started)
+                service_of(request).metrics.requests.labels(self.path, response.status_code).inc()
+            if request.method == "POST" or reason:
+                self._log(response.status_code, time.monotonic() - started, reason)
             return response
 
         return handle_and_record
 
-    def _record(self, request: Request, status: int, seconds: float) -> None:
-        service_of(request).metrics.requests.labels(self.path, status).inc()
+    def _log(self, status: int, seconds: float, reason: str | None) -> None:
         fields = {"route": self.path, "status": status, "seconds": round(seconds, 3)}
-        log.info("%s %d in %.2f s", self.path, status, seconds, extra={"fields": fields})
+        extra = {"fields": fields | {"reason": reason}}
+        ending = f": {reason}" if reason else ""
+        log.info("%s %d in %.2f s%s", self.path, status, seconds, ending, extra=extra)

@@ -1,4 +1,4 @@
-"""Gives every request an id, and checks its origin and its API key."""
+"""Gives every request an id, and checks its host, its origin and its API key."""
 
 import base64
 import hashlib
@@ -10,7 +10,8 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from server.api.errors import error_response
+from server.api.errors import error_response, log_refusal
+from server.api.hosts import AllowedHosts
 from server.config.settings import Settings
 from server.logs import REQUEST_ID
 from server.requests import Caller
@@ -22,11 +23,12 @@ _CHALLENGE = {"WWW-Authenticate": 'Basic realm="latentd", charset="UTF-8"'}
 
 
 class AuthMiddleware:
-    """Puts the `Caller` in the scope, and refuses requests with a wrong key or origin."""
+    """Puts the `Caller` in the scope, and refuses requests with a wrong key, host or origin."""
 
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app = app
         self._origins = settings.cors_origins
+        self._hosts = AllowedHosts(settings)
         # Digests are compared, so the time that a comparison takes reveals nothing about a key.
         self._key_digests = {_digest(key.encode()) for key in settings.api_keys}
 
@@ -45,7 +47,10 @@ class AuthMiddleware:
 
         scope["caller"] = self._identify(scope, headers)
         refusal = self._refusal(scope, headers)
-        app = error_response(scope["path"], refusal) if refusal else self._app
+        app = self._app
+        if refusal:
+            log_refusal(scope["path"], refusal)
+            app = error_response(scope["path"], refusal)
         await app(scope, receive, send_with_id)
 
     def _identify(self, scope: Scope, headers: Headers) -> Caller | None:
@@ -62,8 +67,11 @@ class AuthMiddleware:
     def _refusal(self, scope: Scope, headers: Headers) -> HTTPException | None:
         if scope["method"] == "OPTIONS" or _PUBLIC_PATH.fullmatch(scope["path"]):
             return None
+        host = headers.get("host", "")
+        if not self._hosts.allows(host):
+            return HTTPException(403, f"the host {host!r} is not in allowed_hosts")
         if not self._allows_origin(headers):
-            return HTTPException(403, "that origin is not in cors_origins")
+            return HTTPException(403, f"the origin {headers['origin']!r} is not in cors_origins")
         if scope["caller"] is None:
             return HTTPException(401, "a valid API key is needed", _CHALLENGE)
         return None

@@ -19,6 +19,7 @@ B = TypeVar("B", bound=Body)
 
 _FILE_FIELDS = (*image_fields(Img2Img), "image[]")  # the last is OpenAI's
 _LIST_FIELDS = ("photos", "image[]")  # a form gives these once for each item
+_MAY_BE_EMPTY = ("prompt", "negative_prompt")  # any other empty field counts as left out
 _MAX_FORM_FILES = 24
 _MAX_FORM_FIELDS = 64
 # Parsing JSON holds the GIL, so its values are counted first. Two prompts may be all commas.
@@ -89,12 +90,15 @@ async def _read_form(request: Request, megabytes: int) -> dict[str, Any]:
         max_files=_MAX_FORM_FILES, max_fields=_MAX_FORM_FIELDS, max_part_size=megabytes * 2**20
     ) as form:
         for name, part in form.multi_items():
+            value = await _read_part(name, part)
+            if value in ("", b"") and name not in _MAY_BE_EMPTY:
+                continue
             if name in _LIST_FIELDS:
-                fields.setdefault(name, []).append(await _read_part(name, part))
+                fields.setdefault(name, []).append(value)
             elif name in fields:
                 raise BadInputError(name, "must be given once")
             else:
-                fields[name] = await _read_part(name, part)
+                fields[name] = value
     return fields
 
 

@@ -4,18 +4,19 @@ import argparse
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
 from server.cli import sdcpp_flags
-from server.config.settings import Settings, load_settings
+from server.config.choices import choices_of
+from server.config.environment import log_unknown_variables
+from server.config.settings import LIST_SETTINGS, Settings, load_settings
 from server.logs import configure_logging
 
 FlagGroup = argparse._ActionsContainer  # a parser, or one of its groups
 
-# The flags of these settings may be repeated. A table's values are joined with commas.
-_LISTS = ("device", "api_keys", "cors_origins", "warmup_sizes")
+# The flags of these settings may be repeated, as may a list's. Values are joined with commas.
 _TABLES = ("place", "weights", "max_memory", "dtype", "flash_attention", "conv_direct")
 # stable-diffusion.cpp has these with an underscore.
 _UNDERSCORED = ("clip_l", "clip_g", "clip_vision")
@@ -54,13 +55,13 @@ def _argument_options(name: str, field: FieldInfo) -> dict[str, Any]:
         description += f" (default: {field.default})"
     options: dict[str, Any] = {"help": description, "default": argparse.SUPPRESS}
     types = (field.annotation, *get_args(field.annotation))
-    literals = [each for each in types if get_origin(each) is Literal]
     if bool in types:
         options["action"] = argparse.BooleanOptionalAction
-    elif name in (*_LISTS, *_TABLES):
+    elif name in (*LIST_SETTINGS, *_TABLES):
         options["action"] = "append"
-    elif literals:
-        options["choices"] = [choice for literal in literals for choice in get_args(literal)]
+    elif choices := choices_of(field.annotation):
+        options["choices"] = choices
+        options["type"] = str.lower
     return options
 
 
@@ -72,4 +73,5 @@ def settings_from_flags(flags: dict[str, Any]) -> Settings:
     tables = {name: ",".join(flags[name]) for name in _TABLES if name in flags}
     settings = load_settings(flags | tables, config)
     configure_logging(settings.logs)
+    log_unknown_variables()
     return settings

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field
 
 from pipelines.request.field_types import (
     CfgScale,
@@ -14,6 +14,7 @@ from pipelines.request.field_types import (
     Steps,
 )
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS, sampler_name, scheduler_name
+from server.config.choices import AnyCaseChoices
 from server.config.family_settings import with_family_settings
 
 
@@ -28,7 +29,7 @@ def _one_of(names: Collection[str], normalize: Callable[[str], str]) -> AfterVal
     return AfterValidator(check)
 
 
-class _Table(BaseModel):
+class _Table(AnyCaseChoices):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 

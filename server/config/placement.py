@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from pydantic import BaseModel, ByteSize, ConfigDict, RootModel, field_validator, model_validator
 
 from devices.device import Residency
+from server.config.choices import AnyCaseChoices
 
 _SHORT_NAMES = {
     "text_encoders": ("te", "clip", "text_encoder"),
@@ -42,7 +43,7 @@ def _parse_table(flag: str, example: str, all_keys: Iterable[str] = ()) -> dict[
     return defaults | table
 
 
-class ByComponent(BaseModel, Generic[T]):
+class ByComponent(AnyCaseChoices, Generic[T]):
     """A setting that has a value for each component."""
 
     model_config = ConfigDict(extra="forbid")

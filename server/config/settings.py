@@ -1,5 +1,6 @@
 """The server's settings: flags over the environment over a TOML file."""
 
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -16,6 +17,7 @@ from pydantic_settings import (
 
 from devices.device import LoraMode, PrecisionName, Switch
 from pipelines.checkpoints.model_folders import models_root
+from server.config.choices import AnyCaseChoices
 from server.config.family_settings import with_family_settings
 from server.config.model_settings import ModelSettings
 from server.config.placement import (
@@ -28,9 +30,13 @@ from server.config.placement import (
 from server.errors import StartupError
 from server.logs import Logs
 
+# A client's key. A server that has no other keys requires it, so that this slip leaves none open.
+API_KEY_VARIABLE = "LATENTD_API_KEY"
+LIST_SETTINGS = ("device", "api_keys", "cors_origins", "allowed_hosts", "warmup_sizes")
+
 
 @with_family_settings
-class Settings(BaseSettings):
+class Settings(BaseSettings, AnyCaseChoices):
     """Every setting. One with a description is also a flag, and that is its help."""
 
     model_config = SettingsConfigDict(env_prefix="LATENTD_", env_ignore_empty=True, extra="forbid")
@@ -76,6 +82,9 @@ class Settings(BaseSettings):
     )
     cors_origins: Annotated[list[str], NoDecode] = Field(
         [], description="the web origins that may call it; use commas"
+    )
+    allowed_hosts: Annotated[list[str], NoDecode] = Field(
+        [], description="the public host names that it answers to; use commas"
     )
     drain_seconds: float = Field(25, ge=0, description="for accepted work to finish, after SIGTERM")
     hang_seconds: float = Field(120, gt=0, description="the shortest timeout for one pass")
@@ -174,7 +183,12 @@ class Settings(BaseSettings):
                 raise ValueError(f"{size!r} is not a size such as 512x768, or none")
         return sizes
 
-    @field_validator("device", "api_keys", "cors_origins", "warmup_sizes", mode="before")
+    @field_validator("cors_origins")
+    @classmethod
+    def _as_browsers_send_them(cls, origins: list[str]) -> list[str]:
+        return [_origin_of(url) for url in origins]
+
+    @field_validator(*LIST_SETTINGS, mode="before")
     @classmethod
     def _split_at_commas(cls, given: Any) -> Any:
         texts = [given] if isinstance(given, str) else given
@@ -182,6 +196,13 @@ class Settings(BaseSettings):
             return given
         items = [item.strip() for text in texts for item in str(text).split(",")]
         return [item for item in items if item]
+
+
+def _origin_of(url: str) -> str:
+    """Return a URL without its path or default port, in lower case. `*` and `null` are kept."""
+    scheme, separator, rest = url.lower().partition("://")
+    default_port = {"http": ":80", "https": ":443"}.get(scheme, "")
+    return scheme + separator + rest.partition("/")[0].removesuffix(default_port)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -205,7 +226,10 @@ def load_settings(flags: dict[str, Any], config: Path | None = None) -> Settings
             if "workers" in source:  # `device` wins over `workers`, but not from a weaker source
                 values.pop("device", None)
             values |= source
-        return Settings(**values)
+        settings = Settings(**values)
+        if not settings.api_keys and (key := os.environ.get(API_KEY_VARIABLE)):
+            return Settings(**values | {"api_keys": key})
+        return settings
     except SettingsError as error:
         raise StartupError(f"{error}: it must be JSON") from error
     except ValidationError as error:

@@ -3,9 +3,11 @@
 import base64
 
 import pytest
+from fastapi import Request
 from fastapi.testclient import TestClient
 
 from server.api.app import create_app
+from server.api.parsing import read_fields
 from server.config.settings import load_settings
 from server.jobs.service import JobService
 
@@ -115,3 +117,56 @@ def test_a_request_id_is_echoed_only_if_it_is_plain():
         for given in ("a-1", "a b")
     ]
     assert ids[0] == "a-1" and ids[1].isalnum()
+
+
+@pytest.mark.parametrize(
+    ("settings", "allowed", "refused"),
+    [
+        (
+            {},
+            "localhost:7860 127.0.0.1 [::1]:7860 latentd-1:7860 host.docker.internal:7860 "
+            "latentd.default.svc latentd.default.svc.cluster.local. app.localhost",
+            "evil.example evil.example.:7860 localhost.evil.example 127.0.0.1.evil.example [a.b",
+        ),
+        (
+            {"allowed_hosts": "Images.example:443, *.corp.example", "host": "0.0.0.0"},
+            "images.example a.corp.example:80 10.0.0.5:7860",
+            "evil.example notcorp.example",
+        ),
+        ({"host": "0.0.0.0"}, "latentd.default images.example", ""),
+        ({"api_keys": "one"}, "images.example", ""),
+    ],
+)
+def test_a_keyless_server_on_loopback_answers_to_no_public_name(settings, allowed, refused):
+    http = client(**settings)
+    for hosts, status in ((allowed, 200), (refused, 403)):
+        for host in hosts.split():
+            headers = {"Host": host, "Origin": f"http://{host}", "Authorization": "Bearer one"}
+            assert http.get("/devices", headers=headers).status_code == status, host
+            assert http.get("/healthz", headers=headers).status_code == 200
+
+
+def test_the_log_has_the_field_and_reason_of_a_refusal_but_not_the_prompt(caplog):
+    caplog.set_level("INFO", "server")
+    http = client()
+    http.post("/txt2img", json={"prompt": "my secret", "steps": 0})
+    http.post("/txt2img", json={"prompt": "my secret", "a\nb": 1})
+    http.get("/jobs", headers={"Host": "evil.example"})
+    steps, unknown, host = (each.message for each in caplog.records if "server" in each.name)
+    assert " 422 " in steps and steps.endswith("steps: must be greater than or equal to 1")
+    assert "a\\nb: unknown field" in unknown
+    assert host == "/jobs 403: the host 'evil.example' is not in allowed_hosts"
+    assert "secret" not in caplog.text
+
+
+def test_an_empty_field_of_a_form_counts_as_left_out():
+    http = client()
+
+    @http.app.post("/fields")
+    async def fields(request: Request):
+        return await read_fields(request)
+
+    form = {"prompt": "a", "negative_prompt": "", "seed": "", "loras": ""}
+    files = {"mask": ("", b""), "photos": ("empty.png", b"")}
+    reply = http.post("/fields", data=form, files=files)
+    assert reply.json() == {"prompt": "a", "negative_prompt": ""}

@@ -3,6 +3,8 @@ import pytest
 from devices.device import Device, DeviceInventory
 from devices.errors import UnknownDeviceError
 from pipelines.checkpoints.identify import identify
+from server.config.environment import log_unknown_variables
+from server.config.model_settings import ModelSettings
 from server.config.settings import Settings, load_settings
 from server.errors import StartupError
 from server.planning.planner import plan_workers
@@ -119,3 +121,61 @@ def test_warmup_sizes():
     assert (sizes("none"), sizes([])) == ((), None)
     with pytest.raises(StartupError, match="warmup_sizes: '768x' is not a size"):
         sizes("512,768x")
+
+
+@pytest.mark.parametrize(
+    ("flags", "keys"),
+    [({}, ["secret"]), ({"api_keys": ","}, ["secret"]), ({"api_keys": "a"}, ["a"])],
+)
+def test_the_singular_key_variable_never_leaves_a_server_open(monkeypatch, flags, keys):
+    monkeypatch.setenv("LATENTD_API_KEY", "secret")
+    assert load_settings(flags).api_keys == keys
+
+
+def test_unknown_variables_are_logged_with_their_nearest_but_not_kubernetes_own(
+    monkeypatch, caplog
+):
+    variables = {
+        "LATENTD_MAX_BACH": "secret",
+        "LATENTD_MAX_BATCH": "2",
+        "LATENTD_API_KEY": "secret",
+        "LATENTD_SERVICE_HOST": "10.0.0.1",
+        "LATENTD_SERVICE_PORT_HTTP": "80",
+        "LATENTD_PORT_80_TCP_ADDR": "10.0.0.1",
+        "LATENTD_REDIS_PORT": "tcp://10.0.0.2:6379",
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    log_unknown_variables()
+    assert caplog.messages == [
+        "LATENTD_MAX_BACH is not a setting, and is ignored; the nearest is LATENTD_MAX_BATCH"
+    ]
+
+
+def test_choices_may_be_in_any_letter_case(toml):
+    text = """
+        log_level = "INFO"
+        precision = "BF16"
+        weights = "te=Disk+RAM"
+        flash_attention = "On"
+        [models.A]
+        model = "A.safetensors"
+        prediction = "V"
+    """
+    settings = load_settings({}, toml(text))
+    assert settings == load_settings({}, toml(text.lower())).model_copy(
+        update={"models": {"A": ModelSettings(model="A.safetensors", prediction="v")}}
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "origin"),
+    [
+        ("https://app.example/", "https://app.example"),
+        ("HTTPS://App.example:443/chat", "https://app.example"),
+        ("http://localhost:8080/", "http://localhost:8080"),
+        ("*", "*"),
+    ],
+)
+def test_an_origin_may_be_pasted_from_the_address_bar(given, origin):
+    assert load_settings({"cors_origins": given}).cors_origins == [origin]
