@@ -70,6 +70,7 @@ class Lora:
     file: NamedFile
     weight: float = 1.0
     text_weight: float = 1.0
+    max_rank: int | None = None  # only so many of its first ranks are used
 
 
 @dataclass(frozen=True)

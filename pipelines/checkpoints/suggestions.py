@@ -31,4 +31,4 @@ def not_found(kind: str, given: str, names: Collection[str]) -> str:
     if not names:
         return message
     more = f" and {len(names) - _SUGGESTIONS} more" if len(names) > _SUGGESTIONS else ""
-    return f"{message}; the server has {quoted(sorted(names)[:_SUGGESTIONS])}{more}"
+    return f"{message}; it must be one of: {quoted(sorted(names)[:_SUGGESTIONS])}{more}"

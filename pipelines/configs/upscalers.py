@@ -1,6 +1,7 @@
 """ESRGAN and Real-ESRGAN, under each of the names that their files use."""
 
 import math
+import re
 from pathlib import Path
 
 from pipelines.errors import ModelError
@@ -11,6 +12,16 @@ from pipelines.specs.component import ComponentSpec, KeyMap, same_keys
 from pipelines.specs.model import UpscalerSpec
 
 _FOLDS_BY_INPUTS = {3: 1, 12: 2, 48: 4}  # Real-ESRGAN's x2 and x1 nets fold pixels into channels
+# Other architectures, by a tensor that only they have. HAT has all that SwinIR has, so comes first.
+_UNSUPPORTED = {
+    "DAT": r"layers\.0\.blocks\.0\.attn\.spatial_interaction\.",
+    "HAT": r"layers\.0\.residual_group\.overlap_attn\.",
+    "Swin2SR": r"layers\.0\.residual_group\.blocks\.0\.attn\.logit_scale",
+    "SwinIR": r"layers\.0\.residual_group\.blocks\.0\.attn\.relative_position_bias_table",
+    "SPAN": r"block_1\.c1_r\.",
+    "ScuNET": r"m_head\.0\.",
+    "ESRGAN+": r"\.RDB1\.conv1x1\.",
+}
 _DENSE_BLOCK_RULES = {f"rdb{number}": f"RDB{number}" for number in (1, 2, 3)}
 _ESRGAN_RULES = {
     "body": "RRDB_trunk",
@@ -79,6 +90,8 @@ def _read_rrdb(header: CheckpointIndex) -> UpscalerSpec:
 
 def _read_compact(header: CheckpointIndex) -> UpscalerSpec:
     last = header.count("body.") - 1
+    if header.side("body.0.weight", 1) != 3:
+        raise ModelError(f"{header.path}: only upscalers for RGB images are supported")
     scale = max(1, math.isqrt(header.side(f"body.{last}.weight") // 3))
     config = {"width": header.side("body.0.weight"), "inner": last // 2 - 1, "scale": scale}
     part = ComponentSpec(config, header, same_keys)
@@ -87,6 +100,13 @@ def _read_compact(header: CheckpointIndex) -> UpscalerSpec:
 
 def read_upscaler(header: CheckpointIndex) -> UpscalerSpec:
     """Infer an upscaler's architecture and config from its tensors' shapes."""
+    names = "\n".join(header.tensors)
+    for label, pattern in _UNSUPPORTED.items():
+        if re.search(pattern, names):
+            raise ModelError(
+                f"{header.path}: it is an upscaler of the {label} architecture, "
+                "and only ESRGAN and Real-ESRGAN are supported"
+            )
     if any(map(header.has, ("model.1.sub.", "RRDB_trunk.", "body.0.rdb1."))):
         return _read_rrdb(header)
     if "body.0.weight" in header:

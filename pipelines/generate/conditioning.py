@@ -51,10 +51,10 @@ def _lora_patches(
     pipeline: Pipeline, task: ImageTask, photomaker: PhotoMaker | None
 ) -> dict[str, LoraPatches]:
     """Load the task's LoRAs, and return their patches and strengths by component."""
-    loras = [
-        (pipeline.aux_models.loras.get(lora.file), lora.weight, lora.text_weight)
-        for lora in task.loras
-    ]
+    loras = []
+    for lora in task.loras:
+        loaded = pipeline.aux_models.loras.get(lora.file).with_max_rank(lora.max_rank)
+        loras.append((loaded, lora.weight, lora.text_weight))
     if photomaker:
         loras.append((photomaker.lora, 1.0, 1.0))
     patches: dict[str, LoraPatches] = defaultdict(tuple)

@@ -99,8 +99,11 @@ class AuxModels:
         self.photomakers = FileCache(self._load_photomaker, 1)
         self._photomaker_loras = FileCache(self._load_photomaker_lora, 1)
 
-    def adapter(self, source: tuple[str, NamedFile]) -> LoadedLora:
+    def adapter(self, source: tuple[Any, Any]) -> LoadedLora:
         """Return the LoRA that a patch names as its `source`."""
+        if isinstance(source[0], tuple):
+            whole, max_rank = source
+            return self.adapter(whole).with_max_rank(max_rank)
         kind, file = source
         return self.loras.get(file) if kind == "lora" else self._photomaker_loras.get(file)
 

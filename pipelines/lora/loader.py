@@ -1,11 +1,11 @@
 """Loads a LoRA file as a patch for each component that it changes."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
-from devices.layers.deltas import WeightDelta
+from devices.layers.deltas import LowRank, WeightDelta
 from devices.layers.lora import LoraPatch
 from devices.quant.tensor import to_dense
 from pipelines.errors import AdapterError
@@ -13,6 +13,7 @@ from pipelines.formats.index import CheckpointIndex, TensorInfo
 from pipelines.lora.deltas import fit_to_layer, read_delta
 from pipelines.lora.entries import read_entries
 from pipelines.lora.key_map import LoraKeyMap, LoraTarget
+from pipelines.warning_log import warn
 from pipelines.weights.tensor_reader import TensorReader
 
 
@@ -22,6 +23,23 @@ class LoadedLora:
 
     patches: dict[str, LoraPatch]  # by component
     nbytes: int
+
+    def with_max_rank(self, max_rank: int | None) -> "LoadedLora":
+        """Return it with only its first ranks. As in A1111, the scale stays the same."""
+        if max_rank is None:
+            return self
+        patches = {}
+        for component, patch in self.patches.items():
+            deltas = {module: _truncated(each, max_rank) for module, each in patch.deltas.items()}
+            patches[component] = replace(patch, deltas=deltas, source=(patch.source, max_rank))
+        return replace(self, patches=patches)
+
+
+def _truncated(delta: WeightDelta, max_rank: int) -> WeightDelta:
+    if not isinstance(delta.form, LowRank):
+        warn("a LoRA's rank limit is ignored in those of its layers that are not plain LoRA")
+        return delta
+    return replace(delta, form=LowRank(delta.form.up[:, :max_rank], delta.form.down[:max_rank]))
 
 
 def match_layers(

@@ -1,15 +1,20 @@
 """Finds the adapters that a request names, and checks by their headers that they suit the model."""
 
 import re
+from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from pipelines.checkpoints.diffusers_folder import read_component
+from pipelines.checkpoints.file_index import fingerprint
 from pipelines.configs import aux_configs, controlnets
 from pipelines.errors import AdapterError, BadInputError, attributed_to
 from pipelines.families.registry import TINY_DECODERS
+from pipelines.lora.aliases import find_lora
 from pipelines.media.image_files import remove_alpha
 from pipelines.request import uploads
 from pipelines.request.context import ResolveContext, as_bad_input, at_most
@@ -19,6 +24,7 @@ from pipelines.request.prompt_checks import RequestedLoras
 from pipelines.request.uploads import ImageSource
 from pipelines.tasks import WHEN_CHEAP, Control, ImageTask, Lora, NamedFile, PhotoMakerInput, Pixels
 from pipelines.text import prompts
+from pipelines.warning_log import warn
 
 _PHOTO_SIDE = 1024  # more than the encoder takes, and little enough to send to a worker
 
@@ -27,27 +33,49 @@ def _find_loras(requested: RequestedLoras, context: ResolveContext) -> tuple[Lor
     at_most("loras", len(requested), context.limits.max_loras)
     loras = []
     for field, options in requested:
-        with as_bad_input(field):
-            file = context.adapters.loras.find(options.name)
+        try:
+            file = find_lora(context.adapters.loras, options.name)
+        except AdapterError as error:
+            tag = "in a <lora:...> tag, " if field == "prompt" else ""
+            raise BadInputError(field, f"{tag}{error}") from error
         text_weight = options.weight if options.text_weight is None else options.text_weight
-        loras.append(Lora(file, options.weight, text_weight))
+        loras.append(Lora(file, options.weight, text_weight, options.max_rank))
     return tuple(loras)
+
+
+def _usable_embedding(
+    word: str, paths: Mapping[str, Path], context: ResolveContext
+) -> NamedFile | None:
+    """Return the last listed file that suits the model, or warn that the word is plain text."""
+    problem = None
+    for name, path in reversed(list(paths.items())):
+        file = NamedFile(name, path, fingerprint(path))
+        try:
+            with attributed_to("prompt", file):
+                aux_configs.embedding(read_component(path)[0], context.model)
+            return file
+        except AdapterError as error:
+            problem = error
+    warn(f"{word!r} is read as plain text, because the embedding {problem}")
+    return None
 
 
 def _find_embeddings(task: ImageTask, context: ResolveContext) -> tuple[tuple[str, NamedFile], ...]:
     """Return the textual inversions whose names occur as words in either prompt."""
-    if not context.model.supports("embeddings"):
-        return ()
-    files = context.adapters.embeddings.files()
-    files_by_word = {file.name.rpartition("/")[2].lower(): file for file in files}
-    found = {}
-    for field, prompt in (("prompt", task.prompt), ("negative_prompt", task.negative_prompt)):
-        for word in prompts.words_in(prompt, files_by_word):
-            file = files_by_word[word]
-            with as_bad_input(field), attributed_to(field, file):
-                aux_configs.embedding(read_component(file.path)[0], context.model)
-            found[word] = file
-    return tuple(found.items())
+    # People keep one for each family under the same name, in different folders.
+    paths_by_word: dict[str, dict[str, Path]] = defaultdict(dict)
+    for name, path in context.adapters.embeddings.paths().items():
+        paths_by_word[name.rpartition("/")[2].lower()][name] = path
+    words = prompts.words_in(task.prompt, paths_by_word)
+    words += prompts.words_in(task.negative_prompt, paths_by_word)
+    found = []
+    for word in dict.fromkeys(words):
+        if not context.model.supports("embeddings"):
+            label = context.model.family.label
+            warn(f"{word!r} is read as plain text, because {label} takes no embeddings")
+        elif file := _usable_embedding(word, paths_by_word[word], context):
+            found.append((word, file))
+    return tuple(found)
 
 
 def _check_union_mode(field: str, mode: int | None, mode_count: int | None) -> None:
@@ -62,7 +90,7 @@ def _find_control(
     field: str, options: ControlOptions, default_image: ImageSource | None, context: ResolveContext
 ) -> Control:
     with as_bad_input(f"{field}.name"):
-        file = context.adapters.controlnets.find(options.name)
+        file = context.adapters.controlnets.find(options.name, "ControlNet")
         with attributed_to(field, file):
             component = controlnets.controlnet(*read_component(file.path), context.model)
     _check_union_mode(f"{field}.mode", options.mode, component.config.get("num_mode"))
@@ -109,7 +137,7 @@ def _find_tiny_decoder(field: str, name: str | None, context: ResolveContext) ->
     needed = context.model.family.vae.tiny_decoder
     with as_bad_input(field):
         if name:
-            file = decoders.find(name)
+            file = decoders.find(name, "tiny decoder")
         elif needed is None:
             raise AdapterError(f"{context.model.family.label} has no tiny decoder")
         else:
@@ -137,7 +165,7 @@ def _find_photomaker(
         return None
     options = params.photomaker or PhotoMakerOptions()
     with as_bad_input("photomaker.name"):
-        file = context.adapters.photomakers.find(options.name)
+        file = context.adapters.photomakers.find(options.name, "PhotoMaker")
         with attributed_to("photomaker", file):
             aux_configs.photomaker(read_component(file.path)[0], context.model)
     if not prompts.has_one_trigger(prompt):

@@ -69,7 +69,8 @@ def _quote(text: str) -> str:
 
 def _lora_tag(lora: Lora) -> str:
     weights = dict.fromkeys(f"{weight:.15g}" for weight in (lora.text_weight, lora.weight))
-    return f"<lora:{_valid_utf8(lora.file.name)}:{':'.join(weights)}>"
+    rank = f":dyn={lora.max_rank}" if lora.max_rank else ""
+    return f"<lora:{_valid_utf8(lora.file.name)}:{':'.join(weights)}{rank}>"
 
 
 def read_infotext(image: Image.Image) -> str:

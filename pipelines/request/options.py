@@ -72,6 +72,7 @@ class LoraOptions(Body):
     text_weight: float | None = Field(
         None, ge=-MAX_LORA_WEIGHT, le=MAX_LORA_WEIGHT, description="Default: the weight."
     )
+    max_rank: int | None = Field(None, ge=1, description="Use only its first ranks, as for DyLoRA.")
 
 
 class ControlOptions(Body):

@@ -2,41 +2,53 @@
 
 import re
 
+from pipelines.checkpoints.suggestions import quoted
 from pipelines.errors import BadInputError
 from pipelines.request.context import ResolveContext
 from pipelines.request.options import MAX_LORA_WEIGHT, LoraOptions
 from pipelines.request.params import Txt2Img
 from pipelines.text import llm_tokens, prompts
 from pipelines.text.tokenizers import tokenizer_of
+from pipelines.warning_log import warn
 
 # Each LoRA that a request asks for, with the field that names it.
 RequestedLoras = list[tuple[str, LoraOptions]]
 
 _LORA_TAG = re.compile(r"\s?<(?:lora|lyco):([^<>]*)>", re.IGNORECASE)
-_TAG_WEIGHTS = ("te", "unet")  # A1111's names, in the order that a tag gives them without names
+_HYPERNETWORK_TAG = re.compile(r"<hypernet:[^<>]*>", re.IGNORECASE)
+# A1111's names, in the order that a tag gives them without names.
+_TAG_ARGUMENTS = ("te", "unet", "dyn")
 _MAX_EMPHASIS = 100
 
 
 def _parse_lora_tag(tag: str) -> LoraOptions:
-    """Parse A1111's `name:weight` or `name:text weight:weight`, also with `te=` and `unet=`."""
+    """Parse A1111's `name:text weight:weight:rank`, also with `te=`, `unet=` and `dyn=`."""
     name, *arguments = (piece.strip() for piece in tag.split(":"))
     positional = [argument for argument in arguments if "=" not in argument]
-    weights = dict(zip(_TAG_WEIGHTS, positional, strict=False))
+    values = dict(zip(_TAG_ARGUMENTS, positional, strict=False))
+    ignored = positional[len(_TAG_ARGUMENTS) :]
     for argument in arguments:
         key, equals, value = argument.partition("=")
-        if equals:
-            weights[key] = value
-    malformed = BadInputError(
-        "prompt", f"write a tag as <lora:name:0.8>, with a weight within ±{MAX_LORA_WEIGHT}"
-    )
-    if len(weights) < len(arguments) or not set(weights) <= set(_TAG_WEIGHTS):
-        raise malformed
+        if equals and key in _TAG_ARGUMENTS:
+            values[key] = value
+        elif equals:  # for one of A1111's extensions, such as LoRA Block Weight
+            ignored.append(argument)
+    if ignored:
+        warn(f"in the LoRA tag for {quoted([name])}, these are ignored: {quoted(ignored)}")
     try:
-        text_weight = float(weights.get("te", 1.0))
-        weight = float(weights.get("unet", text_weight))
-        return LoraOptions(name=name, weight=weight, text_weight=text_weight)
+        text_weight = float(values.get("te", 1.0))
+        return LoraOptions(
+            name=name,
+            weight=float(values.get("unet", text_weight)),
+            text_weight=text_weight,
+            max_rank=int(values["dyn"]) if "dyn" in values else None,
+        )
     except ValueError:  # pydantic's error is one too
-        raise malformed from None
+        raise BadInputError(
+            "prompt",
+            f"{quoted([f'<lora:{tag}>'])} cannot be read: write a tag as <lora:name:0.8>, "
+            f"with a weight within ±{MAX_LORA_WEIGHT}",
+        ) from None
 
 
 def split_lora_tags(params: Txt2Img) -> tuple[str, RequestedLoras]:
@@ -55,6 +67,8 @@ def refuse_lora_tags(field: str, prompt: str) -> None:
 
 def check_prompt(field: str, prompt: str, context: ResolveContext) -> None:
     """Raise `BadInputError` for a prompt that is too long, or whose weights are out of range."""
+    if tag := _HYPERNETWORK_TAG.search(prompt):
+        warn(f"{quoted([tag[0]])} is read as plain text, because hypernetworks are not supported")
     model = context.model
     encoders = [spec for spec, _ in model.encoders]
     if any(spec.architecture.emphasis for spec in encoders):

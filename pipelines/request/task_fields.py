@@ -68,6 +68,7 @@ def adapter_settings(task: ImageTask) -> Fields:
     """Return the fields that name a task's adapter files. Unused ones are None."""
     loras = [
         {"name": lora.file.name, "weight": lora.weight, "text_weight": lora.text_weight}
+        | ({"max_rank": lora.max_rank} if lora.max_rank else {})
         for lora in task.loras
     ]
     photomaker = None

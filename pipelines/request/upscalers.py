@@ -2,11 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 from pipelines.checkpoints.file_index import pick
 from pipelines.configs.upscalers import identify_upscaler
-from pipelines.errors import attributed_to
+from pipelines.errors import ModelError, attributed_to
 from pipelines.request.context import AdapterFiles, as_bad_input
 from pipelines.tasks import LANCZOS, NEAREST, NamedFile
 
@@ -61,9 +62,18 @@ def _always_available(adapters: AdapterFiles) -> list[str]:
     return [*preloaded, LANCZOS, NEAREST]
 
 
+@lru_cache(1024)
+def _is_usable(file: NamedFile) -> bool:
+    try:
+        identify_upscaler(file.path)
+    except (ModelError, OSError):
+        return False
+    return True
+
+
 def list_upscalers(adapters: AdapterFiles) -> list[str]:
-    """Return the upscalers' names, with the default first."""
-    file_names = [file.name for file in adapters.upscalers.files()]
+    """Return the names of the upscalers that can be used, with the default first."""
+    file_names = [file.name for file in adapters.upscalers.files() if _is_usable(file)]
     return list(dict.fromkeys(_always_available(adapters) + file_names))
 
 
@@ -78,7 +88,7 @@ def find_upscaler(
     files = {file.name: file for file in adapters.upscalers.files() if file.name not in built_in}
     candidates = [NamedFile(name, Path()) for name in built_in] + list(files.values())
     with as_bad_input(field):
-        name = pick(candidates, given or built_in[0]).name
+        name = pick(candidates, given or built_in[0], "upscaler").name
         if name in files:
             file = files[name]
             with attributed_to(field, file):

@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ Words = Mapping[str, Sequence[int]]
 
 _COMMA_BACKTRACK = 20  # a full chunk is cut at a comma among its last so many tokens
 _BRACKET_WEIGHTS = {"(": 1.1, "[": 1 / 1.1}
-_PHOTOMAKER_TRIGGER = re.compile(r"(\w+)\s+img\b", re.IGNORECASE)
+_PHOTOMAKER_TRIGGER = re.compile(r"\b(\w+)\s+img\b", re.IGNORECASE)
 _SYNTAX = re.compile(
     r"""\\(?P<escaped>[\\()\[\]])
       | (?P<opening>[(\[])
@@ -70,14 +71,12 @@ def parse(prompt: str) -> list[Phrase]:
 
 def _join_pieces(pieces: list[str | None], weights: list[float]) -> list[Phrase]:
     phrases: list[Phrase] = []
-    for piece, weight in zip(pieces, weights, strict=True):
-        last = phrases[-1] if phrases else Phrase(None)
-        if piece is None:
-            phrases.append(Phrase(None))
-        elif last.text is not None and last.weight == weight:
-            phrases[-1] = Phrase(last.text + piece, weight)
+    pairs = zip(pieces, weights, strict=True)
+    for weight, run in groupby(pairs, lambda pair: None if pair[0] is None else pair[1]):
+        if weight is None:
+            phrases += [Phrase(None) for _ in run]
         else:
-            phrases.append(Phrase(piece, weight))
+            phrases.append(Phrase("".join(piece or "" for piece, _ in run), weight))
     return phrases
 
 
@@ -102,8 +101,11 @@ def _word_pattern(words: Collection[str]) -> re.Pattern[str]:
 
 def words_in(prompt: str, words: Collection[str]) -> list[str]:
     """Return those of the lower-case words that the prompt has, in any letter case."""
-    pattern = _word_pattern(words)
+    if not words:
+        return []
     texts = [phrase.text.lower() for phrase in parse(prompt) if phrase.text]
+    whole_text = "\n".join(texts)
+    pattern = _word_pattern([word for word in words if word in whole_text])
     return [word for text in texts for word in pattern.findall(text)]
 
 

@@ -124,7 +124,7 @@ def test_img2img_with_the_hires_fix_records_both_strengths():
         ({"flow_shift": 2}, "flow_shift: is for flow models"),
         ({"slg": True}, "slg: is for SD3, not for"),
         ({"sampler": "heun", "eta": 1}, "eta: is only for the samplers euler_a"),
-        ({"loras": [{"name": "absent"}]}, "loras.0.name: must be one of: 'hollow'"),
+        ({"loras": [{"name": "absent"}]}, "loras.0.name: no LoRA is named 'absent'"),
     ],
 )
 def test_a_field_that_cannot_be_honored_is_refused(fields, message):

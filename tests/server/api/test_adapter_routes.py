@@ -148,7 +148,7 @@ def test_images_as_multipart_files(server):
 @pytest.mark.parametrize(
     ("fields", "field", "message"),
     [
-        ({"loras": [{"name": "../kron"}]}, "loras.0.name", "one of: 'Styles/Ink, v2'"),
+        ({"loras": [{"name": "../kron"}]}, "loras.0.name", "the nearest: 'kron'"),
         ({"loras": [{"name": "flux"}]}, "loras", "'flux' cannot be used: it is for another family"),
         ({"loras": [{"name": "cut"}]}, "loras", "'cut' cannot be used: truncated"),
         ({"loras": [{"name": "kron", "scale": 1}]}, "loras.0.scale", "allowed are name, weight"),
@@ -156,11 +156,6 @@ def test_images_as_multipart_files(server):
         ({"prompt": "<lora:kron:lots>"}, "prompt", "<lora:name:0.8>"),
         ({"prompt": "<lora:kron:nan>"}, "prompt", "<lora:name:0.8>"),
         ({"negative_prompt": "<lora:kron:1>"}, "negative_prompt", "must not hold"),
-        (
-            {"negative_prompt": "an OLD man"},
-            "negative_prompt",
-            "'old' cannot be used.*another family",
-        ),
         ({"controlnets": [{}]}, "controlnets.0.image", "is needed"),
         ({"controlnets": [{"image": "AAAA"}]}, "controlnets.0.image", "must be a picture"),
         ({"controlnets": [{"image": HINT, "mode": 1}]}, "controlnets.0.mode", "only for a union"),
@@ -178,6 +173,11 @@ def test_what_cannot_be_used_is_named(server, folder, fields, field, message):
     assert (response.status_code, error["field"]) == (422, field)
     assert re.search(message, error["message"])
     assert str(folder) not in response.text and server.metric("latentd_pass_rows_count") == passes
+
+
+def test_another_familys_embedding_is_plain_text(server):
+    reply = server.post("/txt2img", **SMALL, negative_prompt="an OLD man").json()
+    assert any(re.search("'old' .*plain text.*another family", each) for each in reply["warnings"])
 
 
 def test_an_event_stream_has_steps_previews_and_the_result_or_the_error(server):

@@ -198,7 +198,7 @@ def test_progress_interrupt_and_options_are_each_callers_own(api, front):
     assert api.util_get_current_model() == "demo"
     # Only the demo has this LoRA.
     refusal = front.http.post(TXT2IMG, json=QUICK | {"prompt": "<lora:hollow>"}, headers=other)
-    assert "the server has none" in refusal.text or "must be one of" in refusal.text
+    assert "the server has none" in refusal.text or "is named" in refusal.text
 
 
 def test_open_webuis_calls(front):

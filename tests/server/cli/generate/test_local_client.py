@@ -53,9 +53,9 @@ def test_files_are_byte_for_byte_the_servers_here_and_through_its_url(front, cli
     }
     flags = ("--from=rows.csv", "--parallel=1", *SMALL_FLAGS)
     here = run("generate", *flags, "--out-dir=here", *ON_THE_CPU)
-    assert here.returncode == 1 and "line 4: prompt: must be one of: 'hollow'" in here.stderr
+    assert here.returncode == 1 and "line 4: prompt: in a <lora:...> tag, no LoRA" in here.stderr
     there = cli(*flags, "--out-dir=there", "--url", front.url)
-    assert there.code == 1 and "line 4: prompt: must be one of: 'hollow'" in there.err
+    assert there.code == 1 and "line 4: prompt: in a <lora:...> tag, no LoRA" in there.err
     for folder in ("here", "there"):
         assert {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*")} == expected
 

@@ -1,0 +1,41 @@
+"""Finds a LoRA by its alias: the name that its trainer saved in it, which A1111 puts in prompts."""
+
+import json
+import mmap
+import re
+from functools import lru_cache
+
+from pipelines.checkpoints.file_index import FileIndex, matching_names
+from pipelines.checkpoints.suggestions import quoted
+from pipelines.errors import AdapterError
+from pipelines.tasks import NamedFile
+
+_CACHED_ALIASES = 2**16
+_ALIAS = re.compile(rb'"ss_output_name"\s*:\s*("(?:[^"\\]|\\.){1,500}")')
+
+
+@lru_cache(_CACHED_ALIASES)
+def _read_alias(file: NamedFile) -> str | None:
+    """Search a safetensors header for the alias. Parsing thousands of them would take minutes."""
+    if file.path.suffix.lower() != ".safetensors":
+        return None
+    try:
+        with file.path.open("rb") as stream:
+            header_end = 8 + int.from_bytes(stream.read(8), "little")
+            with mmap.mmap(stream.fileno(), header_end, access=mmap.ACCESS_READ) as header:
+                match = _ALIAS.search(header)
+                return str(json.loads(match[1])) if match else None
+    except (OSError, ValueError, OverflowError):  # a damaged file has no alias
+        return None
+
+
+def find_lora(index: FileIndex, given: str) -> NamedFile:
+    """Return the LoRA with this name, or else with this alias. Raise `AdapterError` for neither."""
+    if not matching_names(index.paths(), given):
+        files = [file for file in index.files() if _read_alias(file) == given]
+        if len(files) > 1:
+            names = quoted(file.name for file in files[:3])
+            raise AdapterError(f"{len(files)} LoRAs have the alias {given!r}, such as {names}")
+        if files:
+            return files[0]
+    return index.find(given, "LoRA")
