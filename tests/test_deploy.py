@@ -355,7 +355,7 @@ def queries():
 def exported():
     """The labels of each series that a server can export."""
     metrics = Metrics()
-    metrics.held = lambda: {("0", "cpu"): 1}
+    metrics.worker_memory = lambda: {("0", "cpu"): 1}
     for metric in vars(metrics).values():
         if isinstance(metric, MetricWrapperBase) and metric._labelnames:
             metric.labels(*metric._labelnames)  # a labelled metric has no series until it is used

@@ -25,12 +25,11 @@ def channels_last_group_norm(
     pixels = x.permute(0, 2, 3, 1).reshape(batch, height * width, channels).float()
 
     def group_mean(values: Tensor) -> Tensor:
-        per_channel = values.mean(dim=1).view(batch, groups, -1)
-        return per_channel.mean(dim=2, keepdim=True)
+        """Return each channel's group's mean, as [batch, 1, channels]."""
+        by_group = values.mean(dim=1).view(batch, groups, -1)
+        return by_group.mean(dim=2, keepdim=True).expand_as(by_group).reshape(batch, 1, channels)
 
-    mean = group_mean(pixels)
-    variance = (group_mean(pixels * pixels) - mean * mean).clamp(min=0)
-    scale = torch.rsqrt(variance + eps) * weight.view(groups, -1)
-    shift = bias.view(groups, -1) - mean * scale
-    normalized = pixels * scale.view(batch, 1, channels) + shift.view(batch, 1, channels)
+    # The mean is subtracted first, or one far above the spread would swamp the variance.
+    centered = pixels - group_mean(pixels)
+    normalized = centered * torch.rsqrt(group_mean(centered * centered) + eps) * weight + bias
     return normalized.to(x.dtype).view(batch, height, width, channels).permute(0, 3, 1, 2)

@@ -27,7 +27,7 @@ class InputSpec:
 
     `padded` names the token sequences whose length (axis 1) may differ within a batch, each with
     the input that then receives its mask. `cost` names the inputs that a row's time and memory
-    grow with; if it is empty, every tensor counts.
+    grow with; if a call has none of them, every tensor counts.
     """
 
     padded: Mapping[str, str] = field(default_factory=dict)
@@ -35,7 +35,7 @@ class InputSpec:
 
     def size(self, inputs: Mapping[str, Any]) -> int:
         """Return the number of values in the inputs that decide a row's cost."""
-        counted = (inputs.get(name) for name in self.cost or inputs)
+        counted = [inputs[name] for name in self.cost if name in inputs] or inputs.values()
         return sum(value.numel() for value in counted if isinstance(value, Tensor))
 
 
@@ -46,7 +46,7 @@ class Stage:
     name: str
     device: str
     run: Callable[..., Outputs]
-    inputs: InputSpec = field(default_factory=InputSpec)
+    inputs: InputSpec
     # The limit on a batch's total size, for devices where running out of memory cannot be caught.
     max_batch_values: int | None = None
     side_stream: bool = False  # it runs beside the other networks of its device

@@ -16,7 +16,7 @@ Arguments = dict[str, Any]
 _LATENT_FIELDS = {"latent_channels": "channels", "latent_scale": "scale", "latent_shift": "shift"}
 _OLD_FAMILY_FIELDS = {
     *_LATENT_FIELDS,
-    *("size_multiple", "video_vae", "skips_layers", "heads", "size_conditioned"),
+    *("size_multiple", "video_vae", "skips_layers", "heads", "size_conditioned", "masks_text"),
     *("naming", "wide_range"),
 }
 
@@ -111,7 +111,7 @@ def input_spec(masks_text: bool) -> Any:
 
 def _translate_stage(arguments: Arguments) -> None:
     _rename(arguments, masks_text="inputs", most_values="max_batch_values", aside="side_stream")
-    if isinstance(arguments.get("inputs"), bool):
+    if isinstance(arguments.setdefault("inputs", True), bool):
         arguments["inputs"] = input_spec(arguments["inputs"])
 
 

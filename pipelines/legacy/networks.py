@@ -68,3 +68,4 @@ def remote_stage(
 
 
 masks_text = property(lambda stage: "context" in stage.inputs.padded)
+family_masks_text = property(lambda family: bool(family_model(family).denoiser.INPUTS.padded))

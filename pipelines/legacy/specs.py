@@ -69,6 +69,7 @@ def complete_family(arguments: dict[str, Any]) -> None:
     # Only detection read these two, and only from the registered families.
     arguments.pop("heads", None)
     arguments.pop("size_conditioned", None)
+    arguments.pop("masks_text", None)  # the denoiser's class now says so, and only batching differs
 
 
 def chat_tokens(tokenizer: Any, kind: str, prompt: str) -> tuple[list[int], int]:

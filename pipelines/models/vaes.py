@@ -10,7 +10,6 @@ from typing import Any
 import diffusers
 from torch import Tensor, nn
 
-from pipelines.models.fusion import find_regions
 from pipelines.specs.component import Config
 
 
@@ -31,10 +30,6 @@ class VaeHalf(nn.Module):
 
     def forward(self, tile: Tensor) -> tuple[Tensor, ...]:
         return (self.layers(tile),)
-
-    def regions(self) -> list[nn.Module]:
-        """Return the blocks to compile. Eager group norms take half of a decode's time."""
-        return find_regions(self, ("FusedResnetBlock", "CompilableGroupNorm"))
 
 
 class TinyDecoder(VaeHalf):

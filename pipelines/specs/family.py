@@ -132,7 +132,6 @@ class FamilySpec:
     activations: Callable[[Config, int], int]
     unet: bool = False
     overflows_fp16: bool = False  # the denoiser's activations outgrow fp16
-    masks_text: bool = True  # so prompts of different lengths can share a pass
 
     size: int = 1024  # the default side
     v_prediction_size: int | None = None  # that of its velocity models, where it differs

@@ -1,4 +1,8 @@
-"""Offers each setting as a command-line flag, and loads the settings from the parsed flags."""
+"""Offers each setting as a command-line flag, and loads the settings from the parsed flags.
+
+pydantic-settings' command-line source cannot join repeated table flags, or share a parser with
+stable-diffusion.cpp's spellings, so this uses argparse.
+"""
 
 import argparse
 import os

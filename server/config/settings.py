@@ -206,6 +206,7 @@ def _origin_of(url: str) -> str:
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
+    # pydantic-settings' own source skips a missing file or a pipe in silence, and refuses a BOM.
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:

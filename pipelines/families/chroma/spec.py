@@ -44,7 +44,6 @@ CHROMA = replace(
         ),
     ),
     controlnet=None,
-    masks_text=True,
     defaults=SamplingDefaults(steps=28, cfg_scale=4.0, sampler="euler", scheduler="simple"),
     settings=(
         FamilySetting("chroma_t5_mask", bool, "hide Chroma's padding from T5"),

@@ -106,7 +106,6 @@ FLUX_DEV = FamilySpec(
     controlnet=ControlNetSpec(read=_read_controlnet),
     activations=_activations,
     overflows_fp16=True,
-    masks_text=False,
     defaults=SamplingDefaults(
         steps=28, cfg_scale=1.0, sampler="euler", guidance=3.5, scheduler="simple"
     ),

@@ -72,7 +72,6 @@ SD3 = FamilySpec(
     vae=VaeSpec(KL_VAE, file_names=r"sd_?3", tiny_decoder="taesd3"),
     latent_format=LatentFormat(channels=16, patch_size=2, scale=1.5305, shift=0.0609),
     activations=_activations,
-    masks_text=False,
     max_patches=_max_patches,
     defaults=SamplingDefaults(steps=28, cfg_scale=4.5, sampler="euler", scheduler="simple"),
     noise=FlowSchedule(3.0),

@@ -77,7 +77,6 @@ SVD = FamilySpec(
     vae=VaeSpec(VaeArchitecture(kind="temporal_kl", read=_read_vae, shape=vaes.kl_vae_shape)),
     latent_format=replace(SD1.latent_format, frame_axis=1),
     activations=unets.unet_activations,
-    masks_text=False,
     size=768,  # the area of 1024x576
     defaults=SamplingDefaults(steps=25, cfg_scale=3.0, sampler="euler"),
     noise=EdmSchedule(sigma_min=0.002, sigma_max=700.0),

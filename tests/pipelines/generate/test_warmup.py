@@ -67,10 +67,9 @@ def test_no_request_compiles_and_a_warm_size_runs_compiled_in_any_batch():
         return backend.runs - before
 
     lora = Lora(named(demo.FOLDER / "loras/hollow.safetensors"))
-    decoder_regions = len(pipeline.vae_decode.run.module.regions())
     assert compiled_runs(task(width=48)) == 0
-    assert compiled_runs(task(loras=(lora,))) == decoder_regions
-    assert compiled_runs(task()) > decoder_regions
+    assert compiled_runs(task(loras=(lora,))) == 0
+    assert compiled_runs(task()) > 0
     call = _denoiser_calls(pipeline, (64, 64))[0]
     per_pass = len(pipeline.diffusion.run.module.regions())
     for rows in range(1, 7):
