@@ -84,6 +84,7 @@ class Control:
     end: float = 1.0
     canny: tuple[int, int] | None = None  # the thresholds, if edges are to be detected first
     mode: int | None = None  # for a union ControlNet
+    first_pass_image: Pixels | None = None  # where `image` has been shrunk for the hires fix
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,8 @@ def upscaler_names(served: ServedModel) -> list[str]:
 def limits_of(served: ServedModel) -> Limits:
     """Return the settings that bound a request."""
     names = [field.name for field in dataclasses.fields(Limits)]
-    return Limits(**{name: getattr(served.settings, name) for name in names})
+    limits = Limits(**{name: getattr(served.settings, name) for name in names})
+    return dataclasses.replace(limits, max_native_size=served.settings.native_size_limit)
 
 
 def adapters_of(served: ServedModel) -> AdapterFiles:

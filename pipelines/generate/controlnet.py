@@ -33,7 +33,10 @@ class ControlInput:
 
 def hint_image(control: Control, size: Size) -> Image.Image:
     """Resize the control image. Edges are detected afterwards, so that they are one pixel wide."""
-    image = resized(Image.fromarray(control.image), size)
+    pixels = control.first_pass_image
+    if pixels is None or (pixels.shape[1], pixels.shape[0]) != size:
+        pixels = control.image
+    image = resized(Image.fromarray(pixels), size)
     if control.canny is None:
         return image
     import cv2  # most workers never need it

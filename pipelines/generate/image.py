@@ -16,15 +16,9 @@ from pipelines.generate.upscale import select_upscaler, upscale_image
 from pipelines.generate.vae import Vae
 from pipelines.loading.pipeline import Pipeline
 from pipelines.media.images import Size, resized, to_tensor
+from pipelines.media.sizes import native_size
 from pipelines.specs.family import FlowSchedule
 from pipelines.tasks import LATENT_UPSCALERS, Hires, ImageTask
-
-
-def native_size(size: Size, limit: int | None, multiple: int = 8) -> Size:
-    """Return the size to generate at: the same shape, with no side above the limit."""
-    scale = min(1, limit / max(size)) if limit else 1
-    width, height = (max(1, round(side * scale / multiple)) * multiple for side in size)
-    return width, height
 
 
 def _ceil(value: float) -> int:

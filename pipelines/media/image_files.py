@@ -4,6 +4,7 @@ import io
 
 from PIL import ExifTags, Image, PngImagePlugin
 
+from pipelines.media.strips import map_strips
 from pipelines.tasks import OutputOptions
 
 _MAX_JPEG_EXIF_BYTES = 65533  # one segment
@@ -29,8 +30,12 @@ def remove_alpha(image: Image.Image, background: str = "white") -> Image.Image:
     """Return an RGBA image composited onto a plain color, and any other as it is."""
     if image.mode != "RGBA":
         return image
-    backdrop = Image.new("RGBA", image.size, background)
-    return Image.alpha_composite(backdrop, image).convert("RGB")
+
+    def flatten(strip: Image.Image) -> Image.Image:
+        backdrop = Image.new("RGBA", strip.size, background)
+        return Image.alpha_composite(backdrop, strip).convert("RGB")
+
+    return map_strips(image, "RGB", flatten)
 
 
 def encode_image(image: Image.Image, output: OutputOptions) -> bytes:

@@ -5,9 +5,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from pipelines.media.sizes import Size as Size
 from pipelines.tasks import Canvas
-
-Size = tuple[int, int]  # width, height
 
 
 def to_tensor(image: Image.Image) -> Tensor:

@@ -18,6 +18,7 @@ from pipelines.lora.aliases import find_lora
 from pipelines.media.image_files import remove_alpha
 from pipelines.request import uploads
 from pipelines.request.context import ResolveContext, as_bad_input, at_most
+from pipelines.request.control_images import ControlImages
 from pipelines.request.options import ControlOptions, PhotoMakerOptions
 from pipelines.request.params import Img2Img, Txt2Img
 from pipelines.request.prompt_checks import RequestedLoras
@@ -87,7 +88,11 @@ def _check_union_mode(field: str, mode: int | None, mode_count: int | None) -> N
 
 
 def _find_control(
-    field: str, options: ControlOptions, default_image: ImageSource | None, context: ResolveContext
+    field: str,
+    options: ControlOptions,
+    default_image: ImageSource | None,
+    images: ControlImages,
+    context: ResolveContext,
 ) -> Control:
     with as_bad_input(f"{field}.name"):
         file = context.adapters.controlnets.find(options.name, "ControlNet")
@@ -99,11 +104,12 @@ def _find_control(
     source = options.image or default_image
     if source is None:
         raise BadInputError(f"{field}.image", "is needed, unless there is a control_image")
-    image = uploads.open_image(source, context.limits.max_megapixels, f"{field}.image")
     canny = options.thresholds if options.preprocessor == "canny" else None
+    pixels = images.open(source, f"{field}.image", "white" if canny else "black")
     return Control(
         file=file,
-        image=np.asarray(remove_alpha(image, "white" if canny else "black")),
+        image=pixels.image,
+        first_pass_image=pixels.first_pass_image,
         strength=options.strength,
         start=options.start,
         end=options.end,
@@ -112,15 +118,18 @@ def _find_control(
     )
 
 
-def _find_controls(params: Txt2Img, context: ResolveContext) -> tuple[Control, ...]:
+def _find_controls(
+    task: ImageTask, params: Txt2Img, context: ResolveContext
+) -> tuple[Control, ...]:
     at_most("controlnets", len(params.controlnets), context.limits.max_controlnets)
     units = params.controlnets
     if params.control_image and not units:
         units = [ControlOptions()]
     source_image = params.image if isinstance(params, Img2Img) else None
     default_image = params.control_image or source_image
+    images = ControlImages(task, context)
     return tuple(
-        _find_control(f"controlnets.{index}", unit, default_image, context)
+        _find_control(f"controlnets.{index}", unit, default_image, images, context)
         for index, unit in enumerate(units)
     )
 
@@ -193,7 +202,7 @@ def with_adapters(
         task,
         loras=_find_loras(loras, context),
         embeddings=_find_embeddings(task, context),
-        controls=_find_controls(params, context),
+        controls=_find_controls(task, params, context),
         identity=_find_photomaker(params, task.prompt, context),
         decoder=decoder,
         previewer=previewer,

@@ -2,6 +2,7 @@
 
 import base64
 import re
+import string
 from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Literal, get_args
@@ -29,6 +30,7 @@ MAX_PROMPT_CHARACTERS = 50_000
 MAX_UPSCALE = 16
 # Every model needs at least this multiple. `resolve` checks the model's own.
 LEAST_SIZE_MULTIPLE = 8
+_WITHOUT_SPACES = str.maketrans("", "", string.whitespace + "\N{NO-BREAK SPACE}")
 
 
 class Body(BaseModel):
@@ -66,7 +68,8 @@ SWITCH = BeforeValidator(_true_means_defaults)
 def _from_base64(given: Any) -> Any:
     if not isinstance(given, str):
         return given
-    text = "".join(re.sub(r"^\s*data:[^,]*,", "", given).split())
+    # `split` would make an object of every word, and a body can hold millions.
+    text = re.sub(r"^\s*data:[^,]*,", "", given).translate(_WITHOUT_SPACES)
     padding = "=" * (-len(text) % 4)
     try:
         return base64.b64decode(text + padding, altchars=b"-_", validate=True)

@@ -14,7 +14,7 @@ from pipelines.request.infotext import infotext
 from pipelines.request.options import HiresOptions, SkipLayerOptions
 from pipelines.request.output_size import default_side, longest_side, resolve_size
 from pipelines.request.params import DEFAULT_STRENGTH, Img2Img, Txt2Img
-from pipelines.request.prompt_checks import check_prompt, split_lora_tags
+from pipelines.request.prompt_checks import RequestedLoras, check_prompt, split_lora_tags
 from pipelines.request.task_fields import matching_fields, sampling_fields
 from pipelines.request.upscalers import find_upscaler
 from pipelines.sampling.names import SAMPLERS
@@ -34,7 +34,8 @@ def resolve_images(
     if isinstance(params, Img2Img):
         first = _img2img_task(params, context)
     else:
-        first = _base_task(params, context, source=None)
+        first, loras = _base_task(params, context, source=None)
+        first = with_adapters(first, params, loras, context)
 
     tasks = []
     for index in range(params.count):
@@ -56,7 +57,10 @@ def check_makes_images(model: ModelSpec) -> None:
 def _img2img_task(params: Img2Img, context: ResolveContext) -> ImageTask:
     megapixels = context.limits.max_megapixels
     source = remove_alpha(uploads.open_image(params.image, megapixels))
-    task = _base_task(params, context, source)
+    task, loras = _base_task(params, context, source)
+    image = np.asarray(source.resize(task.final_size, Image.Resampling.LANCZOS))
+    del source  # it may be large, and so may the images that are opened next
+    task = with_adapters(task, params, loras, context)
     mask = None
     default_strength = DEFAULT_STRENGTH
     if params.mask is not None:
@@ -66,14 +70,16 @@ def _img2img_task(params: Img2Img, context: ResolveContext) -> ImageTask:
             default_strength = 1.0
     return replace(
         task,
-        image=np.asarray(source.resize(task.final_size, Image.Resampling.LANCZOS)),
+        image=image,
         mask=mask,
         strength=default_strength if params.strength is None else params.strength,
     )
 
 
-def _base_task(params: Txt2Img, context: ResolveContext, source: Image.Image | None) -> ImageTask:
-    """Return the first image's task, with everything resolved but img2img's own fields."""
+def _base_task(
+    params: Txt2Img, context: ResolveContext, source: Image.Image | None
+) -> tuple[ImageTask, RequestedLoras]:
+    """Return the first image's task without adapters or img2img's fields, and the LoRAs to find."""
     model, limits = context.model, context.limits
     fields = sampling_fields(params, model)
     fields.setdefault("scheduler", SAMPLERS[fields["sampler"]].scheduler)
@@ -91,7 +97,7 @@ def _base_task(params: Txt2Img, context: ResolveContext, source: Image.Image | N
     fields["clip_skip"] = at_most("clip_skip", clip_skip, model.max_clip_skip)
     if params.hires:
         fields["hires"] = _resolve_hires(params.hires, size, steps, context)
-    return with_adapters(ImageTask(**fields), params, loras, context)
+    return ImageTask(**fields), loras
 
 
 def _first_pass_size(

@@ -16,6 +16,7 @@ from pydantic_settings import (
 )
 
 from devices.device import LoraMode, PrecisionName, Switch
+from pipelines.checkpoints import demo
 from pipelines.checkpoints.model_folders import models_root
 from server.config.choices import AnyCaseChoices
 from server.config.family_settings import with_family_settings
@@ -142,6 +143,13 @@ class Settings(BaseSettings, AnyCaseChoices):
     def serves_demo(self) -> bool:
         """Whether no model is named."""
         return not (self.model or self.diffusion_model)
+
+    @property
+    def native_size_limit(self) -> int | None:
+        """The longest side to generate at: `max_native_size`, or else the demo's own."""
+        if self.max_native_size is None and self.serves_demo:
+            return demo.NATIVE_SIZE
+        return self.max_native_size
 
     @property
     def logs(self) -> Logs:

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from devices import host
 from devices.device import DeviceInventory
-from pipelines.checkpoints import demo
 from pipelines.tasks import CacheLimits
 from server.ipc.messages import WorkerConfig
 from server.planning.export import as_toml
@@ -39,9 +38,6 @@ def with_model_plan(
 
 def _worker_config(served: ServedModel, plan: WorkerPlan, warm_up: bool) -> WorkerConfig:
     settings = served.settings
-    max_native_size = settings.max_native_size
-    if max_native_size is None and settings.serves_demo:
-        max_native_size = demo.NATIVE_SIZE
     return WorkerConfig(
         plan,
         model=served.model,
@@ -51,7 +47,7 @@ def _worker_config(served: ServedModel, plan: WorkerPlan, warm_up: bool) -> Work
         tuned=settings.tuned,
         lora_mode=settings.lora_mode,
         caches=CacheLimits(settings.lora_cache_mb * 2**20, settings.max_controlnets),
-        max_native_size=max_native_size,
+        max_native_size=settings.native_size_limit,
         logs=settings.logs,
         hang_seconds=settings.hang_seconds,
         ray_address=settings.ray_address,

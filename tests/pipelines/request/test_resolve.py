@@ -14,6 +14,8 @@ from pipelines.checkpoints import demo
 from pipelines.checkpoints.file_index import FileIndex
 from pipelines.checkpoints.identify import identify
 from pipelines.errors import BadInputError
+from pipelines.generate.controlnet import hint_image
+from pipelines.media.sizes import native_size
 from pipelines.request.context import AdapterFiles, Limits
 from pipelines.request.field_rules import NeedsFeature
 from pipelines.request.infotext import infotext_to_fields
@@ -22,6 +24,7 @@ from pipelines.request.png_keys import PngKey
 from pipelines.request.resolve import FieldOverrides, effective_defaults, resolve
 from pipelines.request.validation import validate
 from pipelines.specs.family import VideoSpec
+from pipelines.tasks import Control
 from tests.support.generation import photo, saved
 
 SD1 = identify(demo.FOLDER)
@@ -209,3 +212,23 @@ def test_a_video_takes_its_defaults_and_its_multiples_from_the_family():
 def test_a_model_makes_only_its_own_kind_of_result():
     assert "only /img2vid can use" in refusal(Txt2Img(prompt=""), VIDEO_MODEL)
     assert "must be a video model" in refusal(Img2Vid(image=photo()))
+
+
+@pytest.mark.parametrize("max_native_size", [None, 80])
+def test_a_large_control_image_is_shrunk_to_what_a_worker_would_make_of_it(max_native_size):
+    source = photo(403, 302)
+    params = Txt2Img(
+        prompt="a", width=64, height=48, hires={"scale": 2}, control_image=saved(source)
+    )
+    [control] = only_task(params, limits=Limits(max_native_size=max_native_size)).controls
+    assert control.image.nbytes <= 128 * 96 * 3
+    unshrunk = Control(control.file, np.asarray(source))
+    for size in ((64, 48), native_size((128, 96), max_native_size)):
+        assert np.array_equal(hint_image(control, size), hint_image(unshrunk, size))
+
+
+def test_controlnets_and_tasks_share_one_decoded_control_image():
+    units = [{}, {"preprocessor": "canny"}, {"image": saved(photo())}]
+    params = Txt2Img(prompt="a", count=2, control_image=saved(photo()), controlnets=units)
+    tasks = resolve(params, SD1, adapters=ADAPTERS).tasks
+    assert len({id(control.image) for task in tasks for control in task.controls}) == 1

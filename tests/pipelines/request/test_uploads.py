@@ -1,12 +1,16 @@
 """Images as people really save them give the clean file's pixels."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps, PngImagePlugin
 
 from benchmarks.reference import psnr
 from pipelines.errors import BadInputError
 from pipelines.request.uploads import open_image, open_mask
+from pipelines.warning_log import collect_warnings
 from tests.support.generation import opened, photo, saved
 
 CLEAN = photo(96, 64)
@@ -17,6 +21,23 @@ SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 # The same profile with its red and green primaries exchanged.
 SWAPPED = SRGB.replace(b"rXYZ", b"?XYZ").replace(b"gXYZ", b"rXYZ").replace(b"?XYZ", b"gXYZ")
 RED, GREEN, BLUE = CLEAN.split()
+SWAPPED_COLORS = Image.merge("RGB", (GREEN, RED, BLUE))
+PALETTE = SWAPPED_COLORS.quantize()
+PALETTE_RED, PALETTE_GREEN, PALETTE_BLUE = PALETTE.convert("RGB").split()
+LONG_TEXT = PngImagePlugin.PngInfo()
+LONG_TEXT.add_text("workflow", "x" * 3_000_000, zip=True)
+# CLEAN as a phone stores it: on its side, and in the colors of a profile (SWAPPED).
+HEIC = Path(__file__).with_name("phone.heic").read_bytes()
+
+
+def deep_tiff(white, dtype):
+    levels = (np.asarray(GRAY) / 255 * white).astype(dtype)
+    if dtype != np.uint32:
+        return saved(Image.fromarray(levels), "tiff")
+    signed = saved(Image.fromarray(levels.view(np.int32)), "tiff")
+    sample_format = bytes.fromhex("5301 0300 01000000")  # Pillow writes only 2, which is signed
+    return signed.replace(sample_format + b"\2", sample_format + b"\1")
+
 
 IMAGES = {
     "phone": (saved(CLEAN.rotate(90, expand=True), "jpeg", quality=98, exif=ROTATED), CLEAN),
@@ -25,8 +46,26 @@ IMAGES = {
     "gray": (saved(GRAY), GRAY),
     "16-bit": (saved(Image.fromarray(np.asarray(GRAY).astype(np.uint16) * 257)), GRAY),
     "webp": (saved(CLEAN, "webp", lossless=True), CLEAN),
-    "profile": (saved(Image.merge("RGB", (GREEN, RED, BLUE)), icc_profile=SWAPPED), CLEAN),
+    "profile": (saved(SWAPPED_COLORS, icc_profile=SWAPPED), CLEAN),
     "broken profile": (saved(CLEAN, icc_profile=b"nonsense"), CLEAN),
+    "palette with a profile": (
+        saved(PALETTE, icc_profile=SWAPPED),
+        Image.merge("RGB", (PALETTE_GREEN, PALETTE_RED, PALETTE_BLUE)),
+    ),
+    "rotated webp": (
+        saved(CLEAN.rotate(90, expand=True), "webp", lossless=True, exif=ROTATED),
+        CLEAN,
+    ),
+    "heic": (HEIC, CLEAN),
+    "long text": (saved(CLEAN, pnginfo=LONG_TEXT), CLEAN),
+    "jpeg without its end": (saved(CLEAN, "jpeg", quality=98)[:-2], CLEAN),
+    "progressive without its end": (saved(CLEAN, "jpeg", quality=98, progressive=True)[:-1], CLEAN),
+    "8 bits in 32": (deep_tiff(255, np.int32), GRAY),
+    "16 bits in 32": (deep_tiff(2**16 - 1, np.int32), GRAY),
+    "signed 32-bit": (deep_tiff(2**31 - 1, np.int32), GRAY),
+    "unsigned 32-bit": (deep_tiff(2**32 - 1, np.uint32), GRAY),
+    "float to 1": (deep_tiff(1, np.float32), GRAY),
+    "float to 255": (deep_tiff(255, np.float32), GRAY),
 }
 
 
@@ -79,3 +118,41 @@ def test_every_orientation_is_applied_once(orientation, file_format):
 
 def test_unreadable_exif_is_no_reason_to_refuse_an_image():
     assert open_image(saved(photo(6, 4), exif=b"Exif\0\0nonsense"), 1).size == (6, 4)
+
+
+@pytest.mark.parametrize(
+    ("data", "warning"),
+    [
+        (IMAGES["broken profile"][0], "profile .* was ignored"),
+        (IMAGES["jpeg without its end"][0], "end of this JPEG file is missing"),
+        (IMAGES["float to 255"][0], "255 was read as white"),
+        (saved(CLEAN, "gif", save_all=True, append_images=[GRAY]), "only the first"),
+    ],
+    ids=["profile", "jpeg", "float", "gif"],
+)
+def test_what_was_guessed_or_skipped_is_a_warning(data, warning):
+    with collect_warnings() as warnings:
+        open_image(data, 1)
+        open_image(HEIC, 1, "clean")
+    [only] = warnings
+    assert re.match(f"image: .*{warning}", only)
+
+
+@pytest.mark.parametrize("kept", [0.5, 0.7, 0.9])
+def test_a_jpeg_that_lacks_rows_is_refused(kept):
+    data = saved(CLEAN, "jpeg", quality=98)
+    with pytest.raises(BadInputError, match="is damaged"):
+        open_image(data[: int(len(data) * kept)], 1)
+
+
+@pytest.mark.parametrize("size", [(1, 16_385), (16_385, 1)])
+def test_a_long_side_is_refused_by_the_header(size):
+    header_only = saved(Image.new("1", size))[:45]
+    with pytest.raises(BadInputError, match="no side above 16384"):
+        open_image(header_only, 72)
+
+
+def test_an_image_of_several_strips_keeps_every_row():
+    image = photo(2048, 1100)
+    image.putalpha(255)
+    assert np.array_equal(open_image(saved(image, "tiff", icc_profile=SRGB), 3), image)

@@ -1,0 +1,52 @@
+"""Opens a request's control images, and keeps no more of each than its passes use."""
+
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from pipelines.media.image_files import remove_alpha
+from pipelines.media.sizes import native_size
+from pipelines.request import uploads
+from pipelines.request.context import ResolveContext
+from pipelines.request.uploads import ImageSource
+from pipelines.tasks import ImageTask, Pixels
+
+
+class ControlPixels(NamedTuple):
+    """A control image, as the attributes of `Control` that have these names."""
+
+    image: Pixels
+    first_pass_image: Pixels | None = None
+
+
+class ControlImages:
+    """Gives each ControlNet of a task its image. Those that name the same one share its pixels."""
+
+    def __init__(self, task: ImageTask, context: ResolveContext) -> None:
+        self._megapixels = context.limits.max_megapixels
+        limit = context.limits.max_native_size
+        multiple = context.model.family.latent_format.size_multiple
+        self._first_size = native_size((task.width, task.height), limit, multiple)
+        self._last_size = native_size(task.final_size, limit, multiple)
+        self._fitted: dict[tuple[bytes | int, str], ControlPixels] = {}
+
+    def open(self, source: ImageSource, field: str, background: str) -> ControlPixels:
+        """Return an image for the task's passes, with `background` behind any transparency."""
+        key = source if isinstance(source, bytes) else id(source)
+        if (key, background) not in self._fitted:
+            image = uploads.open_image(source, self._megapixels, field)
+            is_opaque = image.mode == "RGB"
+            image = remove_alpha(image, background)
+            fitted = self._fit(image)
+            for color in ("black", "white") if is_opaque else (background,):
+                self._fitted[key, color] = fitted
+        return self._fitted[key, background]
+
+    def _fit(self, image: Image.Image) -> ControlPixels:
+        """Resize an image for each pass, just as a worker would, if that makes it smaller."""
+        sizes = dict.fromkeys([self._last_size, self._first_size])
+        if image.width * image.height <= sum(width * height for width, height in sizes):
+            return ControlPixels(np.asarray(image))
+        resized = (image.resize(size, Image.Resampling.LANCZOS) for size in sizes)
+        return ControlPixels(*map(np.asarray, resized))

@@ -1,0 +1,108 @@
+"""Decodes an uploaded file, after checking by its header that it is small enough."""
+
+import io
+import zlib
+from contextlib import suppress
+
+import pi_heif
+from PIL import ExifTags, Image, PngImagePlugin, UnidentifiedImageError
+
+from pipelines.errors import BadInputError
+from pipelines.media.strips import strips
+from pipelines.warning_log import warn
+
+pi_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+# ComfyUI's workflows and Photoshop's history can pass Pillow's limit of 1 MB for a chunk.
+PngImagePlugin.MAX_TEXT_CHUNK = 16 * 2**20
+PngImagePlugin.MAX_TEXT_MEMORY = 32 * 2**20
+
+# Resizing takes memory for each row and column, however few pixels they have.
+MAX_SIDE = 16_384
+
+# Pillow opens more, but some formats run other programs (EPS) or are rarely exercised.
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+_USE_A_FORMAT = "must be a picture in PNG, JPEG, WEBP, GIF, BMP, TIFF, AVIF or HEIC"
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
+_JPEG_END = b"\xff\xd9"
+_JPEG_FILLER = bytes(range(255))  # image data with no marker in it
+_TRANSPOSE_BY_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def open_header(data: bytes) -> Image.Image:
+    """Return an image whose pixels have not been decoded yet."""
+    return Image.open(io.BytesIO(data), formats=_FORMATS)
+
+
+def check_size(image: Image.Image, field: str, megapixels: int) -> None:
+    """Raise `BadInputError` for the field if an image is empty or too large."""
+    if image.width * image.height > megapixels * 10**6:
+        raise _too_many_pixels(field, megapixels)
+    if max(image.size) > MAX_SIDE:
+        size = f"{image.width}x{image.height}"
+        raise BadInputError(field, f"must have no side above {MAX_SIDE} pixels, and is {size}")
+    if min(image.size) == 0:
+        raise BadInputError(field, "must not be empty")
+
+
+def decode_file(data: bytes, field: str, megapixels: int) -> Image.Image:
+    """Return an image in its own mode, as it is stored, or raise `BadInputError` for the field."""
+    try:
+        image = open_header(data)
+        check_size(image, field, megapixels)
+        try:
+            image.load()
+        except OSError:
+            if image.format not in ("JPEG", "MPO") or not _lacks_only_its_end(data):
+                raise
+            warn(f"{field}: the end of this JPEG file is missing; it was read without it")
+            image = open_header(data + _JPEG_END)
+            image.load()
+        return image
+    except BadInputError:
+        raise
+    except Image.DecompressionBombError:
+        raise _too_many_pixels(field, megapixels) from None
+    except UnidentifiedImageError:
+        if data.startswith(_TIFF_SIGNATURES):
+            message = "is a TIFF that is damaged, or has more than 16 bits a color; save it as PNG"
+            raise BadInputError(field, message) from None
+        raise BadInputError(field, _USE_A_FORMAT) from None
+    except Exception as error:  # decoders raise many types on damaged files
+        raise BadInputError(field, f"is damaged ({error}); it {_USE_A_FORMAT}") from None
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """Apply the EXIF orientation.
+
+    Pillow's `exif_transpose` rewrites every tag, and so fails on any that a camera has got wrong.
+    """
+    with suppress(Exception):
+        orientation = image.getexif()[ExifTags.Base.Orientation]
+        return image.transpose(_TRANSPOSE_BY_ORIENTATION[orientation])
+    return image
+
+
+def _too_many_pixels(field: str, megapixels: int) -> BadInputError:
+    return BadInputError(field, f"must have at most {megapixels} megapixels")
+
+
+def _lacks_only_its_end(jpeg: bytes) -> bool:
+    """Say whether a JPEG that ends too early still has all of its rows.
+
+    Given an end marker, libjpeg makes missing rows gray without an error. If none is missing,
+    then more data before the marker changes nothing.
+    """
+    start = jpeg.removesuffix(_JPEG_END[:1])
+    return _checksums(start + _JPEG_END) == _checksums(start + _JPEG_FILLER + _JPEG_END)
+
+
+def _checksums(data: bytes) -> list[int]:
+    return [zlib.crc32(strip.tobytes()) for strip in strips(open_header(data))]
