@@ -1,6 +1,7 @@
 """Decodes an uploaded file, after checking by its header that it is small enough."""
 
 import io
+import re
 import zlib
 from contextlib import suppress
 
@@ -24,6 +25,9 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _USE_A_FORMAT = "must be a picture in PNG, JPEG, WEBP, GIF, BMP, TIFF, AVIF or HEIC"
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*")
 _JPEG_END = b"\xff\xd9"
+_JPEG_PROGRESSIVE_FRAME = b"\xff\xc2"
+# The marker, the length, and then a header for one to four components (ITU T.81, B.2.3).
+_JPEG_SCAN_HEADER = re.compile(rb"\xff\xda..(\x01.{5}|\x02.{7}|\x03.{9}|\x04.{11})", re.DOTALL)
 _JPEG_FILLER = bytes(range(255))  # image data with no marker in it
 _TRANSPOSE_BY_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -100,8 +104,23 @@ def _lacks_only_its_end(jpeg: bytes) -> bool:
     Given an end marker, libjpeg makes missing rows gray without an error. If none is missing,
     then more data before the marker changes nothing.
     """
+    header = open_header(jpeg)
+    if header.info.get("progressive") and not _has_every_scan(jpeg, len(header.getbands())):
+        return False
     start = jpeg.removesuffix(_JPEG_END[:1])
     return _checksums(start + _JPEG_END) == _checksums(start + _JPEG_FILLER + _JPEG_END)
+
+
+def _has_every_scan(jpeg: bytes, channels: int) -> bool:
+    """Say whether a progressive JPEG's scans reach the last bit of every coefficient."""
+    finished = 0
+    frame = jpeg.rfind(_JPEG_PROGRESSIVE_FRAME)  # a thumbnail may come before it
+    for scan in _JPEG_SCAN_HEADER.finditer(jpeg, frame):
+        components = scan[1][0]
+        first, last, bit_positions = scan[1][-3:]
+        if bit_positions & 0x0F == 0:
+            finished += components * (last - first + 1)
+    return finished >= 64 * channels
 
 
 def _checksums(data: bytes) -> list[int]:
