@@ -6,6 +6,7 @@ the same LoRAs, those may instead be merged into a second copy of the weights.
 
 import copy
 import math
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -113,6 +114,7 @@ class LoraManager:
         self._layer_configs = layer_configs
         self._mode = mode
         self._spare = spare
+        self._lock = threading.Lock()  # a pass on another stream may call `drop` at any time
         self._uploaded = WeakKeyDictionary[LoraPatch, dict[nn.Module, WeightDelta]]()
         self._in_use = WeakSet[LoraPatch]()
         # The LoRAs that every row of the latest pass had, and for how many passes that has held.
@@ -125,37 +127,41 @@ class LoraManager:
     @contextmanager
     def applying(self, rows: Sequence[LoraPatches]) -> Iterator[None]:
         """Make the module apply each row's LoRAs inside this context."""
+        with ExitStack() as undo:
+            with self._lock:
+                self._install(rows, undo)
+            yield
+
+    def drop(self) -> bool:
+        """Free what can be made again, and say whether the same pass would now need less."""
+        with self._lock:
+            merged = self._merged or self._merging
+            has_idle_uploads = len(self._uploaded) > len(self._in_use)
+            has_idle_merge = merged not in ((), self._shared)
+            self._forget_merged()
+            self._merging = ()
+            self._uploaded.clear()
+            if merged:
+                self._spare = 0  # so that `auto` does not merge again
+        return has_idle_uploads or has_idle_merge or (bool(merged) and self._mode == "auto")
+
+    def _install(self, rows: Sequence[LoraPatches], undo: ExitStack) -> None:
+        """Give the layers their hooks or merged weights. They keep those whatever is dropped."""
         self._in_use = WeakSet(patch for row in rows for patch, _ in row)
         shared = rows[0] if len(set(rows)) == 1 else ()
         self._shared_passes = self._shared_passes + 1 if shared == self._shared else 1
         self._shared = shared
         if shared and shared != self._merged and self._should_merge(shared):
             self._merge(shared)
-        with ExitStack() as undo:
-            if shared and shared == self._merged:
-                for module, forward in self._merged_forwards.items():
-                    vars(module)["forward"] = forward
-                    undo.callback(vars(module).pop, "forward")
-            else:
-                for module, spans in self._row_spans(rows).items():
-                    hook = partial(_forward_hook, spans, len(rows))
-                    # It must run before an offloaded layer's own hook frees the weight.
-                    undo.enter_context(module.register_forward_hook(hook, prepend=True))
-            yield
-
-    def drop(self) -> bool:
-        """Free what can be made again, and say whether the same pass would now need less."""
-        merged = self._merged or self._merging
-        held_idle_memory = len(self._uploaded) > len(self._in_use) or merged not in (
-            (),
-            self._shared,
-        )
-        self._forget_merged()
-        self._merging = ()
-        self._uploaded.clear()
-        if merged:
-            self._spare = 0  # so that `auto` does not merge again
-        return held_idle_memory or (bool(merged) and self._mode == "auto")
+        if shared and shared == self._merged:
+            for module, forward in self._merged_forwards.items():
+                vars(module)["forward"] = forward
+                undo.callback(vars(module).pop, "forward")
+        else:
+            for module, spans in self._row_spans(rows).items():
+                hook = partial(_forward_hook, spans, len(rows))
+                # It must run before an offloaded layer's own hook frees the weight.
+                undo.enter_context(module.register_forward_hook(hook, prepend=True))
 
     def _should_merge(self, patches: LoraPatches) -> bool:
         if self._mode != "auto":

@@ -1,6 +1,7 @@
 """The forward calls that a task asks the engine for, and how several become one batch."""
 
 from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -87,6 +88,14 @@ class ForwardCall:
 # A task is a generator that yields calls and is sent their outputs. Yielding an empty list moves
 # it from the device's thread to a host thread, which it does before slow work on the CPU.
 Work = Generator[list[ForwardCall], list[Outputs], T]
+
+
+class WaitFor(list[ForwardCall]):
+    """An empty list of calls. A task that yields it holds no thread until the future is done."""
+
+    def __init__(self, future: Future[Any]) -> None:
+        super().__init__()
+        self.future = future
 
 
 def _collate(calls: Sequence[ForwardCall]) -> dict[str, Any]:

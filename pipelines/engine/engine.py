@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from devices.errors import OutOfMemoryError
-from pipelines.engine.calls import ForwardCall, Outputs, Work, run_batch
+from pipelines.engine.calls import ForwardCall, Outputs, WaitFor, Work, run_batch
 from pipelines.engine.watchdog import Watchdog
 from pipelines.errors import RECOVERABLE_ERRORS
 
@@ -129,6 +129,9 @@ class Engine:
     def _enqueue(self, task: _Task, calls: list[ForwardCall]) -> None:
         with self._changed:
             if task.id not in self._tasks:
+                return
+            if isinstance(calls, WaitFor):
+                calls.future.add_done_callback(lambda _: self._enqueue(task, []))
                 return
             if not calls:
                 self._host.submit(self._advance, task, [])

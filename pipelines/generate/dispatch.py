@@ -43,6 +43,7 @@ def run_task(
 def _run_task(
     pipeline: Pipeline, task: Task, report: ProgressCallback | None
 ) -> Work[EncodedImage]:
+    _loads = yield from pipeline.aux_models.preload(task)  # kept, so that none is loaded twice
     if isinstance(task, UpscaleTask):
         upscaler = select_upscaler(pipeline, task.upscaler, task.upscaler_file)
         source = Image.fromarray(task.image)

@@ -15,12 +15,12 @@ from devices.quant.tensor import to_dense
 from pipelines.checkpoints.diffusers_folder import read_component
 from pipelines.configs import aux_configs, controlnets
 from pipelines.configs.upscalers import identify_upscaler
-from pipelines.engine.calls import InputSpec, Stage
+from pipelines.engine.calls import InputSpec, Stage, WaitFor, Work
 from pipelines.engine.remote import ComponentDevices, RemoteDevice
 from pipelines.errors import attributed_to
 from pipelines.families.base import family_model
 from pipelines.formats.reader import read_header
-from pipelines.loading.file_cache import FileCache
+from pipelines.loading.file_cache import FileCache, Load
 from pipelines.loading.stages import input_spec, place_stage
 from pipelines.lora.key_map import LoraKeyMap
 from pipelines.lora.loader import LoadedLora, load_adapter
@@ -29,7 +29,7 @@ from pipelines.models.controlnets import ControlNetModule, UNetControlNet
 from pipelines.models.vaes import TinyDecoder
 from pipelines.models.vision import IdentityEncoder
 from pipelines.specs.model import ComponentSpec, Config, ModelSpec
-from pipelines.tasks import CacheLimits, NamedFile
+from pipelines.tasks import CacheLimits, NamedFile, Task, UpscaleTask
 from pipelines.weights.state_dict import build_empty, load_weights
 from pipelines.weights.tensor_reader import TensorReader
 
@@ -98,6 +98,32 @@ class AuxModels:
         self.upscalers = FileCache(self._load_upscaler, _CACHED_UPSCALERS)
         self.photomakers = FileCache(self._load_photomaker, 1)
         self._photomaker_loras = FileCache(self._load_photomaker_lora, 1)
+
+    def preload(self, task: Task) -> Work[list[Load[Any]]]:
+        """Load a task's files without holding a thread. They stay while the result is kept."""
+        loads = []
+        for cache, file in self._files_of(task):
+            if file is None:
+                continue
+            load = cache.start(file)
+            if not load.done():
+                yield WaitFor(load)
+            load.result()  # raises what the load raised
+            loads.append(load)
+        return loads
+
+    def _files_of(self, task: Task) -> list[tuple[FileCache[Any], NamedFile | None]]:
+        if isinstance(task, UpscaleTask):
+            return [(self.upscalers, task.upscaler_file)]
+        return [
+            (self.decoders, task.decoder),
+            (self.decoders, task.previewer),
+            (self.photomakers, task.identity.file if task.identity else None),
+            *((self.loras, lora.file) for lora in task.loras),
+            *((self.embeddings, file) for _, file in task.embeddings),
+            *((self.controlnets, control.file) for control in task.controls),
+            (self.upscalers, task.hires.upscaler_file if task.hires else None),
+        ]
 
     def adapter(self, source: tuple[Any, Any]) -> LoadedLora:
         """Return the LoRA that a patch names as its `source`."""

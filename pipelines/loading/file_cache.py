@@ -2,46 +2,74 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Generic, TypeVar
+from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
 
 from pipelines.tasks import NamedFile
+from pipelines.warning_log import collect_warnings, warn
 
 T = TypeVar("T")
+Load = Future[tuple[T, list[str]]]  # a file's value, and the warnings that loading it gave
 
 
 class FileCache(Generic[T]):
     """Keeps what `make` returned for the files used last, while their sizes fit in `limit`.
 
-    A running task keeps what it got, whatever is evicted meanwhile.
+    A file is loaded once however many ask for it, and never waits for another file.
     """
 
     def __init__(
         self, make: Callable[[NamedFile], T], limit: int, size: Callable[[T], int] = lambda _: 1
     ) -> None:
         self._make = make
-        self._cache = LRUCache[NamedFile, T](limit, size)
-        self._cache_lock = threading.Lock()
-        self._load_lock = threading.Lock()  # one file loads at a time, to bound the memory
+        self._size = size
+        self._lock = threading.Lock()
+        self._cache = LRUCache[NamedFile, Load[T]](limit, lambda load: size(load.result()[0]))
+        self._held = WeakValueDictionary[NamedFile, Load[T]]()
+
+    def start(self, file: NamedFile) -> Load[T]:
+        """Load a file on a thread of its own, unless it is loaded or loading already.
+
+        While the caller keeps the result, `get` finds the value even if it was evicted.
+        """
+        load, is_new = self._find(file)
+        if is_new:
+            thread = threading.Thread(target=self._load, args=(file, load), name="load file")
+            thread.daemon = True
+            thread.start()
+        return load
 
     def get(self, file: NamedFile) -> T:
-        """Return the file's value. A cached one never waits for another file to load."""
-        value = self._cached(file)
-        if value is not None:
-            return value
-        with self._load_lock:
-            value = self._cached(file)
-            if value is None:
+        """Return the file's value, loading it if need be, and repeat its warnings."""
+        load, is_new = self._find(file)
+        if is_new:
+            self._load(file, load)
+        value, warnings = load.result()
+        for message in warnings:
+            warn(f"{file.name!r}: {message}")
+        return value
+
+    def _find(self, file: NamedFile) -> tuple[Load[T], bool]:
+        """Return the file's load, and whether it is a new one that the caller must run."""
+        with self._lock:
+            if load := self._cache.get(file) or self._held.get(file):
+                return load, False
+            load = self._held[file] = Future()
+            return load, True
+
+    def _load(self, file: NamedFile, load: Load[T]) -> None:
+        try:
+            with collect_warnings() as warnings:
                 value = self._make(file)
-                self._store(file, value)
-            return value
-
-    def _cached(self, file: NamedFile) -> T | None:
-        with self._cache_lock:
-            return self._cache.get(file)
-
-    def _store(self, file: NamedFile, value: T) -> None:
-        if self._cache.getsizeof(value) <= self._cache.maxsize:
-            with self._cache_lock:
-                self._cache[file] = value
+        except BaseException as error:
+            with self._lock:
+                del self._held[file]  # so that the next request tries again
+            load.set_exception(error)
+            return
+        load.set_result((value, warnings))
+        if self._size(value) <= self._cache.maxsize:
+            with self._lock:
+                self._cache[file] = load

@@ -1,9 +1,11 @@
 """Every weight storage, kernel and kind of adapter, on one layer."""
 
 import copy
+import threading
 from functools import partial
 from typing import NamedTuple
 from unittest.mock import Mock
+from weakref import WeakKeyDictionary
 
 import pytest
 import torch
@@ -136,3 +138,25 @@ def test_it_merges_while_all_rows_agree_and_the_copy_has_room(
         runner(rows, x=torch.ones(2, 64))
         merged.append(not project.called)
     assert merged == merges
+
+
+@pytest.mark.parametrize("mode", ["runtime", "merged"])
+def test_another_thread_may_drop_the_loras_during_a_pass(mode):
+    layer = nn.Linear(64, 64)
+    runner = place_layer(layer, lora_mode=mode)
+    adapter = random_adapter(runner, layer, "lora")
+    manager = runner.lora_manager
+    dropper = threading.Thread(target=manager.drop)
+
+    class DroppedOnceStored(WeakKeyDictionary):
+        def __setitem__(self, patch, deltas):
+            super().__setitem__(patch, deltas)
+            dropper.start()
+            dropper.join(0.1)  # it should wait until the pass has what it needs
+
+    manager._uploaded = DroppedOnceStored()
+    x = torch.randn(1, 64)
+    [output] = runner([((adapter.patch, 1.0),)], x=x)
+    dropper.join()
+    torch.testing.assert_close(output, by_definition(layer, x, (adapter, 1)), atol=5e-4, rtol=1e-4)
+    assert not manager._uploaded

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import threading
 from collections import defaultdict
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from pipelines.checkpoints.identify import UNET, identify
 from pipelines.engine.engine import Engine
 from pipelines.errors import AdapterError, NotFiniteError
 from pipelines.generate.dispatch import run_task
+from pipelines.loading import aux_models
 from pipelines.loading.pipeline import load_pipeline
 from pipelines.tasks import CacheLimits, Lora
 from tests.support import tiny, tiny_dits
@@ -253,3 +255,31 @@ def test_the_cache_is_bounded_and_notices_a_changed_file(zoo, tmp_path):
     assert cache.get(a) is first and cache.get(c)
     assert cache.get(a) is first and cache.get(b) is not second
     assert cache.get(replace(a, fingerprint=(1, 1))) is not first
+
+
+def test_a_cold_lora_holds_up_only_the_tasks_that_use_it(zoo, tmp_path, monkeypatch):
+    slow, other = (saved(for_one_layer(PAIR), tmp_path / name) for name in ("slow", "other"))
+    finish = threading.Event()
+    read_header = aux_models.read_header
+    reads = []
+
+    def read_slowly(path):
+        reads.append(path.name)
+        if path == slow.path:
+            finish.wait(60)
+        return read_header(path)
+
+    monkeypatch.setattr(aux_models, "read_header", read_slowly)
+    recorder = Recorder()
+    engine = Engine(recorder)
+    try:
+        for task_id, file in enumerate([slow] * 5 + [other]):
+            work = with_loras(task(steps=1), Lora(file, 0.01))
+            engine.submit(task_id, run_task(zoo.pipeline("sd1"), work))
+        assert list(recorder.wait(1)) == [5]
+    finally:
+        finish.set()
+    results = recorder.wait(5)
+    engine.close()
+    assert all(opened(each.data).size for each in results.values())
+    assert sorted(reads) == ["other", "slow"]

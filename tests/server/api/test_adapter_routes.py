@@ -176,7 +176,7 @@ def test_what_cannot_be_used_is_named(server, folder, fields, field, message):
 
 
 def test_another_familys_embedding_is_plain_text(server):
-    reply = server.post("/txt2img", **SMALL, negative_prompt="an OLD man").json()
+    reply = server.post("/txt2img", **SMALL | {"negative_prompt": "an OLD man"}).json()
     assert any(re.search("'old' .*plain text.*another family", each) for each in reply["warnings"])
 
 
