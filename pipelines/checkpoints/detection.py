@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
+from pipelines.configs.qwen import other_language_model
 from pipelines.errors import ModelError
 from pipelines.families.registry import FAMILIES
 from pipelines.formats.index import CheckpointIndex
@@ -18,6 +19,7 @@ PREFIXES = ("model.diffusion_model.", "diffusion_model.", "unet.", "transformer.
 _COMPANIONS = (
     (r"fuse_module\.", "PhotoMaker, which goes with --photomaker"),
     (r"lora[._](down|A)|hada_w1|lokr_w1", "a LoRA, which goes in --lora-dir"),
+    (r"^(ip_adapter|image_proj)[._]", "an IP-Adapter, which is not supported"),
     (r"input_hint_block|controlnet_", "a ControlNet, which goes with --controlnet"),
     (r"^((taesd_)?decoder\.(layers\.)?)?\d+\.conv\.0\.", "TAESD, which goes with --taesd"),
     (r"^(emb_params|\*|clip_[lg])$", "a textual inversion, which goes in --embeddings-dir"),
@@ -26,7 +28,15 @@ _COMPANIONS = (
 _UNSUPPORTED = (
     (r"^patch_embedding\.", "a Wan video model"),
     (r"^(blocks\.0\.attn\.q\.|spiece_model)", "Wan's umT5 text encoder"),
-    (r"^decoder\.upsamples\.0\.upsamples\.", "the VAE of Wan 2.2"),
+    (r"\.1\.(attn_rel_b|layer\.0\.SelfAttention\.relative_)", "Wan's umT5 text encoder"),
+    (r"^decoder\.(upsamples\.0\.upsamples|up_blocks\.0\.upsampler)\.", "the VAE of Wan 2.2"),
+    (r"^(txtfusion|text_fusion)\.projector\.", "Krea 2"),
+    (r"^(net\.)?llm_adapter\.", "Anima"),
+    (r"^(clip_txt_mapper|effnet_mapper)\.", "Stable Cascade"),
+    (r"^double_layers\.0\.attn\.w1q\.", "AuraFlow"),
+    (r"^double_stream_blocks\.0\.block\.", "HiDream"),
+    (r"^cap_embedder\.1\.", "Lumina 2"),
+    (r"^vision_model\.head\.probe", "a SigLIP image encoder"),
 )
 
 
@@ -51,7 +61,22 @@ def companion_kind(header: CheckpointIndex) -> str | None:
 def unsupported_kind(header: CheckpointIndex) -> str | None:
     """Name the unsupported model that the tensors resemble, if there is one."""
     lookalikes = [each for family in FAMILIES.values() for each in family.lookalikes]
-    return _first_match((*lookalikes, *_UNSUPPORTED), header.inside(PREFIXES))
+    tensors = header.inside(PREFIXES)
+    if label := _first_match(lookalikes, tensors):
+        return label
+    if any(_detects(family, tensors) for family in FAMILIES.values()):
+        return None
+    for family in FAMILIES.values():
+        if family.name_relative and (label := family.name_relative(tensors)):
+            return label
+    return _first_match(_UNSUPPORTED, tensors) or other_language_model(tensors)
+
+
+def _detects(family: FamilySpec, tensors: CheckpointIndex) -> bool:
+    try:
+        return family.detect(tensors, None) is not None
+    except ModelError:
+        return False
 
 
 def denoiser(
@@ -66,7 +91,7 @@ def denoiser(
             raise _unsupported(header, label)
         if part := family.detect(tensors, config):
             return family, part
-    label = _first_match(_UNSUPPORTED, tensors)
+    label = unsupported_kind(header)
     if label and not encoder_architecture(header) and not vae_architecture(header):
         raise _unsupported(header, label)
     return None

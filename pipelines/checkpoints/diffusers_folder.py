@@ -4,13 +4,16 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
 
 from pipelines.errors import ModelError
 from pipelines.families.registry import FAMILIES
 from pipelines.formats.index import CheckpointIndex
 from pipelines.formats.reader import read_header, read_json
 from pipelines.specs.component import Config
-from pipelines.specs.family import BetaSchedule, FamilySpec, FlowSchedule, Prediction
+from pipelines.specs.family import BetaSchedule, EdmSchedule, FlowSchedule, Prediction
 from pipelines.specs.model import ModelSpec
 
 DENOISER_FOLDERS = ("unet", "transformer")
@@ -59,60 +62,112 @@ def read_component(path: Path) -> tuple[CheckpointIndex, Config | None]:
     return header, read_json(path / "config.json")
 
 
-def _flow_schedule(stated: Config, default: FlowSchedule) -> FlowSchedule:
-    last_sigma = stated.get("shift_terminal")
-    if not stated.get("use_dynamic_shifting"):
-        shift = stated.get("shift") or stated.get("flow_shift")  # as UniPC and DPM spell it
+_Positive = Annotated[float, Field(gt=0, lt=1e6)]
+_Shift = Annotated[float, Field(gt=-10, lt=10)]
+_Beta = Annotated[float, Field(gt=0, lt=0.5)]
+_Stated = TypeVar("_Stated", bound=BaseModel)
+
+
+class _SchedulerConfig(BaseModel):
+    """The entries of diffusers' scheduler configs that say how a model was trained."""
+
+    prediction_type: str = "epsilon"
+
+    beta_schedule: str | None = None
+    beta_start: _Beta | None = None
+    beta_end: _Beta | None = None
+    rescale_betas_zero_snr: bool = False
+
+    sigma_data: _Positive | None = None  # only EDM's schedulers have it
+    sigma_min: _Positive = 0.002
+    sigma_max: _Positive = 80.0
+
+    shift: _Positive | None = None
+    flow_shift: _Positive | None = None  # as UniPC and DPM spell it
+    shift_terminal: Annotated[float, Field(ge=0, lt=1)] | None = None
+    use_dynamic_shifting: bool = False
+    base_shift: _Shift = 0.5
+    max_shift: _Shift = 1.15
+    base_image_seq_len: _Positive = 256
+    max_image_seq_len: _Positive = 4096
+
+
+class _VaeConfig(BaseModel):
+    """The entries of diffusers' VAE configs that give the latents' range."""
+
+    scaling_factor: Annotated[float, Field(ge=0, lt=1e6)] | None = None
+    shift_factor: _Shift | None = None
+
+
+def _read_config(path: Path, schema: type[_Stated]) -> _Stated:
+    stated = {key: value for key, value in read_json(path).items() if value is not None}
+    try:
+        return schema.model_validate(stated)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ModelError(f"{path}: {first['loc'][0]}: {first['msg']}") from error
+
+
+def _flow_schedule(stated: _SchedulerConfig, default: FlowSchedule) -> FlowSchedule:
+    last_sigma = stated.shift_terminal
+    if not stated.use_dynamic_shifting:
+        shift = stated.shift or stated.flow_shift
         return FlowSchedule(shift, last_sigma=last_sigma) if shift else default
-    base_shift = stated.get("base_shift", 0.5)
-    base_patches = stated.get("base_image_seq_len", 256)
-    span = stated.get("max_image_seq_len", 4096) - base_patches
-    growth = (stated.get("max_shift", 1.15) - base_shift) / span if span else 0
-    return FlowSchedule(math.exp(base_shift + growth * (256 - base_patches)), growth, last_sigma)
+    span = stated.max_image_seq_len - stated.base_image_seq_len
+    growth = (stated.max_shift - stated.base_shift) / span if span else 0
+    log_shift = stated.base_shift + growth * (256 - stated.base_image_seq_len)
+    return FlowSchedule(math.exp(log_shift), growth, last_sigma)
 
 
 def _with_scheduler_config(model: ModelSpec, path: Path) -> ModelSpec:
-    stated = read_json(path)
+    stated = _read_config(path, _SchedulerConfig)
     default = model.family.noise
     if isinstance(default, FlowSchedule):
         return replace(model, family=replace(model.family, noise=_flow_schedule(stated, default)))
+    prediction = _PREDICTIONS.get(stated.prediction_type)
+    if prediction and stated.sigma_data:
+        edm = EdmSchedule(stated.sigma_min, stated.sigma_max, stated.sigma_data)
+        family = replace(model.family, noise=edm, ays=())
+        # diffusers' EDM schedulers call Karras et al.'s preconditioning "epsilon".
+        return replace(model, family=family, prediction="v" if prediction == "v" else "edm")
     if not isinstance(default, BetaSchedule):
         return model
-    prediction = stated.get("prediction_type", "epsilon")
-    spacing = stated.get("beta_schedule")
-    if prediction not in _PREDICTIONS or spacing not in _BETA_ROOTS:
+    if prediction is None or stated.beta_schedule not in _BETA_ROOTS:
         raise ModelError(
             f"{path}: only epsilon or v_prediction, on scaled_linear or linear betas, is supported"
         )
     betas = BetaSchedule(
-        start=stated.get("beta_start", default.start),
-        end=stated.get("beta_end", default.end),
-        root=_BETA_ROOTS[spacing],
+        start=stated.beta_start or default.start,
+        end=stated.beta_end or default.end,
+        root=_BETA_ROOTS[stated.beta_schedule],
     )
     return replace(
         model,
         family=replace(model.family, noise=betas),
-        prediction=_PREDICTIONS[prediction],
-        zero_snr=stated.get("rescale_betas_zero_snr", False),
+        prediction=prediction,
+        zero_snr=stated.rescale_betas_zero_snr,
     )
 
 
-def _with_vae_config(family: FamilySpec, stated: Config) -> FamilySpec:
+def _with_vae_config(model: ModelSpec, path: Path) -> ModelSpec:
+    family = model.family
     if family.variant_for_vae:
-        family = family.variant_for_vae(stated) or family
+        family = family.variant_for_vae(read_json(path)) or family
+    stated = _read_config(path, _VaeConfig)
     latent_format = replace(
         family.latent_format,
-        scale=stated.get("scaling_factor") or family.latent_format.scale,
-        shift=stated.get("shift_factor") or family.latent_format.shift,
+        scale=stated.scaling_factor or family.latent_format.scale,
+        shift=stated.shift_factor or family.latent_format.shift,
     )
-    return replace(family, latent_format=latent_format)
+    family = replace(family, latent_format=latent_format)
+    return replace(model, family=family, prediction=family.prediction or model.prediction)
 
 
 def with_configs(model: ModelSpec, folder: Path) -> ModelSpec:
     """Override the family's facts with what a folder's VAE and scheduler configs state."""
     vae = folder / "vae/config.json"
     if vae.exists():
-        model = replace(model, family=_with_vae_config(model.family, read_json(vae)))
+        model = _with_vae_config(model, vae)
     scheduler = folder / "scheduler/scheduler_config.json"
     if scheduler.exists():
         model = _with_scheduler_config(model, scheduler)

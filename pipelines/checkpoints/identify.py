@@ -4,29 +4,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from pipelines.checkpoints import detection, diffusers_folder
+from pipelines.checkpoints import detection, diffusers_folder, training
 from pipelines.checkpoints.checkpoint import Checkpoint as Checkpoint
 from pipelines.checkpoints.compatibility import check_compatible
 from pipelines.checkpoints.describe import flag, part_label
-from pipelines.configs import vaes
+from pipelines.checkpoints.merged import IGNORED_KEYS as IGNORED_KEYS
+from pipelines.checkpoints.merged import without_other_parts
 from pipelines.errors import ModelError
-from pipelines.formats.index import CheckpointIndex
 from pipelines.specs.component import ComponentSpec
 from pipelines.specs.encoder_spec import EncoderSpec
-from pipelines.specs.family import FamilySpec, FlowSchedule, Prediction
+from pipelines.specs.family import FamilySpec
 from pipelines.specs.model import ModelSpec
 from pipelines.text import tokenizers
 from pipelines.warning_log import collect_warnings
 
 UNET = "model.diffusion_model."
 VAE = "first_stage_model."
-IGNORED_KEYS = (
-    r"model_ema\.|embedding_manager\.|denoiser\.|posterior_|(model\.)?model_sampling\.|ddim_"
-    r"|\w*(alphas_cumprod\w*|betas|logvar|lvlb_weights|sigmas)$|.*\.position_ids$"
-    r"|(cond_stage_model(\.1)?|conditioner\.embedders\.\d|text_encoders\.\w+)"
-    r"\.(logit_scale|text_projection)"
-)
-_MARKERS = ("v_pred", "ztsnr")  # empty tensors that say how a model was trained
 
 
 def identify(path: Path | None, vae: Path | None = None, **others: Path) -> ModelSpec:
@@ -53,6 +46,9 @@ def _assemble(main: Checkpoint, separate: Mapping[str, Checkpoint]) -> ModelSpec
     if not found:
         raise holder.refusal("a checkpoint or a diffusion model of a supported family")
     family, diffusion = found
+    whole_file = holder.header or diffusion.header
+    family = training.marked_family(family, whole_file)
+    diffusion = without_other_parts(diffusion, family, whole_file)
     slots = {"diffusion_model", *part_slots(family), *(e.slot for e in family.extra_denoisers)}
     if unused := separate.keys() - slots:
         raise ModelError(f"{holder.path}: {family.label} has no use for {flag(min(unused))}")
@@ -60,11 +56,6 @@ def _assemble(main: Checkpoint, separate: Mapping[str, Checkpoint]) -> ModelSpec
     if missing:
         raise ModelError(f"{holder.path}: it is {family.label}, with {', '.join(missing)}")
 
-    whole_file = holder.header or diffusion.header
-    _refuse_unknown_tensors(whole_file, family)
-    if not diffusion.header.prefix:
-        unmarked = diffusion.header.without(f"({'|'.join(_MARKERS)})$")
-        diffusion = replace(diffusion, header=unmarked)
     model = ModelSpec(
         name=holder.path.resolve().name if holder.path.is_dir() else holder.path.stem,
         family=family,
@@ -72,13 +63,15 @@ def _assemble(main: Checkpoint, separate: Mapping[str, Checkpoint]) -> ModelSpec
         diffusion=diffusion,
         extra_denoisers=_find_extra_denoisers(family, main, separate),
         vae=parts["vae"],
-        prediction=_prediction(family, whole_file),
+        prediction=training.marked_prediction(family, whole_file),
         zero_snr="ztsnr" in whole_file,
         trained_size=_trained_size(family, diffusion),
     )
     check_compatible(model)
     if family.reads_folder_configs and _is_folder_of(family, main, holder):
         model = diffusers_folder.with_configs(model, main.path)
+    if holder.path.is_file():
+        model = training.with_config_beside(model, holder.path)
     return model.with_tokenizer(tokenizers.find_bundled(model))
 
 
@@ -126,18 +119,6 @@ def _find_extra_denoisers(
     return tuple(parts)
 
 
-def _prediction(family: FamilySpec, header: CheckpointIndex) -> Prediction | None:
-    """Return the type of prediction that the family has, or else that the file is marked with."""
-    if family.prediction:
-        return family.prediction
-    if isinstance(family.noise, FlowSchedule):
-        return "flow"
-    stated = header.metadata.get("modelspec.prediction_type")
-    if "v_pred" in header or stated == "v":
-        return "v"
-    return "epsilon" if stated == "epsilon" else None
-
-
 def _trained_size(family: FamilySpec, diffusion: ComponentSpec) -> int | None:
     cells = diffusion.config.get("sample_size")
     if family.video or not isinstance(cells, int):  # a video's size is the family's
@@ -153,18 +134,3 @@ def _is_folder_of(family: FamilySpec, main: Checkpoint, holder: Checkpoint) -> b
         return True
     own = main.denoiser()
     return own is not None and own[0].name == family.name
-
-
-def _refuse_unknown_tensors(header: CheckpointIndex, family: FamilySpec) -> None:
-    """Refuse an all-in-one checkpoint that holds anything outside the known parts."""
-    if not header.inside(detection.PREFIXES).prefix:
-        return
-    known = (
-        *detection.PREFIXES,
-        *vaes.PREFIXES,
-        *(prefix for spec in family.encoders for prefix in spec.all_prefixes),
-        *family.checkpoint_prefixes,
-        *_MARKERS,
-    )
-    names = header.without(IGNORED_KEYS).tensors
-    header.refuse(name for name in names if not name.startswith(known))

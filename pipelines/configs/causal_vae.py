@@ -37,9 +37,16 @@ def causal_vae_keys(name: str, part: ComponentSpec) -> str:
     return rename_segments(name, _RULES)
 
 
+def has_nested_levels(header: CheckpointIndex) -> bool:
+    """Say whether a VAE is built as Wan 2.2's is, which is not supported."""
+    return header.has("decoder.upsamples.0.upsamples.") or header.has(
+        "decoder.up_blocks.0.upsampler."
+    )
+
+
 def _read(header: CheckpointIndex, stated: Config | None) -> ComponentSpec | None:
     header = vae_tensors(header)
-    if header.has("decoder.upsamples.0.upsamples."):  # Wan 2.2's, which nests its levels
+    if has_nested_levels(header):
         return None
     key_map: KeyMap
     if "decoder.head.0.gamma" in header:

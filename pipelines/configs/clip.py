@@ -71,12 +71,14 @@ def read_clip(header: CheckpointIndex, spec: EncoderSpec, stated: Config | None)
     if "token_embedding.weight" in header or header.has("transformer.resblocks."):
         key_map = open_clip_keys
         vocabulary = "token_embedding.weight"
+        positions = "positional_embedding"
         layers = "transformer.resblocks."
         mlp = "mlp.c_fc"
     else:
         key_map = clip_keys
         inner = "text_model." if header.has("text_model.") else ""
         vocabulary = f"{inner}embeddings.token_embedding.weight"
+        positions = f"{inner}embeddings.position_embedding.weight"
         layers = f"{inner}encoder.layers."
         mlp = "mlp.fc1"
     depth = header.count(layers)
@@ -85,6 +87,7 @@ def read_clip(header: CheckpointIndex, spec: EncoderSpec, stated: Config | None)
     width = header.side(vocabulary, 1)
     config = {
         "vocab_size": header.side(vocabulary),
+        "max_position_embeddings": header.side(positions),  # Long-CLIP has more than 77
         "hidden_size": width,
         "intermediate_size": header.side(f"{layers}0.{mlp}.weight"),
         "num_hidden_layers": depth,

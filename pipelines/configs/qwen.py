@@ -30,12 +30,35 @@ def llama_cpp_llm_keys(name: str, part: ComponentSpec) -> str:
     return rename_segments(name, _LLAMA_CPP_RULES)
 
 
+def _has_part(header: CheckpointIndex, *parts: str) -> bool:
+    return any(part in name for name in header.tensors for part in parts)
+
+
+def _has_llm_layers(header: CheckpointIndex) -> bool:
+    return header.has("blk.") or _has_part(header, "mlp.gate_proj.")
+
+
+def other_language_model(header: CheckpointIndex) -> str | None:
+    """Name a language model that has Qwen's layers, but is neither Qwen2.5 nor Qwen3."""
+    if not _has_llm_layers(header) or not _has_part(header, "embed_tokens.", "token_embd."):
+        return None
+    has_qk_norm = _has_part(header, "q_norm.")
+    if _has_part(header, "post_feedforward_layernorm.", "post_ffw_norm."):
+        return "a Gemma text encoder"
+    is_stated_vl = header.metadata.get("general.architecture", "").startswith("qwen3vl")
+    if is_stated_vl or (has_qk_norm and _has_part(header, "visual.", "language_model.")):
+        return "a Qwen3-VL text encoder"
+    if not has_qk_norm and not _has_part(header, "q_proj.bias", "attn_q.bias"):
+        return "a Llama or Mistral text encoder"
+    return None
+
+
 def _is_language_model(header: CheckpointIndex) -> bool:
-    return header.has("blk.") or any("mlp.gate_proj." in name for name in header.tensors)
+    return _has_llm_layers(header) and not other_language_model(header)
 
 
 def _is_qwen3(header: CheckpointIndex) -> bool:
-    return _is_language_model(header) and any("q_norm." in name for name in header.tensors)
+    return _is_language_model(header) and _has_part(header, "q_norm.")
 
 
 def _is_qwen2(header: CheckpointIndex) -> bool:

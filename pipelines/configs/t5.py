@@ -6,6 +6,11 @@ from pipelines.specs.component import ComponentSpec, Config, KeyMap
 from pipelines.specs.encoder_spec import EncoderArchitecture, EncoderSpec, TokenizerSpec
 
 _IGNORED_KEYS = r"decoder\.|dec\.|lm_head\.|output\.|logit_scale"
+# umT5 has a position bias in every block, and T5 only in the first.
+_UMT5_BIASES = (
+    "encoder.block.1.layer.0.SelfAttention.relative_attention_bias",
+    "enc.blk.1.attn_rel_b",
+)
 _LLAMA_CPP_RULES = {
     "embed_tokens": "token_embd",
     "final_layer_norm": "enc.output_norm",
@@ -34,7 +39,7 @@ def llama_cpp_t5_keys(name: str, part: ComponentSpec) -> str:
 
 
 def _matches(header: CheckpointIndex) -> bool:
-    if "spiece_model" in header:  # ComfyUI's umT5, which has a position bias in every block
+    if "spiece_model" in header or any(map(header.has, _UMT5_BIASES)):
         return False
     return header.has("enc.blk.") or any("SelfAttention.q." in name for name in header.tensors)
 
@@ -81,4 +86,9 @@ T5 = EncoderArchitecture(
     in_any_folder=True,
 )
 # kohya numbers it 3, as in SD3, wherever it comes.
-T5_XXL = EncoderSpec(slot="t5xxl", architecture=T5, lora_prefixes=("lora_te3", "te3"))
+T5_XXL = EncoderSpec(
+    slot="t5xxl",
+    architecture=T5,
+    file_names=r"t5.(v1.1.)?xxl(.encoder)?",
+    lora_prefixes=("lora_te3", "te3"),
+)

@@ -31,6 +31,9 @@ _HINT_RULES = {
     **{f"blocks.{index}": str(2 * index + 2) for index in range(6)},
     "conv_out": "14",
 }
+# diffusers' converter numbers a distilled UNet's blocks as if none had been removed.
+_USUAL_BLOCKS_PER_LEVEL = 3
+_USUAL_DOWNSAMPLER = "input_blocks.3.0.op.weight"
 _IN_A_LEVEL = re.compile(
     r"(?P<side>down|up)_blocks\.(?P<level>\d+)\.(?P<kind>\w+)\.(?P<layer>\d+)\.(?P<rest>.+)"
 )
@@ -46,11 +49,15 @@ def ldm_unet_keys(name: str, part: ComponentSpec) -> str:
     level = int(match["level"])
     rest = match["rest"]
     blocks_per_level = part.config["layers_per_block"] + 1
+    if blocks_per_level < _USUAL_BLOCKS_PER_LEVEL and _USUAL_DOWNSAMPLER in part.header:
+        blocks_per_level = _USUAL_BLOCKS_PER_LEVEL
     next_level = (level + 1) * blocks_per_level
     if match["kind"] == "downsamplers":
         return f"input_blocks.{next_level}.0.{rename_segments(rest, {'conv': 'op'})}"
     if match["kind"] == "upsamplers":
         position = 2 if "CrossAttn" in part.config["up_block_types"][level] else 1
+        if f"output_blocks.{next_level - 1}.{3 - position}.conv.weight" in part.header:
+            position = 3 - position  # the converter puts it where the full UNet has it
         return f"output_blocks.{next_level - 1}.{position}.{rest}"
     block = level * blocks_per_level + int(match["layer"])
     position = 1 if match["kind"] == "attentions" else 0

@@ -9,6 +9,11 @@ from pipelines.specs.component import ComponentSpec, Config, KeyMap, same_keys
 
 HEAD_WIDTH = 64
 _STATES_ALIVE = 40
+_KINDS_BY_INPUTS = {
+    5: "a depth-to-image model",
+    7: "the x4 upscaler",
+    8: "an editing model such as InstructPix2Pix",
+}
 
 
 @dataclass(frozen=True)
@@ -28,40 +33,73 @@ class Landmarks:
     key_map: KeyMap
     conv_in: str
     conv_out: str
+    middle_resnet: str
     middle_attention: str
     size_embedder: str
     guidance_embedder: str
     layers_per_level: int
     levels: list[tuple[str, str]]  # each one's first convolution at its width, and first attention
+    down_attentions: list[list[str]]  # where each layer of each level would have one
+    up_attentions: list[list[str]]
 
 
 def _ldm_landmarks(header: CheckpointIndex) -> Landmarks:
     blocks = header.count("input_blocks.")
-    downsamplers = [index for index in range(blocks) if header.has(f"input_blocks.{index}.0.op.")]
-    first_blocks = [f"input_blocks.{index + 1}" for index in (0, *downsamplers)]
+    downsamplers = [
+        index for index in range(blocks) if f"input_blocks.{index}.0.op.weight" in header
+    ]
+    starts = [0, *downsamplers]
+    # Converters number a distilled UNet's blocks as if none had been removed.
+    first_level = range(1, downsamplers[0] if downsamplers else blocks)
+    layers = sum(header.has(f"input_blocks.{index}.") for index in first_level)
     return Landmarks(
         key_map=ldm_unet_keys,
         conv_in="input_blocks.0.0",
         conv_out="out.2",
+        middle_resnet="middle_block.0",
         middle_attention="middle_block.1",
         size_embedder="label_emb.0.0",
         guidance_embedder="time_embed.0.cond_proj",
-        layers_per_level=(downsamplers[0] if downsamplers else blocks) - 1,
-        levels=[(f"{block}.0.out_layers.3", f"{block}.1") for block in first_blocks],
+        layers_per_level=layers,
+        levels=[
+            (f"input_blocks.{start + 1}.0.out_layers.3", f"input_blocks.{start + 1}.1")
+            for start in starts
+        ],
+        down_attentions=[
+            [f"input_blocks.{start + 1 + layer}.1" for layer in range(layers)] for start in starts
+        ],
+        up_attentions=[
+            [f"output_blocks.{start + layer}.1" for layer in range(layers + 1)] for start in starts
+        ],
     )
 
 
 def _diffusers_landmarks(header: CheckpointIndex) -> Landmarks:
-    levels = [f"down_blocks.{index}" for index in range(max(1, header.count("down_blocks.")))]
+    levels = range(max(1, header.count("down_blocks.")))
+    layers = header.count("down_blocks.0.resnets.")
+    if len(levels) * layers > len(header.tensors):
+        raise ModelError(f"{header.path}: most layers of its UNet are missing")
     return Landmarks(
         key_map=same_keys,
         conv_in="conv_in",
         conv_out="conv_out",
+        middle_resnet="mid_block.resnets.0",
         middle_attention="mid_block.attentions.0",
         size_embedder="add_embedding.linear_1",
         guidance_embedder="time_embedding.cond_proj",
-        layers_per_level=header.count("down_blocks.0.resnets."),
-        levels=[(f"{level}.resnets.0.conv2", f"{level}.attentions.0") for level in levels],
+        layers_per_level=layers,
+        levels=[
+            (f"down_blocks.{level}.resnets.0.conv2", f"down_blocks.{level}.attentions.0")
+            for level in levels
+        ],
+        down_attentions=[
+            [f"down_blocks.{level}.attentions.{layer}" for layer in range(layers)]
+            for level in levels
+        ],
+        up_attentions=[
+            [f"up_blocks.{level}.attentions.{layer}" for layer in range(layers + 1)]
+            for level in levels
+        ],
     )
 
 
@@ -70,11 +108,32 @@ def find_landmarks(header: CheckpointIndex) -> Landmarks:
     return _ldm_landmarks(header) if header.has("input_blocks.") else _diffusers_landmarks(header)
 
 
+def _depths(header: CheckpointIndex, attentions: list[list[str]]) -> list[int | list[int]]:
+    """Count each level's transformer blocks: one number, or one a layer if its layers differ."""
+    depths: list[int | list[int]] = []
+    for level in attentions:
+        counts = [header.count(f"{attention}.transformer_blocks.") for attention in level]
+        depths.append(counts if len(set(counts)) > 1 else max(counts, default=0))
+    return depths
+
+
+def _deepest_attention(header: CheckpointIndex, marks: Landmarks) -> str:
+    """Return the middle block's attention layer, or else the last on the way down."""
+    for attention in (marks.middle_attention, *(first for _, first in reversed(marks.levels))):
+        if header.has(f"{attention}.transformer_blocks."):
+            return attention
+    raise ModelError(f"{header.path}: it is a UNet that takes no prompt, which is not supported")
+
+
+def _text_width(header: CheckpointIndex, attention: str) -> int:
+    return header.side(f"{attention}.transformer_blocks.0.attn2.to_k.weight", 1)
+
+
 def encoder_config(header: CheckpointIndex) -> Config:
     """Infer the config of the way down and the middle, which a ControlNet has too."""
     marks = find_landmarks(header)
-    depths = [header.count(f"{attention}.transformer_blocks.") for _, attention in marks.levels]
-    middle = f"{marks.middle_attention}.transformer_blocks."
+    depths = _depths(header, marks.down_attentions)
+    middle_depth = header.count(f"{marks.middle_attention}.transformer_blocks.")
     config: Config = {
         "in_channels": header.side(f"{marks.conv_in}.weight", 1),
         "block_out_channels": [header.side(f"{conv}.weight") for conv, _ in marks.levels],
@@ -85,10 +144,12 @@ def encoder_config(header: CheckpointIndex) -> Config:
         # The middle block takes its depth from the last level.
         "transformer_layers_per_block": [
             *(depth or 1 for depth in depths[:-1]),
-            header.count(middle),
+            depths[-1] or middle_depth or 1,
         ],
-        "cross_attention_dim": header.side(f"{middle}0.attn2.to_k.weight", 1),
+        "cross_attention_dim": _text_width(header, _deepest_attention(header, marks)),
     }
+    if not middle_depth:  # distilled models keep one residual block there, or nothing
+        config["mid_block_type"] = "UNetMidBlock2D" if header.has(marks.middle_resnet) else None
     if header.has(marks.size_embedder):
         inputs = header.side(f"{marks.size_embedder}.weight", 1)
         config |= {
@@ -111,13 +172,13 @@ def unet_traits(header: CheckpointIndex, stated: Config | None) -> UNetTraits | 
             text_width=None,
         )
     marks = find_landmarks(header)
-    _, deepest_attention = marks.levels[-1]
-    middle = marks.middle_attention
+    _, last_levels_attention = marks.levels[-1]
+    attention = _deepest_attention(header, marks)
     return UNetTraits(
         size_conditioned=header.has(marks.size_embedder),
-        deepest_level_attends=header.has(f"{deepest_attention}.transformer_blocks."),
-        text_width=header.side(f"{middle}.transformer_blocks.0.attn2.to_k.weight", 1),
-        linear_projection=len(header[f"{middle}.proj_in.weight"].shape) == 2,
+        deepest_level_attends=header.has(f"{last_levels_attention}.transformer_blocks."),
+        text_width=_text_width(header, attention),
+        linear_projection=len(header[f"{attention}.proj_in.weight"].shape) == 2,
     )
 
 
@@ -133,6 +194,9 @@ def _infer_unet(header: CheckpointIndex, heads: int | None) -> ComponentSpec:
         ],
         "use_linear_projection": heads is None,
     }
+    down, up = _depths(header, marks.down_attentions), _depths(header, marks.up_attentions)
+    if up != down[::-1] or any(isinstance(depth, list) for depth in down):
+        config["reverse_transformer_layers_per_block"] = [depth or 1 for depth in up]
     if header.has(marks.guidance_embedder):
         config["time_cond_proj_dim"] = header.side(f"{marks.guidance_embedder}.weight", 1)
     return ComponentSpec(config, header, marks.key_map)
@@ -148,8 +212,9 @@ def read_unet(
     part = ComponentSpec(stated, header, same_keys) if stated else _infer_unet(header, heads)
     inputs = part.config.get("in_channels", 4)
     if inputs not in (4, 9):
+        kind = f", as that of {_KINDS_BY_INPUTS[inputs]} does" if inputs in _KINDS_BY_INPUTS else ""
         raise ModelError(
-            f"{header.path}: its UNet takes {inputs} channels; "
+            f"{header.path}: its UNet takes {inputs} channels{kind}; "
             "4, or 9 for inpainting, are supported"
         )
     return part

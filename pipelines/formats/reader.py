@@ -5,13 +5,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from safetensors import safe_open
 
 from pipelines.errors import ModelError, one_line
+from pipelines.formats.config_file import read_json as read_json
+from pipelines.formats.downloads import download_marker
 from pipelines.formats.gguf_file import read_gguf
-from pipelines.formats.index import CheckpointIndex, Extent, TensorInfo
+from pipelines.formats.index import FLOATS, CheckpointIndex, Extent, TensorInfo
 from pipelines.formats.pickle_file import read_pickle
 from pipelines.formats.quantization import detect_quantization
 
@@ -22,19 +24,6 @@ _WRONG_FILES = {
     b"<html": "it is a web page, probably saved in place of the download",
 }
 _SHARD = re.compile(r"(?P<stem>.*-)[0-9]{5}(?P<ending>-of-(?P<count>[0-9]{5})\..+)", re.IGNORECASE)
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Return the object in a JSON file. Raise `ModelError` if there is none."""
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise ModelError(f"{path}: {error.strerror}") from error
-    except ValueError as error:
-        raise ModelError(f"{path}: not valid JSON ({error})") from error
-    if not isinstance(content, dict):
-        raise ModelError(f"{path}: not a JSON object")
-    return content
 
 
 def _read_safetensors(path: Path) -> CheckpointIndex:
@@ -54,6 +43,8 @@ def _read_safetensors(path: Path) -> CheckpointIndex:
 
 def _read_file(path: Path) -> CheckpointIndex:
     try:
+        if marker := download_marker(path):
+            raise ModelError(f"{path}: it is still downloading, as {marker} is beside it")
         with path.open("rb") as file:
             start = file.read(64)
     except OSError as error:
@@ -100,3 +91,16 @@ def read_header(path: Path) -> CheckpointIndex:
     shards = [_read_file(path.parent / name) for name in shards_of(path)]
     tensors = {name: stored for shard in shards for name, stored in shard.tensors.items()}
     return detect_quantization(replace(shards[0], tensors=tensors))
+
+
+def read_number(stored: TensorInfo) -> float:
+    """Return the value of a tensor that holds one float."""
+    if stored.values == 1 and stored.dtype in FLOATS:
+        with stored.path.open("rb") as file:
+            file.seek(stored.extent.offset)
+            content = file.read(stored.nbytes)
+        if len(content) == stored.nbytes:
+            if stored.dtype == "BF16":  # the upper half of an fp32
+                content = bytes(2) + content
+            return float(np.frombuffer(content, f"<f{len(content)}")[0])
+    raise ModelError(f"{stored.path}: tensor {stored.name!r} is not one number")

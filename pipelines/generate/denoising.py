@@ -52,8 +52,11 @@ class GuidedDenoiser:
         input_scale = self.noise_schedule.input_scale(sigma)
         timestep = self.noise_schedule.model_timestep(sigma)
         prediction = yield from self._predict(x * input_scale, timestep, step)
+        signal = self.noise_schedule.sigma_data * input_scale
         if self.model.prediction == "v":
-            denoised = x * input_scale**2 - prediction * (sigma * input_scale)
+            denoised = x * signal**2 - prediction * (sigma * signal)
+        elif self.model.prediction == "edm":  # Karras et al. 2022, table 1
+            denoised = x * signal**2 + prediction * (sigma * signal)
         else:
             denoised = x - prediction * sigma
         require_finite(denoised, self.guidance[step].denoiser)

@@ -75,9 +75,10 @@ class TaskSampler:
 
         shape = self._family.latent_format.shape(*sampling_pass.size, task.frames)
         noise = noise_source(task.rng, task.seed, shape)
-        x = noise() * noise_schedule.initial_noise_scale(sigmas[0])
-        if sampling_pass.start is not None:
-            x = x + sampling_pass.start * noise_schedule.signal(sigmas[0])
+        if sampling_pass.start is None:
+            x = noise() * noise_schedule.initial_noise_scale(sigmas[0])
+        else:
+            x = noise() * sigmas[0] + sampling_pass.start * noise_schedule.signal(sigmas[0])
 
         context = SamplerContext(sigmas, noise, task.eta or 0.0, noise_schedule)
         sampling = SAMPLER_FUNCTIONS[task.sampler](x, context)
@@ -93,7 +94,7 @@ class TaskSampler:
         if isinstance(noise, BetaSchedule):
             return DiscreteNoiseSchedule(noise, self._pipeline.model.zero_snr)
         if isinstance(noise, EdmSchedule):
-            return ContinuousNoiseSchedule(noise.sigma_min, noise.sigma_max)
+            return ContinuousNoiseSchedule(noise.sigma_min, noise.sigma_max, noise.sigma_data)
         if self._task.flow_shift is not None:
             return FlowNoiseSchedule(self._task.flow_shift)
         width, height = size

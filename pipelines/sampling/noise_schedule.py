@@ -19,6 +19,8 @@ _ZERO_SNR_ALPHA = 4.8973451890853435e-08  # A1111's stand-in for zero, whose sig
 class NoiseSchedule(ABC):
     """Defines a noisy latent: `signal(sigma)` times the clean one, plus sigma times the noise."""
 
+    sigma_data = 1.0  # the standard deviation of clean latents
+
     @abstractmethod
     def sigmas(self, timesteps: ArrayLike) -> Floats:
         """Return the sigmas at timesteps from 0 to 999, which need not be whole."""
@@ -78,7 +80,8 @@ class DiscreteNoiseSchedule(NoiseSchedule):
 class ContinuousNoiseSchedule(NoiseSchedule):
     """EDM's schedule (Karras et al. 2022): only a range, for a model that is told its sigma."""
 
-    def __init__(self, sigma_min: float, sigma_max: float) -> None:
+    def __init__(self, sigma_min: float, sigma_max: float, sigma_data: float = 1.0) -> None:
+        self.sigma_data = sigma_data
         self._log_range = np.log([sigma_min, sigma_max])
 
     def sigmas(self, timesteps: ArrayLike) -> Floats:
@@ -90,7 +93,7 @@ class ContinuousNoiseSchedule(NoiseSchedule):
         return float(np.interp(np.log(sigma), self._log_range, _FIRST_AND_LAST_TIMESTEP))
 
     def input_scale(self, sigma: float) -> float:
-        return 1 / math.hypot(1, sigma)
+        return 1 / math.hypot(self.sigma_data, sigma)
 
     def model_timestep(self, sigma: float) -> float:
         return math.log(sigma) / 4

@@ -46,6 +46,8 @@ class EncoderSpec:
     folder: str = "text_encoder"  # where a diffusers folder keeps it
     prefixes: tuple[str, ...] = ()  # where single files do, besides under its slot's name
     comfyui_name: str | None = None  # ComfyUI's prefix, where that is not the slot's name
+    # A pattern for its maker's file names besides the slot's, in lower case and without precision.
+    file_names: str | None = None
     lora_prefixes: tuple[str, ...] = ()  # trainers' names, besides those from its position
 
     pooled: bool = False  # it supplies a pooled vector,

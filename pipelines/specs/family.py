@@ -12,7 +12,7 @@ from pipelines.specs.encoder_spec import TokenizerSpec
 from pipelines.specs.latent_format import LatentFormat
 from pipelines.specs.vae_spec import VaeSpec
 
-Prediction = Literal["epsilon", "v", "flow"]
+Prediction = Literal["epsilon", "v", "edm", "flow"]
 TaskKind = Literal["image", "img2vid", "txt2vid"]
 
 
@@ -56,6 +56,7 @@ class EdmSchedule:
 
     sigma_min: float
     sigma_max: float
+    sigma_data: float = 1.0  # the standard deviation of clean latents
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,8 +115,12 @@ class FamilySpec:
     detect: Callable[[CheckpointIndex, Config | None], ComponentSpec | None]
     # Relatives that `detect` would mistake for it: a pattern in tensor names, and what to call them
     lookalikes: tuple[tuple[str, str], ...] = ()
+    # Takes any file's tensors, and names them if they are a network of an unsupported relative.
+    name_relative: Callable[[CheckpointIndex], str | None] | None = None
     # Takes a folder's VAE config, and returns the family that it shows the model to be instead.
     variant_for_vae: Callable[[Config], "FamilySpec | None"] | None = None
+    # Takes a whole file, and returns the family as the file's marker tensors change it.
+    variant_for_markers: Callable[[CheckpointIndex], "FamilySpec | None"] | None = None
     reads_folder_configs: bool = True  # a folder's scheduler and VAE configs override these facts
     checkpoint_prefixes: tuple[str, ...] = ()  # what else its all-in-one files hold
     key_map: KeyMap = same_keys  # its maker's names for the denoiser, which LoRAs use too

@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class LatentFormat:
-    """A latent's shape and range. Statistics for each channel are in the VAE's own config."""
+    """A latent's shape and range."""
 
     channels: int
     spatial_factor: int = 8  # pixels along one side of a latent cell
@@ -15,6 +15,9 @@ class LatentFormat:
     frame_axis: int = 2  # of a video's latent and pixels; 2 is [batch, channels, frames, y, x]
     scale: float = 1.0
     shift: float = 0.0
+    # Each channel's statistics, for an image model whose VAE does not apply them itself.
+    means: tuple[float, ...] = ()
+    stds: tuple[float, ...] = ()
 
     @property
     def size_multiple(self) -> int:
@@ -39,8 +42,17 @@ class LatentFormat:
 
     def normalize(self, latent: Any) -> Any:
         """Convert a tensor from the VAE's range to the denoiser's."""
+        if self.means:
+            latent = (latent - _by_channel(self.means, latent)) / _by_channel(self.stds, latent)
         return (latent - self.shift) * self.scale
 
     def denormalize(self, latent: Any) -> Any:
         """Convert a tensor from the denoiser's range to the VAE's."""
-        return latent / self.scale + self.shift
+        latent = latent / self.scale + self.shift
+        if self.means:
+            latent = latent * _by_channel(self.stds, latent) + _by_channel(self.means, latent)
+        return latent
+
+
+def _by_channel(values: tuple[float, ...], latent: Any) -> Any:
+    return latent.new_tensor(values).view(-1, 1, 1)

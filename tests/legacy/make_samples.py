@@ -17,6 +17,7 @@ import redis
 import torch
 import transformers
 from safetensors.torch import save_file
+from tests.support.drawing import photo
 
 from benchmarks.services import free_port, redis_server
 from benchmarks.weights import randomise
@@ -24,7 +25,6 @@ from pipelines.catalog.headers import read_header
 from pipelines.weights.files import Files
 from server.settings import load_settings
 from tests.support import tiny, tiny_video
-from tests.support.drawing import photo
 from tests.support.running import ROOT, encoded, run, serving, until
 
 SAMPLES = Path(__file__).resolve().with_name("samples")

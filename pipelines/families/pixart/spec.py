@@ -97,6 +97,7 @@ PIXART_SIGMA = FamilySpec(
     label="PixArt-Sigma",
     model_module="pipelines.families.pixart.model",
     detect=_detect_sigma,
+    lookalikes=((r"^patchify_proj\.", "an LTX video model"),),
     variant_for_vae=_alpha_by_its_vae,
     key_map=pixart_keys,
     encoders=(replace(T5_XXL, context_key="caption_channels", masked=True, kept_padding=0),),

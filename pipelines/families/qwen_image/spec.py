@@ -2,7 +2,7 @@
 
 import math
 
-from pipelines.configs.causal_vae import CAUSAL_3D_VAE
+from pipelines.configs.causal_vae import CAUSAL_3D_VAE, has_nested_levels
 from pipelines.configs.dits import ROTARY_HEAD_WIDTH, transformer_activations
 from pipelines.configs.qwen import QWEN2
 from pipelines.errors import ModelError
@@ -13,6 +13,7 @@ from pipelines.specs.family import FamilySpec, FlowSchedule, SamplingDefaults
 from pipelines.specs.latent_format import LatentFormat
 from pipelines.specs.vae_spec import VaeSpec
 
+_VERSION_21_LATENT_CHANNELS = 64
 _SYSTEM_PROMPT = (
     "Describe the image by detailing the color, shape, size, texture, quantity, text, "
     "spatial relationships of the objects and background:"
@@ -32,6 +33,16 @@ def _detect(header: CheckpointIndex, stated: Config | None) -> ComponentSpec | N
     return ComponentSpec(config | (stated or {}), header, same_keys)
 
 
+def _name_relative(header: CheckpointIndex) -> str | None:
+    if header.has("txt_in.text_norm.") and header.has("modulation."):
+        return "Qwen-Image 2.1"
+    if has_nested_levels(header):  # as Wan 2.2's VAE has too
+        for name in ("conv2.weight", "post_quant_conv.weight"):
+            if name in header and header[name].shape[:1] == (_VERSION_21_LATENT_CHANNELS,):
+                return "the VAE of Qwen-Image 2.1"
+    return None
+
+
 def _activations(config: Config, cells: int) -> int:
     return transformer_activations(ROTARY_HEAD_WIDTH * config["num_attention_heads"], cells)
 
@@ -45,12 +56,14 @@ QWEN_IMAGE = FamilySpec(
         (r"^__index_timestep_zero__", "Qwen-Image-Edit"),
         (r"\.addition_t_embedding\.", "Qwen-Image-Layered"),
     ),
+    name_relative=_name_relative,
     encoders=(
         EncoderSpec(
             slot="llm",
             architecture=QWEN2,
             context_key="joint_attention_dim",
             comfyui_name="qwen25_7b",
+            file_names=r"qwen.?2.?5.vl.7b(.instruct)?",
             system_prompt=_SYSTEM_PROMPT,
         ),
     ),

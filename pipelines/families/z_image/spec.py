@@ -62,6 +62,7 @@ Z_IMAGE = FamilySpec(
             architecture=QWEN3,
             context_key="cap_feat_dim",
             comfyui_name="qwen3_4b",
+            file_names=r"qwen.?3.4b",
             unused_layers=1,
         ),
     ),
