@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from devices.errors import OutOfMemoryError
+from devices.errors import ForwardError, OutOfMemoryError
 from devices.layers.lora import LoraPatches
 from pipelines.errors import NotFiniteError
 
@@ -121,10 +121,15 @@ def run_batch(calls: Sequence[ForwardCall]) -> list[Outputs]:
     limit = stage.max_batch_values
     if limit is not None and sum(call.size for call in calls) > limit:
         raise OutOfMemoryError(f"{stage.name} would not fit in the memory of {stage.device}")
-    inputs = _collate(calls)
+    try:
+        inputs = _collate(calls)
+    except RuntimeError as error:
+        raise ForwardError(f"the inputs of {stage.name} cannot be batched: {error}") from error
     if any(call.patches for call in calls):
         inputs["patches"] = [call.patches for call in calls]
     outputs = stage.run(**inputs)
+    if any(output.shape[:1] != (len(calls),) for output in outputs):
+        raise ForwardError(f"{stage.name} did not return one output for each of its inputs")
     return list(zip(*(output.split(1) for output in outputs), strict=True))
 
 

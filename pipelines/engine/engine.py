@@ -3,7 +3,6 @@
 import math
 import threading
 import time
-from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -12,6 +11,7 @@ import torch
 
 from devices.errors import OutOfMemoryError
 from pipelines.engine.calls import ForwardCall, Outputs, WaitFor, Work, run_batch
+from pipelines.engine.row_limits import RowLimits
 from pipelines.engine.watchdog import Watchdog
 from pipelines.errors import RECOVERABLE_ERRORS
 
@@ -67,7 +67,7 @@ class Engine:
         self._changed = threading.Condition()
         self._tasks: dict[int, _Task] = {}
         self._waiting: dict[str, list[_Row]] = {}  # by stream, oldest first
-        self._row_limits: dict[Hashable, int] = {}  # learned from running out of memory
+        self._row_limits = RowLimits()
         self._host = ThreadPoolExecutor(_HOST_THREADS, "host")
         self._closed = False
 
@@ -117,6 +117,8 @@ class Engine:
                     calls = task.work.throw(reply)
                 else:
                     calls = task.work.send(reply)
+            for call in calls:
+                hash(call.key)  # malformed inputs must fail here, and not in a stream's thread
         except StopIteration as end:
             if self.cancel(task.id):
                 self._listener.on_finished(task.id, end.value, task.timings)
@@ -163,7 +165,7 @@ class Engine:
             if self._closed:
                 return []
             oldest = rows[0].call
-            max_rows = self._row_limits.get(oldest.key) or max(1, int(1 / oldest.batch_cost))
+            max_rows = self._row_limits.max_rows(oldest)
             if (max_values := oldest.stage.max_batch_values) is not None:
                 max_rows = min(max_rows, max(1, max_values // oldest.size))
             batch = [row for row in rows if row.call.key == oldest.key][:max_rows]
@@ -195,6 +197,8 @@ class Engine:
 
     def _deliver(self, batch: list[_Row], outputs: list[Outputs], seconds: float) -> None:
         stage = batch[0].call.stage.name
+        with self._changed:
+            self._row_limits.on_success(batch[0].call)
         self._listener.on_batch(stage, len(batch), seconds)
         for row, output in zip(batch, outputs, strict=True):
             row.task.outputs[row.index] = output
@@ -208,7 +212,7 @@ class Engine:
 
     def _requeue_in_smaller_batches(self, stream: str, batch: list[_Row]) -> None:
         with self._changed:
-            self._row_limits[batch[0].call.key] = len(batch) // 2
+            self._row_limits.on_out_of_memory(batch[0].call, len(batch))
             self._waiting[stream][:0] = [row for row in batch if row.wanted]
 
     def _fail(self, row: _Row, error: Exception) -> None:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from benchmarks.reference import psnr
-from devices.errors import OutOfMemoryError
+from devices.errors import ForwardError, OutOfMemoryError
 from devices.placement import DeviceAssignment
 from devices.runtime import Runtime
 from pipelines.checkpoints.identify import identify
@@ -230,6 +230,45 @@ def test_out_of_memory_shrinks_the_batch_and_then_fails_the_job(fitting, engine,
     engine.submit(1, counting(Stage("net", "cpu", run), 3, rows=8))
     result = recorder.wait(1)[1]
     assert result == 3 if fitting else isinstance(result, OutOfMemoryError)
+
+
+def test_batches_grow_back_after_a_passing_shortage_of_memory(engine, recorder):
+    failures = [OutOfMemoryError()] * 3
+
+    def run(x):
+        if failures:
+            raise failures.pop()
+        return (x + 1,)
+
+    engine.submit(1, counting(Stage("net", "cpu", run), 10, rows=8))
+    assert recorder.wait(1) == {1: 10}
+    assert (recorder.passes[0], recorder.passes[-1]) == (("net", 1), ("net", 8))
+
+
+def test_a_lasting_shortage_of_memory_wastes_few_passes(engine, recorder):
+    failed = []
+
+    def run(x):
+        if len(x) > 4:
+            failed.append(len(x))
+            raise OutOfMemoryError
+        return (x + 1,)
+
+    engine.submit(1, counting(Stage("net", "cpu", run), 200, rows=8))
+    assert recorder.wait(1) == {1: 200}
+    assert 1 < len(failed) < 8
+
+
+def test_wrong_shapes_fail_only_their_own_task(engine, recorder):
+    def malformed():
+        yield [ForwardCall(good, {"x": [1]})]
+
+    good = Stage("net", "cpu", lambda x: (x + 1,))
+    engine.submit(1, counting(Stage("net", "cpu", lambda x: (x, x.repeat(2, 1))), 1))
+    engine.submit(2, malformed())
+    engine.submit(3, counting(good, 50))
+    results = recorder.wait(3)
+    assert (type(results[1]), type(results[2]), results[3]) == (ForwardError, TypeError, 50)
 
 
 def test_any_other_device_error_breaks_the_engine(engine, recorder):
