@@ -21,5 +21,13 @@ class TaskError(Exception):
         self.field = field
 
 
+class ModelReplacedError(TaskError):
+    """A task's model was replaced by one of another architecture, which it was not resolved for."""
+
+    def __init__(self) -> None:
+        message = "the model's file was replaced by another kind of model; send the request again"
+        super().__init__("unavailable", message)
+
+
 class StartupError(Exception):
     """The server cannot start. The message is one line that names the cause."""

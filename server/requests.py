@@ -55,7 +55,7 @@ class GenerationRequest:
     """Queues a request's tasks, and lets them be watched and cancelled together.
 
     Only a `watched` request reports its progress. One that another replica has already `accepted`
-    is not refused for a full queue.
+    is not refused for a full queue. A `suspect` one shares a worker with no other.
     """
 
     def __init__(
@@ -65,6 +65,7 @@ class GenerationRequest:
         pool: Pool,
         watched: bool,
         accepted: bool = False,
+        suspect: bool = False,
     ) -> None:
         self.id = new_request_id()
         self.caller = caller
@@ -76,6 +77,7 @@ class GenerationRequest:
         self.previews: dict[int, Progress] = {}  # by image index: the latest step with a preview
         self.ended = asyncio.Event()
         self._admission_warnings = resolved.warnings
+        self._model_plan = resolved.model_plan
         self._pool = pool
         self._changed = asyncio.Event()
         self.tasks = pool.submit(
@@ -84,6 +86,7 @@ class GenerationRequest:
             self._on_progress if watched else None,
             caller=caller.name,
             accepted=accepted,
+            suspect=suspect,
         )
         for task in self.tasks:
             task.outcome.add_done_callback(self._on_task_end)
@@ -97,6 +100,8 @@ class GenerationRequest:
     def warnings(self) -> list[str]:
         """What was skipped, guessed or replaced: on admission, and in the tasks that are done."""
         of_tasks = [warning for _, result in self.results for warning in result.image.warnings]
+        if any(task.model_plan is not self._model_plan for task in self.tasks):
+            of_tasks.append("the model's file changed meanwhile, and the new file was used")
         return list(dict.fromkeys([*self._admission_warnings, *of_tasks]))
 
     @property
@@ -185,10 +190,23 @@ class GenerationRequest:
             self.previews[index] = progress
         self._notify_watchers()
 
+    def _repeat_tasks_of_older_files(self) -> None:
+        """Run again the tasks that ended before the model changed, so all images are of one."""
+        if len({task.model_plan for task in self.tasks}) == 1:
+            return
+        latest = self._model_plan.latest
+        for index, task in enumerate(self.tasks):
+            if task.model_plan is not latest:
+                self.progress.pop(index, None)
+                self.tasks[index] = self._pool.repeat(task)
+                self.tasks[index].outcome.add_done_callback(self._on_task_end)
+
     def _on_task_end(self, outcome: asyncio.Future[TaskResult]) -> None:
         if not outcome.cancelled() and outcome.exception():
             self.error = self.error or outcome.exception()
             self.cancel()  # one failure makes the rest pointless
+        if all(task.succeeded for task in self.tasks):
+            self._repeat_tasks_of_older_files()
         if self.finished is None and all(task.outcome.done() for task in self.tasks):
             self.finished = time.time()
             for warning in self.warnings:

@@ -11,6 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from devices.device import DeviceInventory
+from pipelines.checkpoints.file_index import changed
 from pipelines.errors import ModelError
 from pipelines.request.params import MediaRequest
 from pipelines.tasks import LANCZOS, Format, UpscaleTask
@@ -21,6 +22,7 @@ from server.metrics import Metrics
 from server.planning.planner import WorkerPlan
 from server.pool.discovery import find_devices
 from server.pool.pool import Pool, PoolConfig
+from server.pool.tasks import ModelPlan
 from server.registry import model_plans
 from server.registry.model_registry import ModelRegistry, RegistryEntry
 from server.registry.served_model import ServedModel, with_tokenizer
@@ -54,7 +56,7 @@ class GenerationService:
             model_turn=settings.model_turn,
             idle_unload=settings.idle_unload,
         )
-        self.pool = Pool(pool_config, self.metrics)
+        self.pool = Pool(pool_config, self.metrics, self._replan)
         self.inventory = DeviceInventory([])
         self._warm_up = warm_up
         self._max_workers = max_workers
@@ -170,6 +172,20 @@ class GenerationService:
                 self._planned[entry.name] = (entry, served)
             return served
 
+    async def _replan(self, outdated: ModelPlan) -> ModelPlan:
+        """Plan a model again from its changed files, or raise why they cannot be used."""
+        name = outdated.worker_configs[0].model.name
+
+        def plan_again() -> ModelPlan:
+            assert self._registry is not None
+            entry = self._registry.find(name)
+            # The registry falls back on a similar name, and on the default model's old files.
+            if entry.name != name or not entry.served or changed(entry.served.fingerprints):
+                raise ModelError(f"{name} has gone, or cannot be read")
+            return self._plan(entry).model_plan
+
+        return await _run_in_daemon_thread(plan_again)
+
     def _limit_workers(self, plans: list[WorkerPlan]) -> list[WorkerPlan]:
         """Apply `max_workers`, unless the default model does not fit one of those workers."""
         if self._max_workers is None:
@@ -187,7 +203,7 @@ class GenerationService:
         if served.model_plan.prediction is None:
             [probe] = self.pool.submit(served.model_plan, [_NO_OP_TASK], any_model=False)
             await probe.outcome
-        model = replace(served.model, prediction=served.model_plan.prediction)
+        model = replace(served.model, prediction=served.model_plan.latest.prediction)
         return replace(served, model=model)
 
     def _is_busy(self) -> bool:

@@ -106,18 +106,22 @@ def _walk(
                 yield name, folder / file_name
 
 
+def files_of(path: Path) -> list[Path]:
+    """Return a file itself, all the shards of which it is the first, or a folder's files."""
+    if path.is_dir():
+        return [Path(top, name) for top, _, names in os.walk(path) for name in names]
+    if "-00001-of-" in path.name:
+        return list(path.parent.glob(glob.escape(path.name).replace("-00001-of-", "-*-of-")))
+    return [path]
+
+
 def fingerprint(path: Path) -> tuple[int, int]:
     """Return the latest modification time and total size of a file, its shards or a folder.
 
     Files that cannot be reached are left out.
     """
-    paths = [path]
-    if path.is_dir():
-        paths = [Path(top, name) for top, _, names in os.walk(path) for name in names]
-    elif "-00001-of-" in path.name:
-        paths = list(path.parent.glob(glob.escape(path.name).replace("-00001-of-", "-*-of-")))
     stats = []
-    for each in paths:
+    for each in files_of(path):
         with suppress(OSError):
             stats.append(each.stat())
     modified = max((stat.st_mtime_ns for stat in stats), default=0)

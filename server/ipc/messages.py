@@ -74,6 +74,11 @@ class CannotLoad:
 
 
 @dataclass(frozen=True)
+class FilesChanged:
+    """Reports that the model's files have changed. The front then ends the worker."""
+
+
+@dataclass(frozen=True)
 class WorkerDiagnostics:
     """Reports the worker's kernels, dtypes and memory, for `/devices`."""
 
@@ -130,5 +135,13 @@ class Failed:
 
 
 Report = (
-    Ready | Heartbeat | CannotLoad | WorkerDiagnostics | BatchStats | Progressed | Finished | Failed
+    Ready
+    | Heartbeat
+    | CannotLoad
+    | FilesChanged
+    | WorkerDiagnostics
+    | BatchStats
+    | Progressed
+    | Finished
+    | Failed
 )

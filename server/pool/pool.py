@@ -5,12 +5,13 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from pipelines.tasks import Task, UpscaleTask
-from server.errors import QueueFullError, StartupError, TaskError
+from server.errors import ModelReplacedError, QueueFullError, StartupError, TaskError
 from server.metrics import Metrics
+from server.pool.replanning import Replan, wait_for_new_plan
 from server.pool.scheduler import WaitingTask, decide
 from server.pool.supervisor import Worker
 from server.pool.tasks import Listener, ModelPlan, PoolTask, TaskResult
@@ -28,15 +29,25 @@ class PoolConfig:
     idle_unload: float | None = None  # seconds after which an idle worker unloads its model
 
 
-class Pool:
-    """Queues tasks, hands them to workers, and retries those whose worker dies."""
+async def _same_plan(plan: ModelPlan) -> ModelPlan:
+    return plan
 
-    def __init__(self, config: PoolConfig, metrics: Metrics) -> None:
+
+class Pool:
+    """Queues tasks, hands them to workers, and retries those whose worker dies.
+
+    When a model's files change, its tasks wait until `replan` gives a plan for the new files.
+    """
+
+    def __init__(self, config: PoolConfig, metrics: Metrics, replan: Replan = _same_plan) -> None:
         self.workers: list[Worker] = []
         self.queue: list[PoolTask] = []
         self.closed = False  # to new requests
         self._config = config
         self._metrics = metrics
+        self._replan = replan
+        self._replanning: dict[ModelPlan, asyncio.Task[None]] = {}
+        self._first_plan = ModelPlan([])
         self._ids = itertools.count(1)
         self._settled = asyncio.Event()  # a worker has been ready, or none can start
         self._unload_timer: asyncio.TimerHandle | None = None
@@ -61,19 +72,22 @@ class Pool:
 
     async def start(self, model_plan: ModelPlan, *, wait: bool = True) -> None:
         """Start the workers and `wait` until one is ready. Raise `StartupError` if none can be."""
+        self._first_plan = model_plan
         self.workers = [
             Worker(index, model_plan, self._metrics, self._on_worker_change)
             for index in range(len(model_plan.worker_configs))
         ]
         if wait:
             await self._settled.wait()
-        if reason := self._why_unavailable(model_plan):
+        if reason := self._why_unavailable(model_plan.latest):
             raise StartupError(reason)
 
     async def stop(self) -> None:
         """Kill every worker process."""
         if self._unload_timer:
             self._unload_timer.cancel()
+        for replanning in self._replanning.values():
+            replanning.cancel()
         workers = self.workers
         self.workers = []
         await asyncio.gather(*(worker.stop() for worker in workers))
@@ -101,13 +115,15 @@ class Pool:
         any_model: bool = True,
         caller: Hashable = None,
         accepted: bool = False,
+        suspect: bool = False,
     ) -> list[PoolTask]:
         """Queue all of a request's tasks, or none of them.
 
         With `any_model`, upscaling may run on a worker that holds another model. `accepted` skips
-        the check for room, for a request that was admitted earlier.
+        the check for room, for a request that was admitted earlier. Each `suspect` task gets a
+        worker to itself.
         """
-        if reason := self._why_unavailable(model_plan):
+        if reason := self._why_unavailable(model_plan.latest):
             raise TaskError("unavailable", f"no worker can start: {reason}")
         if not accepted:
             self.require_room(caller)
@@ -121,12 +137,22 @@ class Pool:
                 on_progress=partial(listener, index) if listener else None,
                 any_model=any_model and isinstance(task, UpscaleTask),
                 caller=caller,
+                suspect=suspect,
             )
             pool_task.outcome.add_done_callback(partial(self._on_task_end, pool_task))
             submitted.append(pool_task)
         self.queue += submitted
         self._dispatch()
         return submitted
+
+    def repeat(self, task: PoolTask) -> PoolTask:
+        """Queue a task that has ended once more, even if the queue is full."""
+        outcome = asyncio.get_running_loop().create_future()
+        again = replace(task, id=next(self._ids), outcome=outcome, worker=None)
+        again.outcome.add_done_callback(partial(self._on_task_end, again))
+        self.queue.append(again)
+        self._dispatch()
+        return again
 
     def _running_tasks(self) -> list[PoolTask]:
         return [task for worker in self.workers for task in worker.tasks.values()]
@@ -145,7 +171,47 @@ class Pool:
             for worker in self.workers
             if not model_plan.worker_configs[worker.index].plan.problem
         ]
-        return reasons[0] if reasons and all(reasons) else None
+        if not reasons or not all(reasons):
+            return None
+        return model_plan.problem if model_plan.outdated else reasons[0]
+
+    def _follow_changed_files(self) -> None:
+        """Move tasks and workers to the plans that replace theirs, and ask for missing plans."""
+        for task in self.queue:
+            latest = task.model_plan.latest
+            if latest is task.model_plan or task.outcome.done():
+                continue
+            if latest.architecture != task.model_plan.architecture:
+                task.outcome.set_exception(ModelReplacedError())
+            task.model_plan = latest
+            task.crashes = 0  # reading a mapped file that has been cut short kills a process
+        needed = {task.model_plan for task in self.queue}
+        for worker in self.workers:
+            if not worker.waits_for_files:
+                continue
+            plan = worker.model_plan.latest
+            if not plan.outdated:
+                worker.swap(plan, on_demand=False)
+            elif plan.problem and plan is not self._first_plan.latest:
+                worker.swap(None)  # the server is ready as long as it has its default model
+            else:
+                needed.add(plan)
+        for plan in self._replanning.keys() - needed:
+            self._replanning.pop(plan).cancel()
+            plan.problem = None
+        for plan in needed - self._replanning.keys():
+            if plan.outdated:
+                self._replanning[plan] = asyncio.create_task(self._replace(plan))
+
+    async def _replace(self, plan: ModelPlan) -> None:
+        new_plan = await wait_for_new_plan(plan, self._replan, lambda: self._on_worker_change([]))
+        del self._replanning[plan]
+        # The old files may have been put back, which gives a plan that was already in use.
+        new_plan.outdated = False
+        new_plan.replacement = new_plan.problem = None
+        if new_plan is not plan:
+            plan.replacement = new_plan
+        self._on_worker_change([])
 
     def _fair_order(self) -> list[PoolTask]:
         """Return the queue with retries first, and then with callers taking turns.
@@ -162,6 +228,7 @@ class Pool:
 
     def _dispatch(self) -> None:
         """Ask the scheduler what to do, and do it."""
+        self._follow_changed_files()
         queue = self._fair_order()
         now = time.monotonic()
         able_workers = {
@@ -224,16 +291,18 @@ class Pool:
     def _on_worker_change(self, orphans: list[PoolTask]) -> None:
         """Requeue the tasks of a worker that died, and fail those that can no longer run."""
         for task in orphans:
-            task.crashes += 1
             task.worker = None
+            if task.model_plan.outdated:
+                continue
+            task.crashes += 1
             if task.crashes >= _MAX_CRASHES:
                 message = f"the worker died {task.crashes} times while making this image"
                 task.fail("crashed", message)
         self.queue = orphans + self.queue
         for task in self.queue:
-            if reason := self._why_unavailable(task.model_plan):
+            if reason := self._why_unavailable(task.model_plan.latest):
                 task.fail("unavailable", f"no worker can start: {reason}")
-        if self.ready_workers or all(worker.error for worker in self.workers):
+        if self.ready_workers or self._why_unavailable(self._first_plan.latest):
             self._settled.set()
         self._dispatch()
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,6 +12,7 @@ from pipelines.specs.model import Prediction
 from server.ipc import messages
 from server.ipc.child_process import ChildProcess
 from server.metrics import Metrics
+from server.pool.load_progress import LoadProgress
 from server.pool.scheduler import WorkerLoad
 from server.pool.tasks import ModelPlan, PoolTask, TaskResult
 from server.worker import entrypoints
@@ -19,6 +21,8 @@ log = logging.getLogger(__name__)
 
 _MAX_FAILED_STARTS = 5  # in a row, before the worker counts as unable to start
 _LONGEST_BACKOFF = 30  # seconds
+_LOAD_CHECKS = 4  # looks at a loading worker's progress in each `hang_seconds`
+_FILES_CHANGED = "the model's files have changed"
 
 # An "idle" worker has unloaded its model. An "unfit" one has too little memory for it.
 State = Literal["loading", "ready", "idle", "failed", "unfit"]
@@ -31,6 +35,7 @@ class _Exit:
     description: str  # completes "the worker ..."
     load_error: str | None = None
     was_ready: bool = False
+    stuck: bool = False  # it was ended because its load made no progress
 
 
 class Worker:
@@ -60,6 +65,7 @@ class Worker:
         self.prediction: Prediction | None = None
         self.ready_at = 0.0
         self.used_at = 0.0
+        self._stuck = False
         self._metrics = metrics
         self._on_change = on_change
         self._supervision = asyncio.create_task(self._supervise(None))
@@ -91,6 +97,8 @@ class Worker:
 
     def why_unavailable(self, model_plan: ModelPlan) -> str | None:
         """Return why this worker cannot take a model's tasks, or None if it can."""
+        if model_plan.outdated and not (model_plan is self.model_plan and self.state == "ready"):
+            return _FILES_CHANGED
         does_not_fit = model_plan.worker_configs[self.index].plan.problem
         cannot_start = self.error if model_plan is self.model_plan else None
         return does_not_fit or self.load_errors.get(model_plan) or cannot_start
@@ -109,13 +117,21 @@ class Worker:
         if self.tasks.pop(task.id, None) and self.child is not None:
             self.child.send(messages.Cancel(task.id))
 
-    def swap(self, model_plan: ModelPlan | None) -> None:
-        """Replace the process with one that loads another model. None only unloads."""
+    @property
+    def waits_for_files(self) -> bool:
+        """Whether it has stopped because its model's files changed, and needs a new plan."""
+        return self.state == "failed" and self.error == _FILES_CHANGED
+
+    def swap(self, model_plan: ModelPlan | None, *, on_demand: bool = True) -> None:
+        """Replace the process with one that loads another model. None only unloads.
+
+        A load that is not `on_demand` is like a start: it warms up in full, and is retried.
+        """
         assert not self.tasks
         self._supervision.cancel()
         self.model_plan = model_plan or self.model_plan
-        self.swapping = model_plan is not None
-        self.state = "loading" if self.swapping else "idle"
+        self.swapping = model_plan is not None and on_demand
+        self.state = "loading" if model_plan else "idle"
         self.error = None
         self.prediction = None
         self._forget_process()
@@ -140,11 +156,15 @@ class Worker:
             ended = await self._run_process()
             failed_starts = 0 if ended.was_ready else failed_starts + 1
             reason = ended.load_error
-            if not reason and (self.swapping or failed_starts >= _MAX_FAILED_STARTS):
+            is_last_try = failed_starts >= _MAX_FAILED_STARTS or (self.swapping and not ended.stuck)
+            if not reason and is_last_try:
                 reason = f"the worker {ended.description} while loading; is there enough memory?"
             orphans = list(self.tasks.values())
             self.tasks = {}
             self._forget_process()
+            if reason == _FILES_CHANGED:
+                self._wait_for_files(orphans)
+                return
             if self.swapping and reason:
                 self._abandon_swap(reason)
                 return
@@ -155,6 +175,14 @@ class Worker:
             log.warning("Restarting worker %d: %s", self.index, reason or f"it {ended.description}")
             self.restarts += 1
             self._metrics.restarts.inc()
+
+    def _wait_for_files(self, orphans: list[PoolTask]) -> None:
+        log.warning("Worker %d stops until its model's files have finished changing", self.index)
+        self.model_plan.outdated = True
+        self.state = "idle" if self.swapping else "failed"
+        self.error = None if self.swapping else _FILES_CHANGED
+        self.swapping = False
+        self._on_change(orphans)
 
     def _abandon_swap(self, reason: str) -> None:
         log.error("Worker %d cannot load a model: %s", self.index, reason)
@@ -177,6 +205,7 @@ class Worker:
             )
         except (OSError, RuntimeError) as error:  # out of files, memory or threads
             return _Exit(f"could not be spawned ({error})")
+        self._stuck = False
         try:
             load_error = await self._listen(child)
             was_ready = self.state == "ready"
@@ -184,11 +213,15 @@ class Worker:
         finally:
             code = await child.end() or 0
         description = f"was killed by signal {-code}" if code < 0 else f"exited with {code}"
-        return _Exit(description, load_error, was_ready)
+        if self._stuck:
+            description = "made no progress"
+        return _Exit(description, load_error, was_ready, self._stuck)
 
     async def _next_report(self, child: ChildProcess) -> object:
         """Return the next report, or None if the process has gone or fallen silent."""
-        timeout = self.worker_config.hang_seconds if self.state == "ready" else None
+        if self.state != "ready":
+            return await self._next_report_while_loading(child)
+        timeout = self.worker_config.hang_seconds
         try:
             async with asyncio.timeout(timeout):
                 return await child.receive()
@@ -196,12 +229,33 @@ class Worker:
             log.error("Worker %d has been silent for %g s, and is replaced", self.index, timeout)
             return None
 
+    async def _next_report_while_loading(self, child: ChildProcess) -> object:
+        """Return the next report, or None if the process has gone or makes no progress."""
+        config = self.worker_config
+        interval = config.hang_seconds / _LOAD_CHECKS
+        progress = None
+        idle_checks = 0
+        while idle_checks < _LOAD_CHECKS:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(interval):
+                    return await child.receive()
+            # The processes of another machine cannot be seen from here.
+            if child.pid and not any(device.node for device in config.plan.devices):
+                progress = progress or LoadProgress(child.pid)
+                advanced = await asyncio.to_thread(progress.advanced, interval)
+                idle_checks = 0 if advanced else idle_checks + 1
+        log.error("Worker %d makes no progress with loading, and is replaced", self.index)
+        self._stuck = True
+        return None
+
     async def _listen(self, child: ChildProcess) -> str | None:
         """Handle reports until they stop. Return why the model did not load, if that is known."""
         while (report := await self._next_report(child)) is not None:
             match report:
                 case messages.CannotLoad(reason):
                     return reason
+                case messages.FilesChanged():
+                    return _FILES_CHANGED
                 case messages.Ready(prediction):
                     self._on_ready(prediction)
                     await asyncio.sleep(0)  # the pool may have swapped it, which cancels this

@@ -19,6 +19,15 @@ class ModelPlan:
 
     worker_configs: list[WorkerConfig]  # by worker index
     prediction: Prediction | None = None  # set once a worker has loaded the model
+    architecture: object = None  # equal for models that can run each other's tasks
+    outdated: bool = False  # its files have changed, so no worker can load it
+    problem: str | None = None  # why the changed files cannot be used, once waiting is pointless
+    replacement: "ModelPlan | None" = None  # the plan for the changed files
+
+    @property
+    def latest(self) -> "ModelPlan":
+        """The last of its replacements, or itself if it has none."""
+        return self.replacement.latest if self.replacement else self
 
 
 @dataclass(frozen=True)
@@ -47,11 +56,12 @@ class PoolTask:
     worker: int | None = None  # the index of the one that it was given to
     any_model: bool = False  # it can run on a worker that holds another model
     caller: Hashable = None
+    suspect: bool = False  # servers have died while they ran it
 
     @property
     def alone(self) -> bool:
         """Whether it needs a worker to itself, because it may have caused a crash."""
-        return self.crashes > 0
+        return self.crashes > 0 or self.suspect
 
     @property
     def succeeded(self) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from devices import host
 from devices.device import DeviceInventory
+from pipelines.specs.model import components
 from pipelines.tasks import CacheLimits
 from server.ipc.messages import WorkerConfig
 from server.planning.export import as_toml
@@ -33,7 +34,8 @@ def with_model_plan(
     )
     log.info("The plan, as settings that can be kept:\n%s", as_toml(plans, served.settings))
     worker_configs = [_worker_config(served, plan, warm_up) for plan in plans]
-    return replace(served, model_plan=ModelPlan(worker_configs))
+    architecture = family.name, [part.config for part in components(served.model, None).values()]
+    return replace(served, model_plan=ModelPlan(worker_configs, architecture=architecture))
 
 
 def _worker_config(served: ServedModel, plan: WorkerPlan, warm_up: bool) -> WorkerConfig:

@@ -196,7 +196,7 @@ def find_models(settings: Settings, lazy: bool = False) -> ServedModel:
         zero_snr=model.zero_snr if settings.zero_snr is None else settings.zero_snr,
     )
     upscaler = identify_upscaler(hub.locate(settings.upscaler)[0]) if settings.upscaler else None
-    paths = (part.header.path for part in components(model, None).values())
+    paths = (part.header.path for part in components(model, upscaler).values())
     served = ServedModel(
         model,
         upscaler,

@@ -22,6 +22,7 @@ from pipelines.loading.pipeline import Pipeline
 from server.ipc import messages
 from server.ipc.messages import WorkerConfig, WorkerDiagnostics
 from server.planning.placements import is_denoiser
+from server.worker.file_watch import FileWatch
 from server.worker.loading import open_pipeline
 from server.worker.remote_client import RemoteStageClient
 from server.worker.reporter import Reporter
@@ -29,11 +30,21 @@ from server.worker.reporter import Reporter
 log = logging.getLogger(__name__)
 
 
+class _FilesChangedError(Exception):
+    """The model's files are not the ones whose headers the front read."""
+
+
 def serve(pipe: Connection, worker_config: WorkerConfig) -> None:
     """Load the model, then start and cancel tasks as the front says until the pipe closes."""
+    files = FileWatch(worker_config.fingerprints)
     try:
+        _require_same_files(worker_config)
         pipeline, get_diagnostics = _load(worker_config)
+        _require_same_files(worker_config)
     except Exception as error:
+        if isinstance(error, _FilesChangedError) or files.overwritten():
+            pipe.send(messages.FilesChanged())
+            return
         log.debug("Loading failed", exc_info=True)
         reason = one_line(error)
         if not isinstance(error, ModelError):  # whose message already names the file
@@ -44,7 +55,7 @@ def serve(pipe: Connection, worker_config: WorkerConfig) -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(2000)
-    reporter = Reporter(pipe, get_diagnostics)
+    reporter = Reporter(pipe, get_diagnostics, files)
     engine = Engine(reporter, worker_config.hang_seconds)
     threading.Thread(target=_monitor, args=[engine, reporter, worker_config], daemon=True).start()
     reporter.send_diagnostics()
@@ -60,12 +71,15 @@ def serve(pipe: Connection, worker_config: WorkerConfig) -> None:
     os._exit(0)
 
 
+def _require_same_files(worker_config: WorkerConfig) -> None:
+    # The front read the headers, and the tensors of a file that has changed since may have moved.
+    if not worker_config.plan.node and changed(worker_config.fingerprints):
+        raise _FilesChangedError
+
+
 def _load(worker_config: WorkerConfig) -> tuple[Pipeline, Callable[[], WorkerDiagnostics]]:
     """Return the warmed-up pipeline, and a function that collects its processes' diagnostics."""
     plan = worker_config.plan
-    # The front read the headers, and the tensors of a file that has changed since may have moved.
-    if not plan.node and (path := changed(worker_config.fingerprints)):
-        raise ModelError(f"{path.name} has changed or gone since its header was read")
     clients = [RemoteStageClient(worker_config, device) for device in plan.remote_devices]
     remote = {client.device: RemoteDevice(client.device.name, client.send) for client in clients}
     loaded = open_pipeline(worker_config, remote)

@@ -13,10 +13,14 @@ from pipelines.errors import AdapterError, BadInputError, NotFiniteError, one_li
 from pipelines.tasks import EncodedImage, Progress
 from server.errors import Cause
 from server.ipc import messages
+from server.worker.file_watch import FileWatch
 
 log = logging.getLogger(__name__)
 
 _DIAGNOSTICS_INTERVAL = 1.0  # seconds
+# A task may have read some weights from before a write and some from after it, so neither its
+# image nor its error can be trusted. Heartbeats are checked so that an idle worker reloads too.
+_NEED_INTACT_FILES = (messages.Finished, messages.Failed, messages.Heartbeat)
 
 
 class Reporter:
@@ -26,8 +30,12 @@ class Reporter:
     """
 
     def __init__(
-        self, pipe: Connection, get_diagnostics: Callable[[], messages.WorkerDiagnostics]
+        self,
+        pipe: Connection,
+        get_diagnostics: Callable[[], messages.WorkerDiagnostics],
+        files: FileWatch,
     ) -> None:
+        self._files = files
         self._outbox: SimpleQueue[messages.Report] = SimpleQueue()
         self._get_diagnostics = get_diagnostics
         self._sent_diagnostics: messages.WorkerDiagnostics | None = None
@@ -81,7 +89,10 @@ class Reporter:
     def _send_forever(self, pipe: Connection) -> None:
         try:
             while True:
-                pipe.send(self._outbox.get())
+                report = self._outbox.get()
+                if isinstance(report, _NEED_INTACT_FILES) and self._files.overwritten():
+                    report = messages.FilesChanged()
+                pipe.send(report)
         finally:
             os._exit(1)  # a worker that cannot report would hold its tasks forever
 
