@@ -55,6 +55,10 @@ def normalized_by(normalize: Callable[[str], str]) -> BeforeValidator:
     return BeforeValidator(lambda given: normalize(given) if isinstance(given, str) else given)
 
 
+# For a field whose choices are all in lower case.
+ANY_CASE = normalized_by(str.lower)
+
+
 def _true_means_defaults(given: Any) -> Any:
     if not isinstance(given, bool):
         return given
@@ -139,6 +143,7 @@ ModelName = Annotated[
 ]
 RngName = Annotated[
     Rng,
+    ANY_CASE,
     PngKey(
         "RNG",
         lambda text: "cpu" if text.lower() == "cpu" else "cuda",

@@ -9,6 +9,11 @@ from pipelines.errors import BadInputError
 from pipelines.media.image_files import parameters_fit, remove_alpha
 from pipelines.request import uploads
 from pipelines.request.adapter_lookup import with_adapters
+from pipelines.request.adjustments import (
+    warn_if_reshaped,
+    warn_if_transparent,
+    warn_of_unused_fields,
+)
 from pipelines.request.context import ResolveContext, at_most
 from pipelines.request.infotext import infotext
 from pipelines.request.options import HiresOptions, SkipLayerOptions
@@ -20,6 +25,7 @@ from pipelines.request.upscalers import find_upscaler
 from pipelines.sampling.names import SAMPLERS
 from pipelines.specs.model import ModelSpec
 from pipelines.tasks import LATENT_UPSCALERS, Format, Hires, ImageTask, OutputOptions, SkipLayers
+from pipelines.warning_log import warn
 
 _DEFAULT_HIRES_SCALE = 2
 
@@ -36,6 +42,7 @@ def resolve_images(
     else:
         first, loras = _base_task(params, context, source=None)
         first = with_adapters(first, params, loras, context)
+    warn_of_unused_fields(params, first, context)
 
     tasks = []
     for index in range(params.count):
@@ -56,8 +63,13 @@ def check_makes_images(model: ModelSpec) -> None:
 
 def _img2img_task(params: Img2Img, context: ResolveContext) -> ImageTask:
     megapixels = context.limits.max_megapixels
-    source = remove_alpha(uploads.open_image(params.image, megapixels))
+    source = uploads.open_image(params.image, megapixels)
+    if params.mask is None:  # a mask usually covers the transparent part
+        warn_if_transparent(source)
+    source = remove_alpha(source)
     task, loras = _base_task(params, context, source)
+    if params.width and params.height:
+        warn_if_reshaped(source.size, task.final_size, "stretched")
     image = np.asarray(source.resize(task.final_size, Image.Resampling.LANCZOS))
     del source  # it may be large, and so may the images that are opened next
     task = with_adapters(task, params, loras, context)
@@ -107,6 +119,8 @@ def _first_pass_size(
         side = default_side(context.model, context.limits)
         return resolve_size(params.width or side, params.height or side, context, like=(1, 1))
     shrink = min(1, longest_side(context.model, context.limits) / max(source.size))
+    if shrink < 1 and not params.width and not params.height:
+        warn(f"the {source.width}x{source.height} image was shrunk to the largest size allowed")
     natural_size = (source.width * shrink, source.height * shrink)
     return resolve_size(params.width, params.height, context, like=natural_size)
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from pipelines.request.field_types import MAX_UPSCALE, Body, ImageInput, Side
+from pipelines.request.field_types import ANY_CASE, MAX_UPSCALE, Body, ImageInput, Side
 from pipelines.request.png_keys import PngKey, SizeKey, parse_number
 from pipelines.request.upscalers import upscaler_label, upscaler_name
 
@@ -82,7 +82,7 @@ class ControlOptions(Body):
     image: ImageInput | None = Field(
         None, description="Default: control_image, else img2img's image."
     )
-    preprocessor: Literal["none", "canny"] = "none"
+    preprocessor: Annotated[Literal["none", "canny"], ANY_CASE] = "none"
     thresholds: tuple[Threshold, Threshold] = Field(CANNY_THRESHOLDS, description="For Canny.")
     strength: float = Field(1, ge=0, le=10)
     start: float = Field(0, ge=0, le=1, description="As a fraction of the steps.")

@@ -3,12 +3,22 @@
 from pipelines.errors import BadInputError
 from pipelines.request.context import Limits, ResolveContext, at_most
 from pipelines.specs.model import ModelSpec
+from pipelines.warning_log import warn
 
 
 def round_down(side: float, model: ModelSpec) -> int:
     """Return the longest side that the model can generate up to this one, or else its shortest."""
     multiple = model.family.latent_format.size_multiple
     return max(1, int(side) // multiple) * multiple
+
+
+def round_side(field: str, side: int, model: ModelSpec) -> int:
+    """Return `round_down` of a side, with a warning for the field if that changes it."""
+    rounded = round_down(side, model)
+    if rounded != side:
+        multiple = model.family.latent_format.size_multiple
+        warn(f"{field} was rounded from {side} to {rounded}, a multiple of {multiple}")
+    return rounded
 
 
 def longest_side(model: ModelSpec, limits: Limits) -> int:
@@ -52,7 +62,7 @@ def resolve_size(
     limit = longest_side(model, context.limits)
 
     def derive(field: str, length: float) -> int:
-        side = round_down(round(length), model)
+        side = round_side(field, round(length), model)
         if side > limit:
             raise BadInputError(field, f"would be {side}; give one of at most {limit}")
         return side

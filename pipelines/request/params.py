@@ -5,12 +5,13 @@ nowhere else. `resolve` checks the limits that are settings. Docstrings and desc
 classes are published in the OpenAPI document.
 """
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, get_args
 
 from pydantic import Field
 
 from pipelines.request.field_rules import NeedsFeature, NeedsSampler
 from pipelines.request.field_types import (
+    ANY_CASE,
     MAX_UPSCALE,
     SAMPLER_KEY,
     SIZE_KEY,
@@ -53,6 +54,15 @@ from pipelines.sampling.names import SCHEDULERS, scheduler_name
 from pipelines.tasks import Format, Preset
 
 DEFAULT_STRENGTH = 0.75
+
+
+def _parse_preset(text: str) -> str | None:
+    return text.lower() if text.lower() in get_args(Preset) else None
+
+
+def _decoder_name(name: str) -> str:
+    """Put the two keywords in lower case, and leave a file's name as it is."""
+    return name.lower() if name.lower() in ("vae", "tiny") else name
 
 
 class ImageRequest(Body):
@@ -104,10 +114,11 @@ class Txt2Img(ImageRequest):
     rng: RngName = Field("cuda", description="Whose noise to reproduce. Both work on any device.")
     preset: Annotated[
         Preset,
-        PngKey("Preset", lambda text: text if text == "fast" else None, omit="exact", position=180),
+        ANY_CASE,
+        PngKey("Preset", _parse_preset, omit="exact", position=180),
     ] = Field("exact", description="fast skips over half of the network's passes.")
     vae_tiling: Annotated[
-        bool, PngKey("VAE tiling", lambda text: text == "True", omit=False, position=200)
+        bool, PngKey("VAE tiling", lambda text: text.lower() == "true", omit=False, position=200)
     ] = False
     hires: Annotated[HiresOptions | None, SWITCH] = None
     loras: list[LoraOptions] = Field([], description="Or as <lora:name:0.8> in the prompt.")
@@ -119,10 +130,10 @@ class Txt2Img(ImageRequest):
         [], max_length=16, description="Of one person, for PhotoMaker."
     )
     photomaker: PhotoMakerOptions | None = None
-    decoder: Annotated[str, PngKey("VAE Decoder", str, position=190)] = Field(
-        "vae", description="vae, tiny, or a tiny decoder's name."
-    )
-    previews: Annotated[int, Field(ge=0)] | Literal["auto"] = Field(
+    decoder: Annotated[
+        str, normalized_by(_decoder_name), PngKey("VAE Decoder", str, position=190)
+    ] = Field("vae", description="vae, tiny, or a tiny decoder's name.")
+    previews: Annotated[Annotated[int, Field(ge=0)] | Literal["auto"], ANY_CASE] = Field(
         0, description="Steps between previews, in an event stream; auto is as often as is cheap."
     )
 
@@ -185,7 +196,7 @@ class Img2Vid(Body):
     seed: Seed = -1
     rng: RngName = "cuda"
     decode_frames: int = Field(8, ge=1, description="How many are decoded together.")
-    format: Annotated[Literal["mp4", "webp"], normalized_by(str.lower)] | None = None
+    format: Annotated[Literal["mp4", "webp"], ANY_CASE] | None = None
     quality: Quality = 90
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from pipelines.request.adjustments import warn_if_pinned
 from pipelines.request.context import AdapterFiles, Limits, ResolveContext
 from pipelines.request.field_rules import Fields
 from pipelines.request.image_tasks import resolve_images
@@ -15,7 +16,7 @@ from pipelines.request.video_tasks import resolve_video
 from pipelines.sampling.names import SAMPLERS
 from pipelines.specs.model import ModelSpec
 from pipelines.tasks import Format, Task
-from pipelines.warning_log import collect_warnings, collected_warnings
+from pipelines.warning_log import collect_warnings, collected_warnings, warn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,8 +92,13 @@ def _apply_overrides(params: Txt2Img, overrides: FieldOverrides) -> Txt2Img:
         given |= {"width", "height"}  # its default size is the source image's
     changes = {name: value for name, value in overrides.defaults.items() if name not in given}
     changes.update(overrides.pinned)
+    for name, pinned in overrides.pinned.items():
+        if name in params.model_fields_set:
+            warn_if_pinned(name, getattr(params, name), pinned)
     pinned_sampler = overrides.pinned.get("sampler")
     if pinned_sampler and SAMPLERS[pinned_sampler].eta is None:
+        if params.eta is not None:
+            warn(f"eta was ignored, because the pinned sampler {pinned_sampler} has none")
         changes["eta"] = None  # it was meant for the sampler that the request asked for
     return params.model_copy(update=changes)
 

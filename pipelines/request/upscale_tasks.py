@@ -5,11 +5,13 @@ import numpy as np
 from pipelines.errors import BadInputError
 from pipelines.media.image_files import parameters_fit
 from pipelines.request import uploads
+from pipelines.request.adjustments import warn_if_transparent
 from pipelines.request.context import ResolveContext
 from pipelines.request.params import Upscale
 from pipelines.request.task_fields import matching_fields
 from pipelines.request.upscalers import find_upscaler
 from pipelines.tasks import Format, OutputOptions, UpscaleTask
+from pipelines.warning_log import warn
 
 _DEFAULT_SCALE = 4  # for the upscalers that have none of their own
 _LONGEST_SIDE_BY_FORMAT = {"webp": 16383, "jpeg": 65500}
@@ -38,9 +40,13 @@ def resolve_upscale(
     if longest and max(width, height) > longest:
         raise BadInputError("format", f"must be png for a side above {longest} pixels")
 
+    if file_format == "jpeg":
+        warn_if_transparent(source)
+
     # The source's own parameters are kept, where the format has room for them.
     output = OutputOptions(file_format, params.quality, str(source.info.get("parameters", "")))
     if not parameters_fit(output):
+        warn("the image's parameters were left out, because they are too long for JPEG")
         output = OutputOptions(file_format, params.quality)
     fields = matching_fields(params, UpscaleTask)
     fields |= {

@@ -29,6 +29,7 @@ _NAMES = LATENT_LABELS | {
     "R-ESRGAN General WDN 4xV3": "realesr-general-wdn-x4v3",
     "R-ESRGAN AnimeVideo": "realesr-animevideov3",
 }
+_NAMES_BY_LOWER_CASE = {label.lower(): name for label, name in _NAMES.items()}
 _LABELS = {
     "latent": "Latent",
     "latent_bicubic": "Latent (bicubic)",
@@ -40,7 +41,7 @@ _LABELS = {
 
 def upscaler_name(label: str) -> str:
     """Return our name for one of A1111's labels. Other labels pass through."""
-    return _NAMES.get(label, label)
+    return _NAMES_BY_LOWER_CASE.get(label.lower(), label)
 
 
 def upscaler_label(name: str) -> str:

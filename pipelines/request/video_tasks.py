@@ -8,6 +8,7 @@ from PIL import Image, ImageOps
 from pipelines.errors import BadInputError
 from pipelines.media.image_files import remove_alpha
 from pipelines.request import uploads
+from pipelines.request.adjustments import warn_if_reshaped, warn_if_transparent
 from pipelines.request.context import ResolveContext, at_most
 from pipelines.request.infotext import infotext
 from pipelines.request.output_size import check_side
@@ -26,13 +27,16 @@ def resolve_video(params: Img2Vid, context: ResolveContext, file_format: Format)
         raise BadInputError("model", f"is {model.family.label}, which cannot start from an image")
     fields = sampling_fields(params, model)
 
-    source = remove_alpha(uploads.open_image(params.image, limits.max_megapixels))
+    source = uploads.open_image(params.image, limits.max_megapixels)
+    warn_if_transparent(source)
+    source = remove_alpha(source)
     default_width, default_height = video.width, video.height
     if source.width < source.height:
         default_width, default_height = default_height, default_width
     width = check_side("width", params.width or default_width, model, limits.max_size)
     height = check_side("height", params.height or default_height, model, limits.max_size)
     fields["width"], fields["height"] = width, height
+    warn_if_reshaped(source.size, (width, height), "cropped")
     fields["image"] = np.asarray(ImageOps.fit(source, (width, height), Image.Resampling.LANCZOS))
 
     default_frames = model.diffusion.config.get("num_frames", video.frames)

@@ -68,7 +68,7 @@ _MAX_SPLITS = 8  # a client's text may be long, and each split is tried
 
 def sampler_name(spelling: str) -> str:
     """Return our name for a sampler, in any case and punctuation. Unknown names pass through."""
-    return _SAMPLER_SPELLINGS.get(_normalize(spelling.removeprefix("k_")), spelling)
+    return _SAMPLER_SPELLINGS.get(_normalize(spelling.lower().removeprefix("k_")), spelling)
 
 
 def scheduler_name(spelling: str) -> str:
@@ -78,7 +78,7 @@ def scheduler_name(spelling: str) -> str:
 
 def sampler_and_scheduler(spelling: str) -> tuple[str, str | None]:
     """Split a name that may end in its schedule, as "DPM++ 2M Karras" and "k_dpmpp_2m_ka" do."""
-    expanded = re.sub(r"_exp$", " exponential", spelling)
+    expanded = re.sub(r"_exp$", " exponential", spelling.lower())
     expanded = re.sub(r"_ka$", " karras", expanded)
     words = expanded.split(" ", _MAX_SPLITS)
     for cut in range(1, len(words)):

@@ -61,7 +61,7 @@ def create_app(service: JobService) -> FastAPI:
             allow_origins=origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["Location", "Retry-After", "X-Request-Id", "X-Seed"],
+            expose_headers=["Location", "Retry-After", "X-Request-Id", "X-Seed", "X-Warnings"],
         )
     for native in (generation, jobs, models, status):
         app.include_router(native.router)

@@ -71,7 +71,7 @@ def describe(body: type[Body]) -> dict[str, Any]:
     arguments = describe_body(body)
     reply_types = (*media_types(body), EVENT_STREAM)
     arguments["responses"][200] = {
-        "description": "JSON, or the bare file (its seed in X-Seed) if Accept names its type",
+        "description": "JSON, or the bare file (with X-Seed, X-Warnings) if Accept names its type",
         "content": {media_type: {"schema": _FILE} for media_type in reply_types},
     }
     return arguments | {"response_model": Reply}

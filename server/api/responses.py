@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from server.jobs.records import ImageInfo
 from server.requests import GenerationRequest
 
 EVENT_STREAM = "text/event-stream"
+_MAX_WARNINGS_HEADER_BYTES = 2000  # by default, nginx allows 4 kB for all of a reply's headers
 _ANY_TYPE = "*/*"
 _JSON_TYPES = ("application/json", _ANY_TYPE)
 # In each of these, the first is what a wildcard gets.
@@ -61,9 +62,26 @@ def as_json(body: Any, status: int = 200, headers: dict[str, str] | None = None)
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-def as_file(data: bytes, file_format: Format, seed: int | None) -> Response:
-    """Return a response that is one bare file, with its seed in the header X-Seed."""
-    headers = {} if seed is None else {"X-Seed": str(seed)}
+def warnings_header(warnings: Sequence[str]) -> dict[str, str]:
+    """Return the header X-Warnings: a JSON list in ASCII, of as many warnings as fit."""
+    if not warnings:
+        return {}
+    shown: list[str] = []
+    for warning in warnings:
+        if len(json.dumps([*shown, warning])) <= _MAX_WARNINGS_HEADER_BYTES:
+            shown.append(warning)
+    if left_out := len(warnings) - len(shown):
+        shown.append(f"{left_out} more did not fit in this header")
+    return {"X-Warnings": json.dumps(shown)}
+
+
+def as_file(
+    data: bytes, file_format: Format, seed: int | None, warnings: Sequence[str] = ()
+) -> Response:
+    """Return a response that is one bare file, with the headers X-Seed and X-Warnings."""
+    headers = warnings_header(warnings)
+    if seed is not None:
+        headers["X-Seed"] = str(seed)
     return Response(data, headers=headers, media_type=_media_type(file_format))
 
 

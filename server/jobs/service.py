@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from pipelines.request.validation import validate
+from pipelines.warning_log import collect_warnings
 from server.config.settings import Settings
 from server.jobs.manager import JobManager
 from server.jobs.snapshots import REQUEST_KINDS
@@ -26,7 +27,8 @@ class JobService(GenerationService):
     async def resolve_stored(self, stored: dict[str, Any]) -> ResolvedRequest:
         """Resolve a request that `snapshots.request_file` wrote, perhaps on another replica."""
         params = await asyncio.to_thread(validate, REQUEST_KINDS[stored["kind"]], stored["fields"])
-        resolved = await self.resolve(params)
+        with collect_warnings(list(stored.get("warnings", ()))):
+            resolved = await self.resolve(params)
         return resolved if stored["labelled"] else resolved.without_parameters()
 
     def _is_busy(self) -> bool:

@@ -39,11 +39,13 @@ def request_file(resolved: ResolvedRequest) -> bytes:
     """Serialize a request, so that any replica can generate the same images from it."""
     fields = resolved.params.model_dump(exclude_unset=True)
     fields |= {name: value for name, value in resolved.settings.items() if name in _RESOLVED_FIELDS}
-    stored = {
+    stored: Fields = {
         "kind": _KIND_NAMES[type(resolved.params)],
         "fields": fields,
         "labelled": resolved.embeds_parameters,
     }
+    if resolved.warnings:  # the stored fields no longer show what was dropped or replaced
+        stored["warnings"] = resolved.warnings
     return json.dumps(stored).encode()
 
 

@@ -12,14 +12,16 @@ from pydantic import ConfigDict
 
 from pipelines.errors import BadInputError, FieldError
 from pipelines.media.image_files import encode_image
+from pipelines.request.adjustments import warn_if_pinned
 from pipelines.request.field_rules import Fields, unsupported_fields
 from pipelines.request.field_types import Body
-from pipelines.request.output_size import round_down
+from pipelines.request.output_size import round_side
 from pipelines.request.params import Img2Img, Txt2Img
 from pipelines.request.validation import validate
 from pipelines.sampling.names import sampler_name
 from pipelines.specs.model import ModelSpec
 from pipelines.tasks import EncodedImage, ImageTask, OutputOptions, Task
+from pipelines.warning_log import warn
 from server.admission import admit
 from server.errors import TaskError
 from server.registry.served_model import ServedModel
@@ -29,6 +31,9 @@ from server.requests import ResolvedRequest
 NeutralValues = Mapping[str, Collection[Any]]
 
 _EMPTY_VALUES: tuple[Any, ...] = (None, "", [], {})
+_LONGEST_FIELD_NAME = 60  # in a warning, as it is the caller's own text
+# Clients send these whatever the model and the sampler, so dropping them needs no warning.
+_CLIENT_DEFAULTS: NeutralValues = {"eta": (0, 1), "guidance": (3.5,)}
 
 
 class LenientBody(Body):
@@ -40,17 +45,33 @@ class LenientBody(Body):
         """Raise `BadInputError` if one of these undeclared fields is neither empty nor neutral."""
         given = self.model_extra or {}
         for name, values in neutral.items():
-            if _as_number(given.get(name)) not in (*_EMPTY_VALUES, *values):
+            if not _is_neutral(given.get(name), values):
                 raise BadInputError(prefix + name, "is not supported, and would change the picture")
 
+    def warn_ignored(
+        self, known: Collection[str] = (), defaults: NeutralValues | None = None, prefix: str = ""
+    ) -> None:
+        """Warn of each undeclared field, unless it is off or at one of the clients' `defaults`.
 
-def _as_number(value: Any) -> Any:
-    """Convert a number or a boolean that was sent as text. Other values pass through."""
+        The `known` fields are read or refused elsewhere, or have no bearing on the image.
+        """
+        for name, value in (self.model_extra or {}).items():
+            if name not in known and not _is_neutral(value, (0, *(defaults or {}).get(name, ()))):
+                warn(f"{prefix}{name[:_LONGEST_FIELD_NAME]} is not supported, and was ignored")
+
+
+def _is_neutral(value: Any, neutral: Collection[Any]) -> bool:
+    return _comparable(value) in (*_EMPTY_VALUES, *map(_comparable, neutral))
+
+
+def _comparable(value: Any) -> Any:
+    """Convert a number or a boolean that was sent as text, and put other text in lower case."""
     if isinstance(value, str):
         if value.lower() in ("true", "false"):
             return value.lower() == "true"
         with suppress(ValueError):
             return float(value)
+        return value.lower()
     return value
 
 
@@ -97,27 +118,48 @@ def full_size_preview(preview: EncodedImage, task: Task) -> bytes:
     return encode_image(image_at_size, OutputOptions(task.output.format, task.output.quality))
 
 
-def admit_leniently(fields: Fields, served: ServedModel) -> ResolvedRequest:
-    """Resolve native fields, after rounding sizes and dropping what the model has no use for."""
+def admit_leniently(
+    fields: Fields, served: ServedModel, client_names: Mapping[str, str] | None = None
+) -> ResolvedRequest:
+    """Resolve native fields, after rounding sizes and dropping what the model has no use for.
+
+    Its warnings name fields by `client_names`, which is keyed by native field.
+    """
     model = served.model
     fields = _with_rounded_size(without_none(fields), model)
     if isinstance(fields.get("hires"), dict):
-        fields["hires"] = _with_rounded_size(fields["hires"], model)
+        fields["hires"] = _with_rounded_size(fields["hires"], model, "hires.")
     schema = Img2Img if "image" in fields else Txt2Img
     sampler = fields.get("sampler") or served.table.defaults.sampler or model.defaults.sampler
-    for name in unsupported_fields(schema, fields, model, sampler_name(str(sampler))):
-        del fields[name]
+    problems = unsupported_fields(schema, fields, model, sampler_name(str(sampler)))
+    for name, problem in problems.items():
+        if not _is_neutral(fields.pop(name), _CLIENT_DEFAULTS.get(name, ())):
+            warn(f"{_client_name(name, client_names or {})} was ignored ({problem})")
     return admit(validate(schema, fields), served)
 
 
-def _with_rounded_size(fields: Fields, model: ModelSpec) -> Fields:
+def _with_rounded_size(fields: Fields, model: ModelSpec, prefix: str = "") -> Fields:
     """Round the sides down, as A1111 does. Invalid ones are left for validation to report."""
     rounded = dict(fields)
     for name in ("width", "height"):
         side = fields.get(name)
         if isinstance(side, int) and side > 0:
-            rounded[name] = round_down(side, model)
+            rounded[name] = round_side(prefix + name, side, model)
     return rounded
+
+
+def generated_side(name: str, asked: int | None, default: int, served: ServedModel) -> int:
+    """Return the `width` or `height` that will be generated, for fitting input images to it."""
+    pinned: int | None = getattr(served.table.pinned, name)
+    if pinned and asked:
+        warn_if_pinned(name, asked, pinned)
+    return round_side(name, pinned or asked or default, served.model)
+
+
+def merged(requests: list[ResolvedRequest], tasks: list[Task]) -> ResolvedRequest:
+    """Return one request for tasks of several that were resolved alike, with all their warnings."""
+    warnings = dict.fromkeys(warning for each in requests for warning in each.warnings)
+    return replace(requests[0], tasks=tasks, warnings=tuple(warnings))
 
 
 def with_tasks_changed(resolved: ResolvedRequest, **changes: Any) -> ResolvedRequest:

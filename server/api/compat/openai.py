@@ -79,7 +79,7 @@ async def _generate(request: Request, schema: type[Generation], event_prefix: st
             return EventStream(_events(run, event_prefix, body.partial_images), owned=run)
         await wait_until_done(run)
         images = ({"b64_json": to_base64(result.image.data)} for _, result in run.results)
-        return await asyncio.to_thread(_reply, resolved, images)
+        return await asyncio.to_thread(_reply, resolved, images, run.warnings)
 
     return await while_connected(request, respond())
 
@@ -103,11 +103,11 @@ def _image_properties(task: Task) -> Fields:
     }
 
 
-def _reply(resolved: ResolvedRequest, images: Iterable[Fields]) -> Response:
+def _reply(resolved: ResolvedRequest, images: Iterable[Fields], warnings: list[str]) -> Response:
     first_seed = resolved.settings["seed"]
     data = [image | {"seed": seed} for seed, image in enumerate(images, start=first_seed)]
     properties = _image_properties(resolved.tasks[0])
-    return as_json({"created": int(time.time()), "data": data, **properties})
+    return as_json({"created": int(time.time()), "data": data, **properties, "warnings": warnings})
 
 
 async def _reply_with_urls(request: Request, resolved: ResolvedRequest) -> Response:
@@ -122,7 +122,8 @@ async def _reply_with_urls(request: Request, resolved: ResolvedRequest) -> Respo
     if record.state != "done":
         raise HTTPException(409, "the job was cancelled")
     job_url = f"{request.base_url}jobs/{record.id}"
-    return _reply(resolved, [{"url": f"{job_url}/images/{index}"} for index in range(record.count)])
+    links = [{"url": f"{job_url}/images/{index}"} for index in range(record.count)]
+    return _reply(resolved, links, record.warnings)
 
 
 def _image_event(name: str, task: Task, data: bytes, **more: Any) -> bytes:
@@ -148,4 +149,6 @@ async def _events(run: GenerationRequest, prefix: str, partial_images: int) -> A
         yield event("error", openai_error(problem))
         return
     for task, result in run.results:
-        yield _image_event(f"{prefix}.completed", task, result.image.data, usage=_ZERO_USAGE)
+        yield _image_event(
+            f"{prefix}.completed", task, result.image.data, usage=_ZERO_USAGE, warnings=run.warnings
+        )

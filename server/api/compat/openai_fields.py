@@ -1,21 +1,23 @@
 """OpenAI's image requests, and their translation into native fields."""
 
 import math
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from PIL import Image, ImageOps
 from pydantic import Field, model_validator
 
 from pipelines.errors import BadInputError
 from pipelines.request import uploads
+from pipelines.request.adjustments import warn_if_reshaped
 from pipelines.request.field_rules import Fields
-from pipelines.request.field_types import Upload
-from pipelines.request.output_size import round_down
+from pipelines.request.field_types import ANY_CASE, Upload
 from pipelines.request.params import Img2Img
+from pipelines.warning_log import warn
 from server.admission import default_fields
 from server.api.compat.common import (
     LenientBody,
     admit_leniently,
+    generated_side,
     renaming_errors,
     with_tasks_changed,
 )
@@ -24,6 +26,10 @@ from server.registry.served_model import ServedModel
 from server.requests import ResolvedRequest
 
 _CLIENT_NAMES = {"count": "n", "width": "size", "height": "size", "format": "output_format"}
+# These are read elsewhere, or have no bearing on the image.
+_KNOWN_FIELDS = {*Img2Img.model_fields, "image[]", "images", "background", "user", "moderation"}
+_CLIENT_DEFAULTS = {"style": ("vivid",), "input_fidelity": ("low",)}
+_REPLACED_NATIVE_FIELDS = {"count": "n", "format": "output_format", "previews": "partial_images"}
 _MAX_EDIT_AREA = 2  # in default images of the model, for an edit that gives no size
 
 
@@ -33,8 +39,8 @@ class Generation(LenientBody):
     prompt: str
     model: str = ""
     n: int = 1
-    size: str = Field("auto", pattern=r"^(auto|[0-9]{1,6}[xX][0-9]{1,6}|)$")
-    response_format: Literal["b64_json", "url"] = "b64_json"
+    size: str = Field("auto", pattern=r"(?i)^(auto|[0-9]{1,6}[xX][0-9]{1,6}|)$")
+    response_format: Annotated[Literal["b64_json", "url"], ANY_CASE] = "b64_json"
     output_format: str = "png"
     output_compression: int | None = Field(None, ge=0, le=100)
     quality: Any = None  # OpenAI's is a word, and must not be taken for the native field
@@ -70,6 +76,7 @@ def _unwrap_url(image: Any) -> Any:
 def admit(body: Generation, served: ServedModel) -> ResolvedRequest:
     """Resolve one of OpenAI's requests, or raise `BadInputError`."""
     body.refuse_unsupported({"background": ("auto", "opaque")})
+    _warn_ignored(body)
     size = _parse_size(body.size)
     fields: Fields = {}
     if isinstance(body, Edit):
@@ -85,15 +92,31 @@ def admit(body: Generation, served: ServedModel) -> ResolvedRequest:
         "previews": None,
     }
     with renaming_errors(_CLIENT_NAMES):
-        resolved = admit_leniently(fields | prompt_fields(body.prompt), served)
+        resolved = admit_leniently(fields | prompt_fields(body.prompt), served, _CLIENT_NAMES)
     if body.stream and body.partial_images:
         steps_between = math.ceil(resolved.settings["steps"] / (body.partial_images + 1))
         return with_tasks_changed(resolved, previews=steps_between)
     return resolved
 
 
+def _warn_ignored(body: Generation) -> None:
+    body.warn_ignored(_KNOWN_FIELDS, _CLIENT_DEFAULTS)
+    extras = body.model_extra or {}
+    for name, own_name in _REPLACED_NATIVE_FIELDS.items():
+        if extras.get(name) is not None:
+            warn(f"{name} was ignored; this API calls it {own_name}")
+    if body.lora and "loras" in extras:
+        warn("lora was ignored, because loras is given too")
+    if body.quality and str(body.quality).lower() not in ("auto", "standard"):
+        warn("quality was ignored; use steps, or output_compression for the file")
+    if body.stream and body.response_format == "url":
+        warn("response_format was ignored, because a stream holds the images themselves")
+    if body.partial_images and not body.stream:
+        warn("partial_images was ignored, because stream is off")
+
+
 def _parse_size(size: str) -> tuple[int, int] | None:
-    if size in ("", "auto"):
+    if size.lower() in ("", "auto"):
         return None
     width, height = size.lower().split("x")
     return int(width), int(height)
@@ -127,6 +150,8 @@ def _default_edit_size(source: Image.Image, served: ServedModel) -> tuple[int, i
         math.sqrt(max_area / (source.width * source.height)),
         served.settings.max_size / max(source.size),
     )
+    if scale < 1:
+        warn(f"the {source.width}x{source.height} image was shrunk; give a size to choose another")
     return round(source.width * scale), round(source.height * scale)
 
 
@@ -139,16 +164,21 @@ def _edit_fields(body: Edit, size: tuple[int, int] | None, served: ServedModel) 
     mask: Image.Image | None
     if body.mask:
         mask_image = uploads.open_image(body.mask, megapixels, "mask")
-        mask = _transparency_mask(mask_image) or uploads.open_mask(body.mask, megapixels)
+        mask = _transparency_mask(mask_image)
+        if mask is None:
+            warn("the mask has no transparency, so its bright part was inpainted")
+            mask = uploads.open_mask(body.mask, megapixels)
     else:
         mask = _transparency_mask(source)
 
+    asked_width, asked_height = size or (None, None)
     width, height = size or _default_edit_size(source, served)
-    width = round_down(served.table.pinned.width or width, served.model)
-    height = round_down(served.table.pinned.height or height, served.model)
+    width = generated_side("width", asked_width, width, served)
+    height = generated_side("height", asked_height, height, served)
     if max(width, height) > served.settings.max_size:
         raise BadInputError("size", f"must have no side above {served.settings.max_size}")
 
+    warn_if_reshaped(source.size, (width, height), "cropped")
     fields = {"image": ImageOps.fit(source, (width, height)), "width": width, "height": height}
     if mask:
         fields["mask"] = ImageOps.fit(mask.resize(source.size), (width, height))

@@ -43,6 +43,7 @@ async def submit(request: Request) -> Response:
         "status": "queued",
         "created": int(record.created),
         "poll_url": f"/sdcpp/v1/jobs/{record.id}",
+        "warnings": record.warnings,
     }
     return as_json(accepted, 202)
 
@@ -78,7 +79,7 @@ async def capabilities(request: Request) -> Response:
 
 def _admit(body: Generation, served: ServedModel) -> ResolvedRequest:
     with renaming_errors(CLIENT_NAMES):
-        resolved = admit_leniently(native_fields(body), served)
+        resolved = admit_leniently(native_fields(body), served, CLIENT_NAMES)
     return resolved if body.embed_image_metadata else resolved.without_parameters()
 
 
@@ -107,6 +108,7 @@ def _status_reply(record: JobRecord, files: list[bytes]) -> Response:
             "queue_position": record.position or 0,
             "result": result,
             "error": error,
+            "warnings": record.warnings,
         }
     )
 

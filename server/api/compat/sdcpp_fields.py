@@ -9,12 +9,23 @@ from pipelines.errors import BadInputError
 from pipelines.request.field_rules import Fields
 from pipelines.request.upscalers import upscaler_name
 from pipelines.request.validation import validate
+from pipelines.warning_log import warn
 from server.api.compat.common import LenientBody, without_none
 
 EXTRA_ARGS_START = "<sd_cpp_extra_args>"
 _EXTRA_ARGS_END = "</sd_cpp_extra_args>"
 _MAX_EXTRA_ARGS_CHARACTERS = 50_000
 _UNSET_NAMES = ("", "default")
+# These matter only together with a field that is refused.
+_HARMLESS_FIELDS = {
+    "auto_resize_ref_image",
+    "increase_ref_index",
+    "ip_adapter_strength",
+    "cache_mode",
+    "cache_option",
+    "scm_mask",
+    "scm_policy_dynamic",
+}
 CLIENT_NAMES = {
     "image": "init_image",
     "mask": "mask_image",
@@ -26,6 +37,10 @@ CLIENT_NAMES = {
     "scheduler": "sample_params.scheduler",
     "steps": "sample_params.sample_steps",
     "cfg_scale": "sample_params.guidance.txt_cfg",
+    "eta": "sample_params.eta",
+    "flow_shift": "sample_params.flow_shift",
+    "guidance": "sample_params.guidance.distilled_guidance",
+    "slg": "sample_params.guidance.slg",
     "hires.strength": "hires.denoising_strength",
 }
 
@@ -106,11 +121,15 @@ def native_loras(given: list[Lora] | None) -> list[Fields] | None:
     if any(lora.is_high_noise for lora in given):
         message = "is for models with a high-noise expert, which are not supported"
         raise BadInputError("lora.is_high_noise", message)
+    for lora in given:
+        lora.warn_ignored({"name"}, prefix="lora.")
     return [{"name": lora.path, "weight": lora.multiplier} for lora in given]
 
 
 def native_quality(output_compression: int | None) -> int | None:
     """Return the native field `quality`, which starts at 1 and not at 0."""
+    if output_compression == 0:
+        warn("output_compression was raised from 0 to 1")
     return None if output_compression is None else max(1, output_compression)
 
 
@@ -118,6 +137,7 @@ def _native_hires(given: _Hires) -> Fields | None:
     if not given.enabled:
         return None
     given.refuse_unsupported({"custom_sigmas": ()}, "hires.")
+    given.warn_ignored(defaults={"upscale_tile_size": (128,)}, prefix="hires.")
     fields: Fields = {
         "steps": given.steps or None,
         "strength": given.denoising_strength,
@@ -146,11 +166,28 @@ def _if_positive(value: int) -> int | None:
     return value if value > 0 else None
 
 
+def _if_named(name: str) -> str | None:
+    return None if name.lower() in _UNSET_NAMES else name
+
+
+def _warn_ignored(body: Generation) -> None:
+    sampling, guidance = body.sample_params, body.sample_params.guidance
+    body.warn_ignored(_HARMLESS_FIELDS)
+    sampling.warn_ignored(prefix="sample_params.")
+    same_scale = {"img_cfg": (guidance.txt_cfg,)}
+    guidance.warn_ignored(defaults=same_scale, prefix="sample_params.guidance.")
+    guidance.slg.warn_ignored(prefix="sample_params.guidance.slg.")
+    if body.vae_tiling_params.enabled:
+        overlap = {"target_overlap": (0.5,)}
+        body.vae_tiling_params.warn_ignored(defaults=overlap, prefix="vae_tiling_params.")
+
+
 def native_fields(body: Generation) -> Fields:
     """Return the native fields that a request sets."""
     sampling = body.sample_params
     body.refuse_unsupported({"ref_images": (), "cache_mode": ("disabled",), "ip_adapter_image": ()})
     sampling.refuse_unsupported({"custom_sigmas": (), "shifted_timestep": (0,)}, "sample_params.")
+    _warn_ignored(body)
     fields: Fields = {
         "prompt": body.prompt,
         "negative_prompt": body.negative_prompt,
@@ -162,8 +199,8 @@ def native_fields(body: Generation) -> Fields:
         "loras": native_loras(body.lora),
         "format": body.output_format,
         "quality": native_quality(body.output_compression),
-        "sampler": None if sampling.sample_method in _UNSET_NAMES else sampling.sample_method,
-        "scheduler": None if sampling.scheduler in _UNSET_NAMES else sampling.scheduler,
+        "sampler": _if_named(sampling.sample_method),
+        "scheduler": _if_named(sampling.scheduler),
         "steps": sampling.sample_steps,
         "eta": sampling.eta,
         "flow_shift": sampling.flow_shift or None,
@@ -193,10 +230,14 @@ def prompt_fields(prompt: str) -> Fields:
     before, _, rest = prompt.partition(EXTRA_ARGS_START)
     inside, end_tag, after = rest.partition(_EXTRA_ARGS_END)
     if not end_tag:
+        if rest:
+            warn(f"{EXTRA_ARGS_START} is never closed, so it was read as part of the prompt")
         return {"prompt": prompt}
     body = validate(Generation, _parse_extra_args(inside))
     if body.model:
         raise BadInputError("prompt", "its sd_cpp_extra_args must not name a model")
+    if not body.embed_image_metadata:
+        warn("embed_image_metadata was ignored: only /sdcpp/v1/img_gen takes it")
     return native_fields(body) | {"prompt": before + after}
 
 

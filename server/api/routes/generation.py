@@ -59,7 +59,8 @@ async def _generate(request: Request, schema: type[MediaRequest]) -> Response:
         await wait_until_done(run)
         if mode == "bare":
             [(task, result)] = run.results
-            return as_file(result.image.data, file_format, getattr(task, "seed", None))
+            seed = getattr(task, "seed", None)
+            return as_file(result.image.data, file_format, seed, run.warnings)
         return await asyncio.to_thread(lambda: as_json(result_of(run)))
 
     return await while_connected(request, respond())

@@ -9,6 +9,7 @@ from fastapi import APIRouter, HTTPException, Query, Request, Response
 from pydantic import BaseModel, Field
 
 from pipelines.errors import BadInputError
+from pipelines.request.field_types import ANY_CASE
 from pipelines.request.params import Img2Img, MediaRequest, Txt2Img
 from pipelines.request.validation import validate
 from server.api import events, openapi
@@ -80,7 +81,7 @@ async def submit(request: Request) -> Response:
 @router.get("/jobs", response_model=JobList)
 async def listing(
     request: Request,
-    state: State | None = None,
+    state: Annotated[State, ANY_CASE] | None = None,
     limit: Annotated[int, Query(ge=1, le=1000)] = 100,
     offset: Annotated[int, Query(ge=0)] = 0,
 ) -> Response:
@@ -132,15 +133,16 @@ async def image(request: Request, job_id: str, index: int, wait: bool = False) -
     if record.state != "done":
         raise HTTPException(409, f"the job is {record.state}")
     info = record.images[index]
-    return as_file(await queries.read_image(manager, record, index), info.format, info.seed)
+    data = await queries.read_image(manager, record, index)
+    return as_file(data, info.format, info.seed, record.warnings)
 
 
 def _choose_schema(kind: object, fields: dict[str, Any]) -> type[MediaRequest]:
     """Return the schema called `kind` or, without one, the first that has all of the fields."""
     if kind is not None:
-        if not isinstance(kind, str) or kind not in REQUEST_KINDS:
+        if not isinstance(kind, str) or kind.lower() not in REQUEST_KINDS:
             raise BadInputError("kind", f"must be one of: {', '.join(REQUEST_KINDS)}")
-        return REQUEST_KINDS[kind]
+        return REQUEST_KINDS[kind.lower()]
     for schema in REQUEST_KINDS.values():
         if fields.keys() <= schema.model_fields.keys():
             return schema

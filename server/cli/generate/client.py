@@ -13,10 +13,11 @@ OnProgress = Callable[[Progress], None]
 
 @dataclass(frozen=True)
 class GeneratedFile:
-    """The bytes of an image or a video, and the seed that made it."""
+    """The bytes of an image or a video, the seed that made it, and its request's warnings."""
 
     data: bytes
     seed: int | None
+    warnings: tuple[str, ...] = ()
 
 
 class RequestFailedError(Exception):

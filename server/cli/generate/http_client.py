@@ -104,7 +104,8 @@ class HttpClient:
                 elif event.event == "result":
                     [image] = data["images"]
                     self._last_success = time.monotonic()
-                    return GeneratedFile(base64.b64decode(image["data"]), image["seed"])
+                    warnings = tuple(data.get("warnings", ()))  # an older server sends none
+                    return GeneratedFile(base64.b64decode(image["data"]), image["seed"], warnings)
         raise _RetryLaterError("the reply was cut off")
 
     async def _check(self, response: httpx2.Response) -> None:

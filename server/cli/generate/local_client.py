@@ -1,5 +1,6 @@
 """Generates on this machine, with the server's own service and workers but no HTTP."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from pipelines.checkpoints import demo
 from pipelines.checkpoints.file_index import fingerprint
 from pipelines.errors import BadInputError
 from pipelines.request.params import MediaRequest
+from server import requests
 from server.cli.generate.client import GeneratedFile, OnProgress, RequestFailedError
 from server.config.model_settings import ModelSettings
 from server.config.settings import Settings
@@ -50,6 +52,7 @@ class LocalClient:
 
     async def start(self, kinds: list[str]) -> int:
         """Plan the model and start its workers. Requests are checked while it loads."""
+        requests.log.setLevel(logging.ERROR)  # the run loop prints warnings, each with its row
         changes: dict[str, Any] = {"max_queue": _NO_LIMIT}
         if set(kinds) == {"upscale"}:
             # A worker always holds a diffusion model, so give it the one that costs nothing.
@@ -88,9 +91,12 @@ class LocalClient:
         if request.error:
             raise request.error
         [(task, result)] = request.results
-        return GeneratedFile(result.image.data, getattr(task, "seed", None))
+        return GeneratedFile(
+            result.image.data, getattr(task, "seed", None), tuple(request.warnings)
+        )
 
     async def close(self) -> None:
         """Stop the workers."""
+        requests.log.setLevel(logging.NOTSET)
         if self._service is not None:
             await self._service.stop()

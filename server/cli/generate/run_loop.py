@@ -76,7 +76,9 @@ class RunLoop:
             return generated
         params = image.item.upscale_params(generated.data)
         upscaled = await self._client.generate(params, lambda _: None)
-        return replace(upscaled, seed=generated.seed)
+        return replace(
+            upscaled, seed=generated.seed, warnings=generated.warnings + upscaled.warnings
+        )
 
     def _on_progress(self, image: PendingImage, progress: Progress) -> None:
         self._console.progress(image, progress)
@@ -97,6 +99,9 @@ class RunLoop:
         self, image: PendingImage, generated: GeneratedFile, replaced: bool
     ) -> None:
         self.written += 1
+        row = f"line {image.line}: " if image.line else ""
+        for warning in generated.warnings:
+            self._console.warn(f"{row}warning: {warning}")
         if image.line:
             self._console.result(image.line, image.path)
             if replaced:

@@ -85,6 +85,8 @@ def test_only_listed_origins_may_call():
         preflight = http.options("/jobs", headers={"Origin": origin} | preflight_headers)
         allowed = {each.headers.get("Access-Control-Allow-Origin") for each in (reply, preflight)}
         assert (reply.status_code, allowed) == (status, {origin if "app" in origin else None})
+    reply = http.get("/devices", headers={"Origin": "https://app.example"})
+    assert "X-Warnings" in reply.headers["Access-Control-Expose-Headers"]
     assert client().post("/txt2img", headers={"Origin": "null"}, content="{}").status_code == 403
 
 

@@ -1,19 +1,45 @@
 """The open requests and the options, which A1111 keeps for the whole server and we by caller."""
 
 import json
+import time
+from collections import deque
 
 from fastapi import Request
 
 from server.api.compat.a1111.schemas import Overrides
 from server.api.handling import caller_of, service_of
-from server.requests import GenerationRequest
+from server.requests import Caller, GenerationRequest
 
 OPEN_REQUESTS: list[GenerationRequest] = []  # those that A1111 clients wait for, on this replica
+
+# SillyTavern stops a request by hanging up and also calling /interrupt, which names no request.
+_HANG_UP_SECONDS = 2
+_hang_ups: deque[tuple[Caller, float]] = deque(maxlen=1000)  # each with its time
 
 
 def open_requests(request: Request) -> list[GenerationRequest]:
     """Return the caller's open requests, oldest first."""
     return [run for run in OPEN_REQUESTS if run.caller == caller_of(request)]
+
+
+def unfinished_requests(request: Request) -> list[GenerationRequest]:
+    """Return the caller's open requests that still have an image to generate, oldest first."""
+    runs = open_requests(request)
+    return [run for run in runs if not all(task.outcome.done() for task in run.tasks)]
+
+
+def record_hang_up(request: Request) -> None:
+    """Remember that the caller has abandoned a request, for the /interrupt that may follow."""
+    _hang_ups.append((caller_of(request), time.monotonic()))
+
+
+def take_hang_up(request: Request) -> bool:
+    """Say whether the caller has just abandoned a request. Each one counts only once."""
+    for caller, moment in _hang_ups:
+        if caller == caller_of(request) and time.monotonic() - moment < _HANG_UP_SECONDS:
+            _hang_ups.remove((caller, moment))
+            return True
+    return False
 
 
 async def load_options(request: Request, overrides: Overrides | None = None) -> Overrides:

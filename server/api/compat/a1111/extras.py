@@ -1,7 +1,5 @@
 """Translates A1111's upscaling requests, which it calls extras."""
 
-from dataclasses import replace
-
 from pipelines.request import uploads
 from pipelines.request.context import at_most
 from pipelines.request.params import Upscale
@@ -10,11 +8,19 @@ from pipelines.request.validation import validate
 from server import admission
 from server.api.compat.a1111.resize_modes import center_crop
 from server.api.compat.a1111.schemas import Extras
-from server.api.compat.common import renaming_errors, with_tasks_changed
+from server.api.compat.common import merged, renaming_errors, with_tasks_changed
 from server.registry.served_model import ServedModel
 from server.requests import ResolvedRequest
 
 _CLIENT_NAMES = {"upscaler": "upscaler_1", "scale": "upscaling_resize"}
+# These have no bearing on the image, or only together with a field that is refused.
+_HARMLESS_FIELDS = {
+    "show_extras_results",
+    "upscale_first",
+    "codeformer_weight",
+    "upscaler_2",
+    "extras_upscaler_2_visibility",
+}
 
 
 def admit_batch(body: Extras, files: list[bytes], served: ServedModel) -> ResolvedRequest:
@@ -26,7 +32,7 @@ def admit_batch(body: Extras, files: list[bytes], served: ServedModel) -> Resolv
     tasks = [resolved.tasks[0] for resolved in requests]
     pixels = sum(task.width * task.height for task in tasks)
     at_most("the megapixels of the results", pixels // 10**6, limits.max_megapixels)
-    return replace(requests[0], tasks=tasks)
+    return merged(requests, tasks)
 
 
 def admit(body: Extras, data: bytes, served: ServedModel) -> ResolvedRequest:
@@ -34,6 +40,7 @@ def admit(body: Extras, data: bytes, served: ServedModel) -> ResolvedRequest:
     body.refuse_unsupported({"gfpgan_visibility": (0,), "codeformer_visibility": (0,)})
     if (body.model_extra or {}).get("upscaler_2") not in (None, "None"):
         body.refuse_unsupported({"extras_upscaler_2_visibility": (0,)})
+    body.warn_ignored(_HARMLESS_FIELDS)
 
     image = uploads.open_image(data, served.settings.max_megapixels)
     has_target_size = body.resize_mode == 1

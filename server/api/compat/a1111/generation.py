@@ -1,23 +1,29 @@
 """Translates A1111's txt2img and img2img requests into native ones."""
 
-from dataclasses import replace
-
 from pipelines.errors import BadInputError
 from pipelines.media.image_files import remove_alpha
 from pipelines.request import uploads
+from pipelines.request.adjustments import warn_if_transparent
 from pipelines.request.context import at_most
 from pipelines.request.field_rules import Fields
 from pipelines.request.options import MIN_HIRES_STRENGTH
-from pipelines.request.output_size import round_down
+from pipelines.request.output_size import round_down, round_side
 from pipelines.request.upscalers import upscaler_name
 from pipelines.sampling.names import sampler_and_scheduler
 from pipelines.specs.model import ModelSpec
 from pipelines.tasks import Canvas
+from pipelines.warning_log import warn
 from server.admission import default_fields
 from server.api.compat.a1111 import scripts, unsupported
 from server.api.compat.a1111.resize_modes import FittedSource, Size, center_crop, fit_source
 from server.api.compat.a1111.schemas import Img2Img, Overrides, Txt2Img
-from server.api.compat.common import admit_leniently, renaming_errors, with_tasks_changed
+from server.api.compat.common import (
+    admit_leniently,
+    generated_side,
+    merged,
+    renaming_errors,
+    with_tasks_changed,
+)
 from server.api.compat.sdcpp_fields import native_loras, prompt_fields
 from server.registry.served_model import ServedModel
 from server.requests import ResolvedRequest
@@ -62,6 +68,8 @@ def _native_fields(body: Txt2Img, options: Overrides) -> Fields:
     if body.scheduler.lower() not in ("", "automatic"):
         scheduler = body.scheduler
     clip_skip = max(body.clip_skip, options.CLIP_stop_at_last_layers or 0)
+    if 1 < body.clip_skip < clip_skip:
+        warn(f"clip_skip was replaced by CLIP_stop_at_last_layers, which is {clip_skip}")
     return {
         "negative_prompt": body.negative_prompt or None,
         "seed": body.seed,
@@ -83,11 +91,12 @@ def _native_fields(body: Txt2Img, options: Overrides) -> Fields:
 def _size(fields: Fields, served: ServedModel) -> Size:
     """Return the size that will be generated, which sources and control images are fitted to."""
     defaults = default_fields(served)
-    pinned = served.table.pinned
     limit = served.settings.max_size
-    width = at_most("width", pinned.width or fields["width"] or defaults["width"], limit)
-    height = at_most("height", pinned.height or fields["height"] or defaults["height"], limit)
-    return round_down(width, served.model), round_down(height, served.model)
+    width, height = (
+        at_most(name, generated_side(name, fields[name], defaults[name], served), limit)
+        for name in ("width", "height")
+    )
+    return width, height
 
 
 def _hires(body: Txt2Img, size: Size, model: ModelSpec) -> tuple[Fields, Canvas | None]:
@@ -104,11 +113,16 @@ def _hires(body: Txt2Img, size: Size, model: ModelSpec) -> tuple[Fields, Canvas 
         "upscaler": upscaler_name(body.hr_upscaler or "Latent"),
     }
     if body.denoising_strength is not None:
+        if body.denoising_strength < MIN_HIRES_STRENGTH:
+            warn(f"denoising_strength was raised to {MIN_HIRES_STRENGTH} for the hires fix")
         fields["strength"] = max(MIN_HIRES_STRENGTH, body.denoising_strength)
     target = (
-        round_down(body.hr_resize_x or width, model),
-        round_down(body.hr_resize_y or height, model),
+        round_side("hr_resize_x", body.hr_resize_x or width, model),
+        round_side("hr_resize_y", body.hr_resize_y or height, model),
     )
+    scaled = tuple(round(side * scale) for side in size)
+    if not body.hr_resize_x and not body.hr_resize_y and scaled != target:
+        warn(f"the hires size was rounded from {scaled[0]}x{scaled[1]} to {width}x{height}")
     crop = None if target == (width, height) else center_crop((width, height), target)
     return fields, crop
 
@@ -131,7 +145,7 @@ def _admit_txt2img(
         hires, crop = _hires(body, size, served.model)
         fields = fields | {"hires": hires}
     controlnets = _controlnets(body, size, hires="hires" in fields, source=None, served=served)
-    resolved = admit_leniently(fields | {"controlnets": controlnets}, served)
+    resolved = admit_leniently(fields | {"controlnets": controlnets}, served, _CLIENT_NAMES)
     return with_tasks_changed(resolved, canvas=crop)
 
 
@@ -145,19 +159,26 @@ def _admit_img2img(
     uploads.require_total(body.init_images, megapixels, "init_images")
     mask = uploads.open_image(body.mask, megapixels, "mask") if body.mask else None
     fields = fields | {"strength": body.denoising_strength}
+    if body.enable_hr:
+        warn("enable_hr was ignored, because img2img has no hires fix")
     if len(body.init_images) > 1:
+        if len(body.init_images) < body.batch_size:
+            warn(f"batch_size was lowered to {len(body.init_images)}, the number of init_images")
         fields["count"] = len(body.init_images) * body.n_iter
 
     by_source: list[ResolvedRequest] = []
     for data in body.init_images:
-        source = fit_source(remove_alpha(uploads.open_image(data, megapixels)), mask, size, body)
+        image = uploads.open_image(data, megapixels)
+        if mask is None:
+            warn_if_transparent(image)
+        source = fit_source(remove_alpha(image), mask, size, body)
         fields["image"] = source.image
         fields["mask"] = source.mask
         fields["controlnets"] = _controlnets(
             body, size, hires="hires" in fields, source=source, served=served
         )
-        resolved = admit_leniently(fields, served)
+        resolved = admit_leniently(fields, served, _CLIENT_NAMES)
         by_source.append(with_tasks_changed(resolved, **source.task_changes))
         fields["seed"] = resolved.settings["seed"]  # a random seed is chosen only once
     tasks = [by_source[index % len(by_source)].tasks[index] for index in range(fields["count"])]
-    return replace(by_source[0], tasks=tasks)
+    return merged(by_source, tasks)

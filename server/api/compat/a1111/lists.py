@@ -11,6 +11,7 @@ from pipelines.request.field_rules import Fields
 from pipelines.request.upscalers import LATENT_LABELS
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS
 from pipelines.tasks import LANCZOS, NEAREST
+from pipelines.warning_log import collected_warnings
 from server.admission import upscaler_names
 from server.api.compat.a1111.callers import load_options, save_options
 from server.api.compat.a1111.schemas import Overrides, without_hash
@@ -19,7 +20,7 @@ from server.api.compat.a1111.unsupported import check_options
 from server.api.compat.common import renaming_errors
 from server.api.handling import Route, service_of
 from server.api.parsing import read_body
-from server.api.responses import as_json
+from server.api.responses import as_json, warnings_header
 from server.registry.served_model import ServedModel
 
 router = APIRouter(route_class=Route)
@@ -149,4 +150,4 @@ async def set_options(request: Request) -> Response:
             entry = await service_of(request).find(without_hash(given.sd_model_checkpoint))
         given.sd_model_checkpoint = entry.title
     await save_options(request, await load_options(request, given))
-    return as_json(None)
+    return as_json(None, headers=warnings_header(collected_warnings()))

@@ -29,6 +29,32 @@ def images_of(run: GenerationRequest) -> list[tuple[Task, bytes]]:
     return images
 
 
+def warnings_of(run: GenerationRequest) -> list[str]:
+    """Return an ended request's warnings, with one for each image that was interrupted."""
+    warnings = list(run.warnings)
+    for index, pool_task in enumerate(run.tasks):
+        if pool_task.succeeded:
+            continue
+        if preview := run.previews.get(index):
+            outcome = f"it is a preview of step {preview.step} of {preview.steps}"
+        else:
+            outcome = "it was left out"
+        warnings.append(f"image {index} was interrupted, so {outcome}")
+    return warnings
+
+
+def _steps_taken(run: GenerationRequest) -> int:
+    """Return the fewest steps that any image in the reply has had."""
+    steps: int = run.settings["steps"]
+    previews = [each.step for index, each in run.previews.items() if not run.tasks[index].succeeded]
+    return min([steps, *previews]) if previews or run.results else 0
+
+
+def _infotext(task: ImageTask, run: GenerationRequest) -> str:
+    is_finished = any(task is finished for finished, _ in run.results)
+    return task.output.parameters + ("" if is_finished else ", Interrupted: True")
+
+
 def generation_reply(body: Txt2Img, run: GenerationRequest) -> Fields:
     """Return the reply to a txt2img or img2img request that has ended."""
     images = images_of(run)
@@ -43,14 +69,17 @@ def generation_reply(body: Txt2Img, run: GenerationRequest) -> Fields:
 def _info(body: Txt2Img, run: GenerationRequest, tasks: list[ImageTask]) -> Fields:
     settings = run.settings
     hires_strength = settings.get("hires", {}).get("strength")
+    width, height = settings["width"], settings["height"]
+    if tasks and not tasks[0].hires:  # with the hires fix, A1111 reports the first pass's size
+        width, height = tasks[0].output_size
     return {
         "prompt": settings["prompt"],
         "negative_prompt": settings["negative_prompt"],
         "seed": settings["seed"],
-        "width": settings["width"],
-        "height": settings["height"],
+        "width": width,
+        "height": height,
         "cfg_scale": settings["cfg_scale"],
-        "steps": settings["steps"],
+        "steps": _steps_taken(run),
         "clip_skip": settings["clip_skip"],
         "all_prompts": [task.prompt for task in tasks],
         "all_negative_prompts": [task.negative_prompt for task in tasks],
@@ -66,10 +95,12 @@ def _info(body: Txt2Img, run: GenerationRequest, tasks: list[ImageTask]) -> Fiel
         "denoising_strength": settings.get("strength", hires_strength),
         "extra_generation_params": {},
         "index_of_first_image": 0,
-        "infotexts": [task.output.parameters for task in tasks],
+        "infotexts": [_infotext(task, run) for task in tasks],
         "styles": [],
         "job_timestamp": time.strftime("%Y%m%d%H%M%S", time.gmtime(run.created)),
         "version": f"latentd {VERSION}",
+        "interrupted": run.state == "cancelled",
+        "warnings": warnings_of(run),
     }
 
 

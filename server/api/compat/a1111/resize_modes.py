@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 
+from pipelines.request.adjustments import warn_if_reshaped
 from pipelines.request.field_rules import Fields
 from pipelines.tasks import Canvas
+from pipelines.warning_log import warn
 from server.api.compat.a1111.schemas import Img2Img
 
 Size = tuple[int, int]
@@ -71,15 +73,21 @@ def fit_source(
         if masked_box := mask.getbbox():
             region = _region_around(masked_box, body.inpaint_full_res_padding, source.size, size)
         else:
-            mask = None  # as in A1111, a blank mask then means plain img2img
+            warn("the mask is blank, so the whole image was generated anew, as in A1111")
+            mask = None
 
     changes: Fields = {}
     if mask and region:
+        if source.size != size and "inpaint_full_res" not in body.model_fields_set:
+            kept = f"{source.width}x{source.height}"
+            warn(f"the result has the source's size, {kept}, as inpaint_full_res is on by default")
         mask = mask.crop(region)
         changes["canvas"] = Canvas(source.size, region, np.asarray(source), np.asarray(mask))
         image = fit_image(source.crop(region), size, STRETCH)
         mask = fit_image(mask, size, STRETCH)
     else:
+        if "resize_mode" not in body.model_fields_set:
+            warn_if_reshaped(source.size, size, "stretched")
         image = fit_image(source, size, body.resize_mode)
         mask = fit_image(mask, size, body.resize_mode) if mask else None
         if body.resize_mode == AS_LATENT:

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import partial
 
 from fastapi import APIRouter, Request, Response
+from starlette.requests import ClientDisconnect
 
 from pipelines.request import uploads
+from pipelines.request.field_rules import Fields
 from pipelines.request.infotext import parse_infotext, read_infotext
-from server.api.compat.a1111 import extras, generation, replies, schemas
+from server.api.compat.a1111 import callers, extras, generation, replies, schemas
 from server.api.compat.a1111.callers import OPEN_REQUESTS, load_options, open_requests, save_options
 from server.api.compat.a1111.unsupported import check_options
 from server.api.compat.common import full_size_preview, renaming_errors, to_base64
@@ -28,6 +30,8 @@ from server.requests import GenerationRequest, ResolvedRequest
 
 router = APIRouter(prefix="/sdapi/v1", route_class=Route)
 
+_HANG_UP_DELAY = 0.2  # seconds by which an /interrupt may overtake the hang-up that it goes with
+
 
 @router.post("/txt2img")
 async def txt2img(request: Request) -> Response:
@@ -45,17 +49,17 @@ async def img2img(request: Request) -> Response:
 async def upscale_one(request: Request) -> Response:
     """Upscale an image."""
     body = await read_body(request, schemas.ExtrasSingleImage)
-    images, html_info = await _upscale(request, body, [body.image])
+    images, report = await _upscale(request, body, [body.image])
     image = images[0] if images else ""  # there is none after an interrupt
-    return as_json({"image": image, "html_info": html_info})
+    return as_json({"image": image, **report})
 
 
 @router.post("/extra-batch-images")
 async def upscale_many(request: Request) -> Response:
     """Upscale several images alike."""
     body = await read_body(request, schemas.ExtrasBatchImages)
-    images, html_info = await _upscale(request, body, [file.data for file in body.imageList])
-    return as_json({"images": images, "html_info": html_info})
+    images, report = await _upscale(request, body, [file.data for file in body.imageList])
+    return as_json({"images": images, **report})
 
 
 @router.post("/png-info")
@@ -89,16 +93,23 @@ async def progress(request: Request, skip_current_image: bool = False) -> Respon
 
 @router.post("/interrupt")
 async def interrupt(request: Request) -> Response:
-    """Stop the caller's open requests. Each is answered with what it has so far."""
-    for run in open_requests(request):
-        run.cancel()
+    """Stop the caller's oldest request, which is then answered with what it has so far.
+
+    If the caller has just hung up on a request, that is the one, and it has stopped already.
+    """
+    runs = callers.unfinished_requests(request)
+    if len(runs) > 1:
+        await asyncio.sleep(_HANG_UP_DELAY)
+    if not callers.take_hang_up(request) and runs:
+        runs[0].cancel()
     return as_json({})
 
 
 @router.post("/skip")
 async def skip(request: Request) -> Response:
-    """Stop the caller's images that are being generated, and go on to those that wait."""
-    for run in open_requests(request):
+    """Stop the running images of the caller's oldest request, and go on to those that wait."""
+    if runs := callers.unfinished_requests(request):
+        run = runs[0]
         run.cancel([task for task in run.tasks if task.worker is not None])
     return as_json(None)
 
@@ -119,7 +130,11 @@ async def _run(
         finally:
             OPEN_REQUESTS.remove(run)
 
-    return await while_connected(request, admit_and_wait())
+    try:
+        return await while_connected(request, admit_and_wait())
+    except ClientDisconnect:
+        callers.record_hang_up(request)
+        raise
 
 
 async def _generate(request: Request, schema: type[schemas.Txt2Img]) -> Response:
@@ -138,13 +153,14 @@ async def _generate(request: Request, schema: type[schemas.Txt2Img]) -> Response
 
 async def _upscale(
     request: Request, body: schemas.Extras, files: list[bytes]
-) -> tuple[list[str], str]:
-    """Return the upscaled images in base64, and the reply's `html_info`."""
+) -> tuple[list[str], Fields]:
+    """Return the upscaled images in base64, and the rest of the reply."""
     run = await _run(request, None, partial(extras.admit_batch, body, files))
     images = await asyncio.to_thread(
         lambda: [to_base64(data) for _, data in replies.images_of(run)]
     )
-    return images, f"<p>Postprocess upscaler: {html.escape(run.settings['upscaler'])}</p>"
+    html_info = f"<p>Postprocess upscaler: {html.escape(run.settings['upscaler'])}</p>"
+    return images, {"html_info": html_info, "warnings": replies.warnings_of(run)}
 
 
 async def _current_image(run: GenerationRequest) -> str | None:

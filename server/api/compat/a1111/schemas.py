@@ -1,11 +1,13 @@
 """A1111's requests. What a client leaves out is the model's default, not A1111's."""
 
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from pipelines.request.field_types import Upload
+from pipelines.request.field_types import ANY_CASE, Upload, normalized_by
+from pipelines.warning_log import warn
 from server.api.compat.common import LenientBody
 from server.api.compat.sdcpp_fields import Lora
 
@@ -17,10 +19,12 @@ def without_hash(title: str) -> str:
 
 def _parse_seed(given: Any) -> int:
     """Return a seed, or -1 (random) for anything that is negative or not a number."""
-    try:
-        return max(-1, int(given))
-    except (ValueError, TypeError, OverflowError):
-        return -1
+    with suppress(ValueError, TypeError, OverflowError):
+        if (seed := int(given)) >= -1:
+            return seed
+    if given != "":
+        warn("seed is not a whole number from 0 up, so a random one was used")
+    return -1
 
 
 def _parse_choice(given: Any) -> Any:
@@ -47,7 +51,7 @@ class Overrides(LenientBody):
     sd_model_checkpoint: str | None = None
     sd_vae: str | None = None
     CLIP_stop_at_last_layers: int | None = None
-    randn_source: Literal["GPU", "NV", "CPU"] | None = None
+    randn_source: Annotated[Literal["GPU", "NV", "CPU"], normalized_by(str.upper)] | None = None
 
 
 class Script(LenientBody):
@@ -91,6 +95,21 @@ class Txt2Img(LenientBody):
     hr_resize_x: Side = 0
     hr_resize_y: Side = 0
 
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_lora_text(cls, given: Any) -> Any:
+        """Accept `lora` as text. Dify sends it so, and starts the prompt with the same text."""
+        if not isinstance(given, dict):
+            return given
+        lora, prompt = given.get("lora"), given.get("prompt") or ""
+        if not isinstance(lora, str) or not isinstance(prompt, str):
+            return given
+        if not lora.strip() or prompt.startswith(f"{lora},"):
+            return given | {"lora": None}
+        if lora.lower().startswith("<lora:"):
+            return given | {"lora": None, "prompt": prompt if lora in prompt else prompt + lora}
+        return given
+
 
 class Img2Img(Txt2Img):
     """The body of /img2img. Its images are left out when it is echoed."""
@@ -116,7 +135,7 @@ class ControlUnit(LenientBody):
     module: str = "none"
     model: str = "None"
     weight: float = 1
-    resize_mode: Annotated[int | str, BeforeValidator(_parse_choice)] = 1
+    resize_mode: Annotated[int | str, BeforeValidator(_parse_choice), ANY_CASE] = 1
     threshold_a: float = -1
     threshold_b: float = -1
     guidance_start: float = 0

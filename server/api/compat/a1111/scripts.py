@@ -29,11 +29,11 @@ _RESIZE_MODES: dict[int | str, int] = {
     STRETCH: STRETCH,
     CROP: CROP,
     EXTEND: EXTEND,
-    "Just Resize": STRETCH,
-    "Crop and Resize": CROP,
-    "Scale to Fit (Inner Fit)": CROP,
-    "Resize and Fill": EXTEND,
-    "Envelope (Outer Fit)": EXTEND,
+    "just resize": STRETCH,
+    "crop and resize": CROP,
+    "scale to fit (inner fit)": CROP,
+    "resize and fill": EXTEND,
+    "envelope (outer fit)": EXTEND,
 }
 _NEUTRAL_UNIT_FIELDS: NeutralValues = {
     "mask": (),
@@ -44,6 +44,8 @@ _NEUTRAL_UNIT_FIELDS: NeutralValues = {
     "guess_mode": (False,),
     "guessmode": (False,),
 }
+_HARMLESS_UNIT_FIELDS = {"hr_option", "low_vram", "lowvram", "pixel_perfect", "save_detected_map"}
+_UNIT_DEFAULTS: NeutralValues = {"processor_res": (-1, 512)}
 
 
 def _is_on(script: Script) -> bool:
@@ -95,6 +97,7 @@ def native_controlnet(
     """
     prefix = f"{CONTROLNET_FIELD}.{index}."
     unit.refuse_unsupported(_NEUTRAL_UNIT_FIELDS, prefix)
+    unit.warn_ignored({*_NEUTRAL_UNIT_FIELDS, *_HARMLESS_UNIT_FIELDS}, _UNIT_DEFAULTS, prefix)
     if hires:
         unit.refuse_unsupported({"hr_option": ("Both", 0)}, prefix)
     preprocessor, _, _ = unit.module.lower().partition(" (")  # a remark may follow the name

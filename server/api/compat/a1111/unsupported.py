@@ -1,11 +1,12 @@
-"""Refuses the fields, options and prompt syntax of A1111 that latentd would otherwise ignore."""
+"""Refuses, or warns of, the fields, options and prompt syntax of A1111 that latentd lacks."""
 
 import re
 
 from pipelines.errors import BadInputError
 from pipelines.request.field_types import MAX_PROMPT_CHARACTERS
 from pipelines.specs.model import ModelSpec
-from server.api.compat.a1111.schemas import Overrides, Txt2Img
+from pipelines.warning_log import warn
+from server.api.compat.a1111.schemas import Img2Img, Overrides, Txt2Img
 from server.api.compat.common import NeutralValues
 from server.api.compat.sdcpp_fields import EXTRA_ARGS_START
 
@@ -23,8 +24,8 @@ _NEUTRAL_FIELDS: NeutralValues = {
     "s_churn": (0,),
     "seed_resize_from_w": (0, -1),
     "seed_resize_from_h": (0, -1),
-    "s_noise": (1,),
-    "initial_noise_multiplier": (1,),
+    "s_noise": (0, 1),  # A1111 takes zero for unset
+    "initial_noise_multiplier": (0, 1),  # Dify sends zero with every img2img request
     "mask_round": (True,),
     "refiner_checkpoint": ("None",),
 }
@@ -57,6 +58,29 @@ NEUTRAL_OPTIONS: NeutralValues = {
     "sd_hypernetwork": ("None",),
     "emphasis": ("Original",),
 }
+# These have no bearing on the image, or only together with a field that is refused.
+_HARMLESS_FIELDS = {
+    "save_images",
+    "do_not_save_samples",
+    "do_not_save_grid",
+    "include_init_images",
+    "comments",
+    "force_task_id",
+    "script_args",
+    "subseed",
+    "seed_enable_extras",
+    "refiner_switch_at",
+    "s_tmin",
+    "s_tmax",
+    "url",  # this and the next are SillyTavern's own
+    "auth",
+    "image_id",  # Dify's own
+}
+_CLIENT_DEFAULTS: NeutralValues = {
+    "image_cfg_scale": (1.5,),
+    "hr_distilled_cfg": (3.5,),
+    "hr_additional_modules": (["Use same choices"],),
+}
 _INNERMOST_BRACKETS = re.compile(r"(?<!\\)\[([^][]*)\]")
 _MAX_NESTING = 8
 
@@ -64,7 +88,8 @@ _MAX_NESTING = 8
 def check_options(options: Overrides, prefix: str = "") -> None:
     """Raise `BadInputError` for an option that cannot be honored. Its name follows `prefix`."""
     options.refuse_unsupported(NEUTRAL_OPTIONS, prefix)
-    if options.sd_vae not in (None, "", "Automatic", "auto", "None"):
+    options.warn_ignored(NEUTRAL_OPTIONS, {"samples_format": ("png",)}, prefix)
+    if (options.sd_vae or "").lower() not in ("", "automatic", "auto", "none"):
         message = "must be Automatic; a model's VAE is a server setting"
         raise BadInputError(f"{prefix}sd_vae", message)
 
@@ -72,6 +97,10 @@ def check_options(options: Overrides, prefix: str = "") -> None:
 def check_request(body: Txt2Img, model: ModelSpec) -> None:
     """Raise `BadInputError` for a field or for prompt syntax that cannot be honored."""
     body.refuse_unsupported(_NEUTRAL_FIELDS)
+    known = {*_NEUTRAL_FIELDS, *_neutral_hires_fields(body), *_HARMLESS_FIELDS}
+    body.warn_ignored(known, _CLIENT_DEFAULTS)
+    if isinstance(body, Img2Img) and (body.model_extra or {}).get("initial_noise_multiplier") == 0:
+        warn("initial_noise_multiplier is not supported, so the usual noise was added")
     if not model.supports("a1111_syntax"):
         return  # to other models, brackets and AND are plain text
     for field, prompt in (("prompt", body.prompt), ("negative_prompt", body.negative_prompt or "")):
@@ -82,18 +111,20 @@ def check_request(body: Txt2Img, model: ModelSpec) -> None:
 
 def check_hires(body: Txt2Img) -> None:
     """Raise `BadInputError` if the hires fix is to differ from the first pass in more than size."""
-    body.refuse_unsupported(
-        {
-            "hr_prompt": (body.prompt,),
-            "hr_negative_prompt": (body.negative_prompt,),
-            "hr_sampler_name": (body.sampler_name, "Use same sampler"),
-            "hr_scheduler": (body.scheduler, "Use same scheduler"),
-            "hr_checkpoint_name": ("Use same checkpoint",),
-            "hr_cfg": (body.cfg_scale,),
-            "firstphase_width": (0,),
-            "firstphase_height": (0,),
-        }
-    )
+    body.refuse_unsupported(_neutral_hires_fields(body))
+
+
+def _neutral_hires_fields(body: Txt2Img) -> NeutralValues:
+    return {
+        "hr_prompt": (body.prompt,),
+        "hr_negative_prompt": (body.negative_prompt,),
+        "hr_sampler_name": (body.sampler_name, "Use same sampler"),
+        "hr_scheduler": (body.scheduler, "Use same scheduler"),
+        "hr_checkpoint_name": ("Use same checkpoint",),
+        "hr_cfg": (body.cfg_scale,),
+        "firstphase_width": (0,),
+        "firstphase_height": (0,),
+    }
 
 
 def _has_unsupported_syntax(prompt: str) -> bool:

@@ -201,6 +201,43 @@ def test_progress_interrupt_and_options_are_each_callers_own(api, front):
     assert "the server has none" in refusal.text or "is named" in refusal.text
 
 
+def wait_for_images(api, count):
+    until(lambda: api.get_progress()["state"]["job_count"] == count)
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+def test_an_interrupt_ends_one_request(api, front, hangs_up):
+    slow = QUICK | {"steps": 100, "width": 32, "height": 32}
+    with ThreadPoolExecutor() as background:
+        pending = []
+        for count in (1, 2):
+            pending.append(background.submit(front.post, TXT2IMG, **slow))
+            wait_for_images(api, count)
+        if hangs_up:
+            with front.send(TXT2IMG, **slow):
+                wait_for_images(api, 3)
+        api.interrupt()
+        first, second = (json.loads(each.result().json()["info"]) for each in pending)
+    assert (second["interrupted"], second["steps"], second["warnings"]) == (False, 100, [])
+    assert first["interrupted"] == (first["steps"] < 100) == (not hangs_up)
+    if not hangs_up:
+        assert first["warnings"][0].startswith("image 0 was interrupted")
+
+
+def test_info_has_the_size_of_a_masked_result(front):
+    source, mask = encoded(photo(32, 32)), encoded(Image.new("L", (32, 32), 255))
+    response = front.post("/sdapi/v1/img2img", init_images=[source], mask=mask, **QUICK)
+    info = json.loads(response.json()["info"])
+    assert first_image(response).size == (info["width"], info["height"]) == (32, 32)
+    assert "32x32" in info["warnings"][0]
+
+
+def test_webuiapis_defaults_get_no_warning(api):
+    assert api.txt2img(**QUICK, sampler_name="Euler").info["warnings"] == []
+    assert api.img2img([photo()], **QUICK).info["warnings"] == []
+    assert api.extra_single_image(photo()).json["warnings"] == []
+
+
 def test_open_webuis_calls(front):
     empty = {"authorization": "Basic"}
     options = front.http.get(OPTIONS, headers=empty).json()

@@ -54,6 +54,14 @@ def test_it_waits_as_long_as_the_server_asks(cli, server, waits):
     assert Path("cat.png").exists()
 
 
+def test_a_warning_is_printed_with_its_row(cli, server, rows):
+    result = {"images": [{"data": "AAAA", "seed": 1}], "warnings": ["eta was ignored"]}
+    server.replies = [(200, f"event: result\ndata: {json.dumps(result)}\n\n")] * 2
+    done = cli("--url", server.url, *rows, "--parallel=1", "--quiet")
+    assert done.code == 0
+    assert done.err.splitlines() == [f"latentd: line {n}: warning: eta was ignored" for n in (1, 2)]
+
+
 def test_it_gives_up_on_a_server_that_stays_unavailable(cli, server, rows):
     server.replies = [(503, problem(503, "no worker can start"), {"Retry-After": "5"})]
     result = cli("--url", server.url, *rows, "--retry-seconds=4", "--parallel=1")

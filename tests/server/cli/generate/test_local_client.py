@@ -34,6 +34,7 @@ def test_files_are_byte_for_byte_the_servers_here_and_through_its_url(front, cli
     image, mask = tmp_path / "in.png", tmp_path / "mask.png"
     photo().save(image)
     Image.linear_gradient("L").save(mask)
+    Image.new("RGBA", (8, 8)).save(clear := tmp_path / "clear.png")
     Path("rows.csv").write_text(
         "prompt,image,mask,scale,output\n"
         "a red circle <lora:hollow>,,,,plain.png\n"
@@ -41,6 +42,7 @@ def test_files_are_byte_for_byte_the_servers_here_and_through_its_url(front, cli
         "a red circle <lora:absent>,,,,bad.png\n"
         ",in.png,,2,large.webp\n"
         "a red circle <lora:hollow>,,,2,both.jpg\n"
+        ",clear.png,,2,flat.jpg\n"
     )
     plain = served_file(front, "/txt2img", prompt="a red circle <lora:hollow>", **SMALL)
     expected = {
@@ -49,6 +51,7 @@ def test_files_are_byte_for_byte_the_servers_here_and_through_its_url(front, cli
             front, "/img2img", prompt="a blue square", image=image, mask=mask, **SMALL
         ),
         "large.webp": served_file(front, "/upscale", image=image, scale=2, format="webp"),
+        "flat.jpg": served_file(front, "/upscale", image=clear, scale=2, format="jpeg"),
         "both.jpg": served_file(front, "/upscale", image=plain, scale=2, format="jpeg"),
     }
     flags = ("--from=rows.csv", "--parallel=1", *SMALL_FLAGS)
@@ -56,6 +59,9 @@ def test_files_are_byte_for_byte_the_servers_here_and_through_its_url(front, cli
     assert here.returncode == 1 and "line 4: prompt: in a <lora:...> tag, no LoRA" in here.stderr
     there = cli(*flags, "--out-dir=there", "--url", front.url)
     assert there.code == 1 and "line 4: prompt: in a <lora:...> tag, no LoRA" in there.err
+    for messages in (here.stderr, there.err):
+        assert "line 7: warning: the image's transparency" in messages
+        assert messages.count("transparency") == 1
     for folder in ("here", "there"):
         assert {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*")} == expected
 
