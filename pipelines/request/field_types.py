@@ -141,12 +141,13 @@ Seed = Annotated[int, Field(ge=-1, le=2**63 - 1), PngKey("Seed", int, position=6
 ModelName = Annotated[
     str | None, Field(description="As GET /models lists it."), PngKey("Model", str, position=80)
 ]
+_RNG_BY_LABEL = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda", "nv": "cuda"}
 RngName = Annotated[
     Rng,
     ANY_CASE,
     PngKey(
         "RNG",
-        lambda text: "cpu" if text.lower() == "cpu" else "cuda",
+        lambda text: _RNG_BY_LABEL.get(text.lower()),
         format=lambda rng: "NV" if rng == "cuda" else "CPU",
         position=120,
     ),

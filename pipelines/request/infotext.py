@@ -15,10 +15,23 @@ from pipelines.request.task_fields import task_settings
 from pipelines.specs.model import ModelSpec
 from pipelines.tasks import ImageTask, Lora
 from pipelines.version import VERSION
+from pipelines.warning_log import warn
 
-_PAIR = re.compile(r'(?:^|,) *(\w[\w /-]{0,60}): *("(?:\\.|[^\\"])*"|[^,]*)')
+_PAIR = re.compile(r'(?:^|,) *+(\w[\w /-]{0,60}): *+("(?:\\.|[^\\"])*+"|[^,]*)')
 _NEGATIVE_PROMPT = re.compile(r"(?:^|\n)Negative prompt: ?")
 _MIN_PAIRS = 3  # a last line with fewer is part of the prompt
+# These keys only describe how the image was made, so nothing is lost with them.
+_DESCRIPTIVE_KEYS = {
+    "Version",
+    "User",
+    "Created Date",
+    "Model hash",
+    "VAE hash",
+    "Lora hashes",
+    "TI hashes",
+    "Hashes",
+}
+_LONGEST_VALUE_SHOWN = 100
 _CHARSET_BYTES = 8  # an EXIF comment starts with the name of its character set
 
 
@@ -111,15 +124,33 @@ def parse_infotext(text: str) -> dict[str, str]:
     return {"Prompt": prompt, "Negative prompt": "".join(negative)} | pairs
 
 
+def _without_trailing_lines(text: str) -> str:
+    """Cut off what follows the line of settings, as some extensions and websites add lines."""
+    start = f"\n{text}".rfind("\nSteps: ")
+    line, _, rest = text[start:].partition("\n")
+    if start < 0 or not rest.strip() or len(_parse_pairs(line)) < _MIN_PAIRS:
+        return text
+    warn(f'the text after the line of settings was left out: "{rest[:_LONGEST_VALUE_SHOWN]}"')
+    return text[:start] + line
+
+
 def infotext_to_fields(text: str, schema: type[BaseModel] = Img2Img) -> Fields:
     """Return the request that an infotext describes.
 
-    It leaves out what latentd does not know, and what would need the original's images.
+    It leaves out, with a warning, what latentd does not know and what needs the original's images.
     """
-    pairs = parse_infotext(text)
+    pairs = parse_infotext(_without_trailing_lines(text))
     if not pairs:
         return {}
-    fields: Fields = {"prompt": pairs["Prompt"], "negative_prompt": pairs["Negative prompt"]}
+    fields: Fields = {
+        "prompt": pairs.pop("Prompt"),
+        "negative_prompt": pairs.pop("Negative prompt"),
+    }
+    if not pairs:
+        warn("no line of settings was found, so all of the text was read as the prompts")
+    if pairs.get("Schedule type", "").lower() == "automatic":
+        del pairs["Schedule type"]
+    honored = set()
     for keyed in keyed_fields(schema):
         if keyed.key.name not in pairs:
             continue
@@ -127,10 +158,16 @@ def infotext_to_fields(text: str, schema: type[BaseModel] = Img2Img) -> Fields:
             values = keyed.key.read(keyed.field, pairs[keyed.key.name])
         except ValueError:
             continue
+        if values.get(keyed.field) is None:
+            continue
+        honored.add(keyed.key.name)
         if keyed.group is None:
             fields.update(values)
-        elif values:
+        else:
             fields.setdefault(keyed.group, {}).update(values)
+    for key, value in pairs.items():
+        if key not in honored and key not in _DESCRIPTIVE_KEYS:
+            warn(f'"{key}: {value[:_LONGEST_VALUE_SHOWN]}" was left out')
     # A1111 has one strength, which is the hires fix's unless that has a key of its own.
     if "hires" in fields and "strength" in fields and "strength" not in fields["hires"]:
         fields["hires"]["strength"] = fields.pop("strength")

@@ -43,7 +43,7 @@ class SizeKey(PngKey):
         return {self.name: f"{settings['width']}x{settings['height']}"}
 
     def read(self, field: str, text: str) -> Fields:
-        width, height = text.split("x")
+        width, height = text.lower().split("x")
         return {"width": int(width), "height": int(height)}
 
 

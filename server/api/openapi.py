@@ -56,7 +56,10 @@ _EXAMPLES: dict[type[Body], dict[str, dict[str, Any]]] = {
         "Inpaint": {"prompt": "a red circle", "image": _IMAGE, "mask": _MASK, "strength": 1},
     },
     Img2Vid: {"Plain": {"image": _IMAGE}, "Short": {"image": _IMAGE, "frames": 14, "motion": 60}},
-    Parameters: {"Plain": {"image": _IMAGE}},
+    Parameters: {
+        "Plain": {"image": _IMAGE},
+        "Text": {"text": "a cat\nSteps: 8, Seed: 1, Size: 64x64"},
+    },
     Upscale: {"Plain": {"image": _IMAGE}, "Twice": {"image": _IMAGE, "repeats": 2}},
 }
 

@@ -8,9 +8,10 @@ from pipelines.request.field_types import Body, Upload
 
 
 class Parameters(Body):
-    """An image whose generation parameters are to be read."""
+    """An image whose generation parameters are to be read, or else their text."""
 
-    image: Upload
+    image: Upload | None = None
+    text: str | None = Field(None, description="A1111's parameters, or a ComfyUI API workflow.")
 
 
 class ImageReply(BaseModel):

@@ -7,9 +7,11 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 
 from pipelines.checkpoints import demo
+from pipelines.errors import BadInputError
 from pipelines.request import uploads
-from pipelines.request.infotext import infotext_to_fields, read_infotext
+from pipelines.request.recovery import recover_request, stored_text
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS
+from pipelines.warning_log import collected_warnings
 from server.admission import default_fields, upscaler_names
 from server.api import openapi
 from server.api.handling import Route, service_of
@@ -68,13 +70,21 @@ async def adapters(request: Request) -> Response:
 
 @router.post("/parameters", **openapi.describe_body(Parameters))
 async def parameters(request: Request) -> Response:
-    """Read the settings that an image carries: as text, and as a request that would repeat it."""
+    """Read the settings in an image or in pasted text, as a request that would repeat them."""
     body = await read_body(request, Parameters)
+    if (body.image is None) == (body.text is None):
+        raise BadInputError("image", "is needed, or else text, but not both")
     megapixels = service_of(request).settings.max_megapixels
 
     def read() -> Response:
-        text = read_infotext(uploads.decode(body.image, "image", megapixels))
-        return as_json({"text": text, "request": infotext_to_fields(text)})
+        if body.image is None:
+            text = (body.text or "").replace("\r\n", "\n").strip()
+        else:
+            text = stored_text(uploads.decode(body.image, "image", megapixels))
+        if body.image and not text:
+            return as_json({"text": "", "request": {}})
+        fields = recover_request(text, "image" if body.image else "text")
+        return as_json({"text": text, "request": fields, "warnings": collected_warnings()})
 
     return await asyncio.to_thread(read)
 

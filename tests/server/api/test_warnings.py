@@ -50,6 +50,13 @@ def test_stable_diffusion_cpp(front):
     )
 
 
+def test_pasted_parameters(front):
+    reply = front.post("/parameters", text="a cat\r\nSteps: 8, Seed: 1, ENSD: 31337\r\n").json()
+    assert reply["request"] == {"prompt": "a cat", "negative_prompt": "", "steps": 8, "seed": 1}
+    assert reply["warnings"] == ['"ENSD: 31337" was left out']
+    assert front.post("/parameters").status_code == 422
+
+
 def test_the_header_is_short_printable_ascii():
     assert warnings_header([]) == {}
     warnings = ["猫" * 500, "a\r\nb\x7f é \udc80", *(f"{index}" * 400 for index in range(9))]
