@@ -23,6 +23,10 @@ class ModelError(RequestError):
     """A model file cannot be used. The message is one line that names the cause."""
 
 
+class DownloadingError(ModelError):
+    """A file is incomplete. It may become usable without any change to its size or time."""
+
+
 class AdapterError(ModelError):
     """A file that a request names cannot be used with the model. `field` is where it names it."""
 

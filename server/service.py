@@ -140,7 +140,10 @@ class GenerationService:
         """Return the registry entry called `name`, or the default model's."""
         registry = await self.registry()
         try:
-            return await asyncio.to_thread(registry.find, name)
+            if name is None:
+                return await asyncio.to_thread(registry.find, name)
+            # Requests that wait for a download must not fill the shared thread pool.
+            return await _run_in_daemon_thread(lambda: registry.find(name))
         except ModelError as error:
             raise TaskError("bad_input", str(error), "model") from error
 
@@ -148,7 +151,9 @@ class GenerationService:
         """Return the model called `name`, or the default one, planned and ready for requests."""
         entry = await self.find(name)
         try:
-            served = self._cached_plan(entry) or await asyncio.to_thread(self._plan, entry)
+            served = self._cached_plan(entry) or await _run_in_daemon_thread(
+                lambda: self._plan(entry)
+            )
         except ModelError as error:
             raise TaskError("unavailable", f"{entry.name} cannot be used: {error}") from error
         except StartupError as error:
@@ -162,13 +167,13 @@ class GenerationService:
         return served if planned_from is entry else None
 
     def _plan(self, entry: RegistryEntry) -> ServedModel:
+        assert entry.served is not None
+        unplanned = with_tokenizer(entry.served)  # outside the lock, since it may download
         with self._planning_lock:
             served = self._cached_plan(entry)
             if served is None:
-                assert entry.served is not None
-                served = with_tokenizer(entry.served)
-                plans = self._limit_workers(model_plans.plan_for(served, self.inventory))
-                served = model_plans.with_model_plan(served, plans, warm_up=self._warm_up)
+                plans = self._limit_workers(model_plans.plan_for(unplanned, self.inventory))
+                served = model_plans.with_model_plan(unplanned, plans, warm_up=self._warm_up)
                 self._planned[entry.name] = (entry, served)
             return served
 

@@ -5,6 +5,7 @@ from collections import defaultdict
 from pipelines.errors import ModelError
 from pipelines.specs.component import ComponentSpec
 from pipelines.specs.encoder_spec import EncoderSpec
+from pipelines.specs.family import FamilySpec
 from pipelines.specs.model import ModelSpec
 
 Encoders = list[tuple[EncoderSpec, ComponentSpec]]
@@ -12,7 +13,9 @@ Encoders = list[tuple[EncoderSpec, ComponentSpec]]
 
 def check_compatible(model: ModelSpec) -> None:
     """Raise ModelError if the VAE or an encoder does not fit the denoiser."""
-    _check_vae(model)
+    if not vae_fits(model.vae, model.family):
+        path = model.vae.header.path
+        raise ModelError(f"{path}: this VAE is for another family than {model.family.label}")
     _check_clip_order(model)
     by_context_key: dict[str, Encoders] = defaultdict(list)
     for spec, part in model.encoders:
@@ -25,14 +28,13 @@ def check_compatible(model: ModelSpec) -> None:
     _check_width("pooled", pooled, config.get("pooled_projection_dim"))
 
 
-def _check_vae(model: ModelSpec) -> None:
-    family, vae = model.family, model.vae
-    if vae.kind == family.vae.kind:
-        shape = family.vae.architecture.shape(vae.config)
-        latents = family.latent_format
-        if shape.channels == latents.channels and shape.spatial_factor == latents.spatial_factor:
-            return
-    raise ModelError(f"{vae.header.path}: this VAE is for another family than {family.label}")
+def vae_fits(vae: ComponentSpec, family: FamilySpec) -> bool:
+    """Say whether a VAE's latents have the shape that a family needs."""
+    if vae.kind != family.vae.kind:
+        return False
+    shape = family.vae.architecture.shape(vae.config)
+    latents = family.latent_format
+    return shape.channels == latents.channels and shape.spatial_factor == latents.spatial_factor
 
 
 def _check_clip_order(model: ModelSpec) -> None:

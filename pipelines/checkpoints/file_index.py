@@ -145,9 +145,10 @@ class FileIndex:
     single_files: tuple[tuple[str, Path], ...] = ()  # each with its name
     model_folders: ModelFolders = ()
     skipped: Collection[str] = field(default=(), hash=False)  # children of `folders`, lower case
+    extra_folders: tuple[Path, ...] = ()  # their files never take a name from the others
 
     def __bool__(self) -> bool:
-        return bool(self.folders or self.single_files or self.model_folders)
+        return bool(self.folders or self.single_files or self.model_folders or self.extra_folders)
 
     def files(self, broken_links: bool = False) -> list[NamedFile]:
         """Return the files that are there now, sorted by name."""
@@ -193,10 +194,22 @@ class FileIndex:
             if name in found and found[name].suffix != path.suffix:
                 name += path.suffix
             found.setdefault(name, path)
+        self._add_extra_files(found, listing)
         listing.paths = dict(sorted(found.items()))
         if not broken_links:
             _listings[self] = listing
         return listing
+
+    def _add_extra_files(self, found: dict[str, Path], listing: _Listing) -> None:
+        if not self.extra_folders:
+            return
+        known = {os.path.realpath(path) for path in found.values()}
+        for folder in self.extra_folders:
+            for name, path in _walk(folder, listing):
+                real_path = os.path.realpath(path)
+                if real_path not in known and path.exists():
+                    known.add(real_path)
+                    found.setdefault(f"{folder.name}/{name}" if name in found else name, path)
 
     def _candidates(self, listing: _Listing) -> Iterator[_Candidate]:
         for name, path in self.single_files:

@@ -1,6 +1,9 @@
 """Turns what a person wrote after `--model` into a local path, downloading if need be."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub
@@ -19,6 +22,18 @@ _PIPELINE_CONFIGS = (
     *(f"tokenizer{number}/{name}" for number in ("", "_2", "_3") for name in FOLDER_FILES),
 )
 _FILES_SHOWN = 8
+
+_cache_only = ContextVar("cache_only", default=False)
+
+
+@contextmanager
+def cache_only() -> Iterator[None]:
+    """Make `locate` use only the hub's cache, and never the network."""
+    token = _cache_only.set(True)
+    try:
+        yield
+    finally:
+        _cache_only.reset(token)
 
 
 def _choose_files(repo: str, names: list[str], folders: tuple[str, ...]) -> list[str]:
@@ -57,17 +72,18 @@ def _fetch(repo: str, name: str, *, offline: bool = False) -> Path:
 
 def _download_file(repo: str, name: str) -> Path:
     """Download a weights file with all its shards, and return the first of them."""
-    paths = [_fetch(repo, shard) for shard in shard_names(name)]
+    offline = _cache_only.get()
+    paths = [_fetch(repo, shard, offline=offline) for shard in shard_names(name)]
     for shard in shards_of(paths[0]):  # an index names more
-        _fetch(repo, str(PurePosixPath(name).with_name(shard)))
+        _fetch(repo, str(PurePosixPath(name).with_name(shard)), offline=offline)
     return paths[0]
 
 
 def _download_repository(repo: str, folders: tuple[str, ...]) -> Path:
     """Download a repository's model, and return its one file or else its snapshot's folder."""
-    offline = False
+    offline = _cache_only.get()
     try:
-        names = huggingface_hub.list_repo_files(repo)
+        names = _cached_files(repo) if offline else huggingface_hub.list_repo_files(repo)
     except Exception:  # offline or refused: what was downloaded before still serves
         offline = True
         names = _cached_files(repo)
@@ -82,6 +98,14 @@ def _download_repository(repo: str, folders: tuple[str, ...]) -> Path:
     return paths[-1].parents[depth]
 
 
+def is_hub_id(source: str) -> bool:
+    """Say whether `source` names something on the hub, and is no local path."""
+    hub_id = _HUB_ID.fullmatch(source)
+    if not hub_id or hub_id["repo"].lower().endswith(SUFFIXES):
+        return False
+    return not Path(source.partition("/")[0]).exists()
+
+
 def locate(source: str, folders: tuple[str, ...] = ()) -> tuple[Path, str | None]:
     """Return the local path for a path or a hub id, and a name if that path does not tell one.
 
@@ -91,7 +115,7 @@ def locate(source: str, folders: tuple[str, ...] = ()) -> tuple[Path, str | None
     if path.exists():
         return path, None
     hub_id = _HUB_ID.fullmatch(source)
-    if not hub_id or hub_id["repo"].lower().endswith(SUFFIXES) or Path(path.parts[0]).exists():
+    if not hub_id or not is_hub_id(source):
         raise ModelError(f"{source}: no such file or folder")
     repo = hub_id["repo"]
     try:

@@ -1,5 +1,6 @@
 """Finds, among loose files, the text encoders and the VAE that a denoiser lacks."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from itertools import islice, product
@@ -7,19 +8,26 @@ from itertools import islice, product
 from pipelines.checkpoints.checkpoint import Checkpoint
 from pipelines.checkpoints.describe import part_label
 from pipelines.checkpoints.identify import assemble, find_parts, part_slots
+from pipelines.checkpoints.suggestions import quoted
 from pipelines.errors import ModelError
 from pipelines.families.registry import FAMILIES
 from pipelines.specs.encoder_spec import EncoderSpec
 from pipelines.specs.family import FamilySpec
 from pipelines.specs.vae_spec import VaeSpec
+from pipelines.warning_log import warn
+
+log = logging.getLogger(__name__)
 
 _MAX_COMBINATIONS = 200
+_MAX_ALTERNATIVES = 8
+# As in `t5xxl_fp8_e4m3fn_scaled`, or `Qwen3-4B-Q4_K_M`.
+_PRECISION = r"([._-](b?fp?\d+|e\dm\d(fn)?|scaled|mixed|i?q\d|[01ksml]|xs|nl))*"
 
 
 def missing_parts(
     main: Checkpoint, separate: Mapping[str, Checkpoint], loose: Sequence[Checkpoint]
 ) -> dict[str, Checkpoint]:
-    """Return the loose files that complete a model, by setting. The first that fit are taken."""
+    """Return the loose files that complete a model, by setting."""
     found = separate.get("diffusion_model", main).denoiser()
     if not found:
         return {}
@@ -37,10 +45,57 @@ def missing_parts(
         chosen = {slot: file for slot, file in zip(choices, files, strict=True) if file}
         try:
             assemble(main, {**separate, **chosen})
-            return chosen
         except ModelError as error:
             last_error = error
+            continue
+        for slot, file in chosen.items():
+            others = [each for each in choices[slot] if each and each is not file]
+            fitting = [
+                each
+                for each in others[:_MAX_ALTERNATIVES]
+                if _assembles(main, {**separate, **chosen, slot: each})
+            ]
+            _report_choice(main, family, absent[slot], file, fitting)
+        return chosen
     raise ModelError(f"it is {family.label}, and no parts in the folder fit it ({last_error})")
+
+
+def _assembles(main: Checkpoint, separate: Mapping[str, Checkpoint]) -> bool:
+    try:
+        assemble(main, separate)
+    except ModelError:
+        return False
+    return True
+
+
+def _report_choice(
+    main: Checkpoint,
+    family: FamilySpec,
+    spec: EncoderSpec | None,
+    file: Checkpoint,
+    others: Sequence[Checkpoint],
+) -> None:
+    """Log what else fitted, or warn if nothing but the order of names decided."""
+    message = f"{file.path.name!r} is used as the {part_label(spec)}"
+    if others:
+        message += f"; {quoted(each.path.name for each in others)} also fitted"
+    is_guess = bool(others) or _is_another_models_vae(file)
+    if is_guess and not _has_makers_name(file, family, spec):
+        warn(f"{message}; to choose, set `{spec.slot if spec else 'vae'}` for this model")
+    elif others:
+        log.info("%s: %s", main.path.name, message)
+
+
+def _has_makers_name(file: Checkpoint, family: FamilySpec, spec: EncoderSpec | None) -> bool:
+    """Say whether a file is named as the family's own part is, and not as a fine-tune of it."""
+    if spec is None:
+        return _vae_by_name(file) == family.vae and not _is_another_models_vae(file)
+    names = "|".join(filter(None, (spec.slot.replace("_", ".?"), spec.file_names)))
+    return bool(re.fullmatch(f"({names}){_PRECISION}", file.path.stem.lower()))
+
+
+def _is_another_models_vae(file: Checkpoint) -> bool:
+    return file.path.stem.lower().endswith(".vae")
 
 
 def _candidates(
@@ -49,7 +104,9 @@ def _candidates(
     """Return the files to try for an encoder or the VAE, best first. None leaves it out."""
     files = [file for file in loose if _holds(file, family, spec)]
     if spec:
+        files.sort(key=lambda file: not _has_makers_name(file, family, spec))
         return [*files, None] if spec.optional else files
+    files.sort(key=_is_another_models_vae)
     named_for_it = [file for file in files if _vae_by_name(file) == family.vae]
     unnamed = [file for file in files if _vae_by_name(file) is None]
     return named_for_it + unnamed

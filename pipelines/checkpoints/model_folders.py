@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from pipelines.checkpoints.file_index import FileIndex, ModelFolders
+from pipelines.checkpoints import extra_paths
+from pipelines.checkpoints.file_index import FileIndex, ModelFolders, fingerprint
 
 # Each kind of file, and its folders' names in lower case.
 MODEL_FOLDERS = {
@@ -10,15 +11,16 @@ MODEL_FOLDERS = {
     "parts": ("vae", "text_encoder", "text_encoders", "clip", "clip_vision"),
     "loras": ("lora", "loras", "lycoris"),
     "embeddings": ("embeddings",),
-    "controlnets": ("controlnet",),
+    "controlnets": ("controlnet", "t2i_adapter"),
     "decoders": ("vae_approx", "vae-taesd", "taesd"),
     "photomakers": ("photomaker",),
-    "upscalers": ("esrgan", "realesrgan", "upscale_models"),
+    "upscalers": ("esrgan", "realesrgan", "upscale_models", "dat", "hat", "swinir", "scunet"),
 }
+_CONTROLNET_EXTENSION = "extensions/sd-webui-controlnet/models"
 # Folders that hold nothing that latentd can load.
 _IGNORED_FOLDERS = (
     "vae-approx", "hypernetworks", "codeformer", "gfpgan", "deepbooru", "blip",
-    "torch_deepdanbooru", "karlo", "ldsr", "swinir", "scunet", "dat", "hat", "adetailer",
+    "torch_deepdanbooru", "karlo", "ldsr", "adetailer",
     "configs", "gligen", "style_models", "ipadapter", "insightface", "model_patches",
     "audio_encoders", "controlnetpreprocessor", "lost+found",
 )  # fmt: skip
@@ -35,7 +37,11 @@ def models_in(root: Path) -> FileIndex:
     """Return the models in their usual folders, in `root` itself, and in any unknown folder."""
     known = frozenset(_IGNORED_FOLDERS).union(*MODEL_FOLDERS.values())
     return FileIndex(
-        "--models-dir", folders=(root,), model_folders=folders_for("models", root), skipped=known
+        "--models-dir",
+        folders=(root,),
+        model_folders=folders_for("models", root),
+        skipped=known,
+        extra_folders=extra_folders_for("models", root),
     )
 
 
@@ -47,3 +53,18 @@ def folders_for(kind: str, root: Path | None) -> ModelFolders:
     if kind == "embeddings" and (root / "Stable-diffusion").is_dir():
         parents.append(root.resolve().parent)  # A1111 keeps them beside its models folder
     return tuple((parent, MODEL_FOLDERS[kind]) for parent in parents)
+
+
+def extra_folders_for(kind: str, root: Path | None) -> tuple[Path, ...]:
+    """Return the folders outside the models folder that ComfyUI or A1111 would search too."""
+    if root is None:
+        return ()
+    program = root.absolute().parent
+    folders = []
+    if kind == "controlnets" and (program / _CONTROLNET_EXTENSION).is_dir():
+        folders.append(program / _CONTROLNET_EXTENSION)
+    for config in (program / extra_paths.FILE_NAME, root / extra_paths.FILE_NAME):
+        if config.is_file():
+            listed = extra_paths.extra_paths(config, fingerprint(config))
+            folders += [folder for name, folder in listed if name in MODEL_FOLDERS[kind]]
+    return tuple(folders)

@@ -23,6 +23,11 @@ def nearest_names(given: str, names: Collection[str]) -> list[str]:
     return [by_plain_name[match] for match in matches]
 
 
+def suggested_names(given: str, names: Collection[str]) -> list[str]:
+    """Return the names that `not_found` shows: the nearest, or else the first few."""
+    return nearest_names(given, names) or sorted(names)[:_SUGGESTIONS]
+
+
 def not_found(kind: str, given: str, names: Collection[str]) -> str:
     """Say that no `kind`, such as "LoRA", has the given name, and suggest some of `names`."""
     message = f"no {kind} is named {quoted([given])}"

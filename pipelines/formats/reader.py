@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from safetensors import safe_open
 
-from pipelines.errors import ModelError, one_line
+from pipelines.errors import DownloadingError, ModelError, one_line
 from pipelines.formats.config_file import read_json as read_json
 from pipelines.formats.downloads import download_marker
 from pipelines.formats.gguf_file import read_gguf
@@ -44,7 +44,7 @@ def _read_safetensors(path: Path) -> CheckpointIndex:
 def _read_file(path: Path) -> CheckpointIndex:
     try:
         if marker := download_marker(path):
-            raise ModelError(f"{path}: it is still downloading, as {marker} is beside it")
+            raise DownloadingError(f"{path}: it is still downloading, as {marker} is beside it")
         with path.open("rb") as file:
             start = file.read(64)
     except OSError as error:

@@ -4,12 +4,16 @@ from collections import Counter
 from pathlib import Path
 
 from pipelines.checkpoints.describe import kind_of
-from pipelines.checkpoints.identify import Checkpoint, find_parts
+from pipelines.checkpoints.identify import Checkpoint, assemble, find_parts
 from pipelines.checkpoints.memory import denoiser_activations, estimate_weights, gigabytes
+from pipelines.checkpoints.merged import without_other_parts
+from pipelines.checkpoints.namesakes import own_vae
+from pipelines.checkpoints.training import marked_family
 from pipelines.errors import ModelError
 from pipelines.formats.index import CheckpointIndex
 from pipelines.specs.family import FamilySpec
 from pipelines.specs.model import ComponentSpec
+from pipelines.warning_log import collect_warnings
 from server.cli.tables import print_table
 
 _HEADINGS = ("PART", "PARAMETERS", "STORED", "ON A GPU", "ON THE CPU", "STREAMED", "TYPES")
@@ -42,6 +46,16 @@ def _print_model(
     path: Path, checkpoint: Checkpoint, family: FamilySpec, denoiser: ComponentSpec
 ) -> None:
     parts, missing = find_parts(family, checkpoint, {})
+    with collect_warnings() as warnings:
+        if missing:
+            whole = checkpoint.header or denoiser.header
+            family = marked_family(family, whole)
+            denoiser = without_other_parts(denoiser, family, whole)
+        else:
+            model = assemble(checkpoint, {})
+            family, denoiser = model.family, model.diffusion
+            warnings += model.warnings
+        vae = own_vae(path, [])
     headers = {name: part.header for name, part in ({"diffusion": denoiser} | parts).items()}
     print(f"{path}: {family.label}")
     rows = [_row(name, header, denoiser.header.compact) for name, header in headers.items()]
@@ -53,6 +67,10 @@ def _print_model(
     )
     for description in missing:
         print(f"It has {description}.")
+    if vae:
+        print(f"It is served with the VAE {vae.name}.")
+    for warning in warnings:
+        print(f"Warning: {warning}.")
     for header in headers.values():
         _require_readable(header)
 

@@ -32,6 +32,8 @@ def with_model_plan(
     log.info(
         "%s is %s (latent scale %g)", served.model.name, family.label, family.latent_format.scale
     )
+    for warning in served.model.warnings:
+        log.warning("%s: %s", served.model.name, warning)
     log.info("The plan, as settings that can be kept:\n%s", as_toml(plans, served.settings))
     worker_configs = [_worker_config(served, plan, warm_up) for plan in plans]
     architecture = family.name, [part.config for part in components(served.model, None).values()]

@@ -1,25 +1,38 @@
 """The models that requests may name: the settings' own, and those of the models folder."""
 
+import re
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from pipelines.checkpoints import detection
+from pipelines.checkpoints import hub
 from pipelines.checkpoints.checkpoint import Checkpoint
-from pipelines.checkpoints.file_index import FileIndex, changed, pick
+from pipelines.checkpoints.file_index import (
+    FileIndex,
+    Fingerprints,
+    changed,
+    fingerprint,
+    matching_names,
+    pick,
+)
+from pipelines.checkpoints.hashes import find_by_hash
 from pipelines.checkpoints.matching import missing_parts
-from pipelines.checkpoints.model_folders import folders_for, models_in
-from pipelines.errors import AdapterError, ModelError, one_line
+from pipelines.checkpoints.model_folders import extra_folders_for, folders_for, models_in
+from pipelines.checkpoints.namesakes import neighbors, own_vae
+from pipelines.checkpoints.suggestions import not_found, suggested_names
+from pipelines.errors import AdapterError, DownloadingError, ModelError, one_line
 from pipelines.tasks import NamedFile
+from pipelines.warning_log import collect_warnings
 from server.config.model_settings import ModelSettings
 from server.config.settings import Settings
 from server.errors import StartupError
+from server.registry.loose_parts import is_part, open_checkpoint
 from server.registry.served_model import PARTS, ServedModel, find_models
 
+_HASH_IN_A_TITLE = re.compile(r" \[[0-9a-fA-F]{8,64}\]$")
 _REQUEST_TABLES = {"defaults", "pinned"}
 # At the top level these describe the default model alone, and no other model inherits them.
 _PER_MODEL_SETTINGS = ModelSettings.model_fields.keys() - _REQUEST_TABLES - {"max_native_size"}
@@ -27,7 +40,10 @@ _PER_MODEL_SETTINGS = ModelSettings.model_fields.keys() - _REQUEST_TABLES - {"ma
 
 @dataclass(frozen=True)
 class RegistryEntry:
-    """A model by name: ready to be served, or with the reason why it cannot be."""
+    """A model by name: ready to be served, or with the reason why it cannot be.
+
+    It has neither if it is still to be downloaded.
+    """
 
     name: str
     title: str  # with its file's extension, as A1111's clients show it
@@ -41,14 +57,22 @@ class _CachedEntry(NamedTuple):
     entry: RegistryEntry
     file: NamedFile
     part_files: list[NamedFile]
+    neighbors: Fingerprints  # if it has an error, which one of them may have caused
 
     def is_current(self, file: NamedFile, part_files: list[NamedFile]) -> bool:
         if (file, part_files) != (self.file, self.part_files):
             return False
         if self.entry.served:
-            return not changed(self.entry.served.fingerprints)
+            return self.entry.served.is_current()
         # The missing files of a model that only the settings describe may turn up at any time.
-        return _has_path(file)
+        return _has_path(file) and not changed(self.neighbors)
+
+
+def _same_files(first: RegistryEntry, second: RegistryEntry) -> bool:
+    if not (first.served and second.served):
+        return False
+    same_weights = first.served.fingerprints == second.served.fingerprints
+    return same_weights and first.served.neighbors == second.served.neighbors
 
 
 def _without_path(name: str) -> NamedFile:
@@ -74,27 +98,6 @@ def _by_name_or_title(files: Iterable[NamedFile], given: str) -> NamedFile | Non
     return next((file for file in files if given in (file.name, _title(file))), None)
 
 
-@lru_cache(1024)
-def _open_checkpoint(file: NamedFile) -> Checkpoint | None:
-    try:
-        return Checkpoint.open(file.path)
-    except Exception:  # one odd file must not hide the others
-        return None
-
-
-@lru_cache(2**16)
-def _is_part(file: NamedFile) -> bool:
-    """Say whether a file holds only a text encoder or a VAE."""
-    checkpoint = _open_checkpoint(file)
-    if checkpoint is None or checkpoint.header is None:
-        return False
-    header = checkpoint.header
-    with suppress(Exception):
-        if not (checkpoint.denoiser() or detection.companion_kind(header)):
-            return bool(detection.encoder_architecture(header) or detection.vae(header))
-    return False
-
-
 class ModelRegistry:
     """Finds models by name. Each call lists the folder again, and rereads changed files."""
 
@@ -104,7 +107,11 @@ class ModelRegistry:
         if self._root and not self._root.is_dir():
             raise StartupError(f"{self._root}: no such folder for --models-dir")
         self._model_index = models_in(self._root) if self._root else FileIndex("--models-dir")
-        self._part_index = FileIndex("--models-dir", model_folders=folders_for("parts", self._root))
+        self._part_index = FileIndex(
+            "--models-dir",
+            model_folders=folders_for("parts", self._root),
+            extra_folders=extra_folders_for("parts", self._root),
+        )
         self._cache: dict[str, _CachedEntry] = {}
         self._lock = threading.RLock()
         self._default = self._choose_default()
@@ -118,33 +125,57 @@ class ModelRegistry:
         """The model for requests that name none."""
         with self._lock:
             served = self._default.served
-            if served and changed(served.fingerprints):
+            if served and not served.is_current():
                 # If its new files are unusable, a worker may still hold the old ones.
-                with suppress(ModelError, StartupError, OSError):
+                with suppress(ModelError, StartupError, OSError), hub.cache_only():
                     self._default = self._choose_default(keep_name=self._default.name)
             return self._default
 
     def listing(self) -> Iterator[RegistryEntry]:
-        """Yield every model, the default first."""
+        """Yield every model, the default first. This downloads nothing."""
         default = self.default
         yield default
         part_files = self._part_files()
         for file in self._model_files():
             if file.name != default.name:
-                yield self._entry(file, part_files)
+                yield self._listed_entry(file, part_files)
 
     def find(self, given: str | None) -> RegistryEntry:
         """Return the model that a request names. Raise `AdapterError` if it cannot be served."""
         default = self.default
-        if given in (None, default.name, default.title):
+        if given is None or given in (default.name, default.title):
             return default
         files = {file.name: file for file in self._model_files()}
         files.setdefault(default.name, _without_path(default.name))
-        file = pick(list(files.values()), given)
+        file = self._pick(files, given, default)
         entry = default if file.name == default.name else self._entry(file, self._part_files())
         if entry.error:
             raise AdapterError(f"{entry.name!r} cannot be used: {entry.error}")
         return entry
+
+    def _pick(self, files: dict[str, NamedFile], given: str, default: RegistryEntry) -> NamedFile:
+        """Return the file that a name, an A1111 title or a hash means."""
+        for name in (given, _HASH_IN_A_TITLE.sub("", given)):
+            if matching_names(files, name):
+                return pick(list(files.values()), name, "model")
+        assert default.served is not None
+        default_path = default.served.model.diffusion.header.path
+        default_file = NamedFile(default.name, default_path, fingerprint(default_path))
+        if file := find_by_hash(
+            filter(_has_path, (files | {default.name: default_file}).values()), given
+        ):
+            return file
+
+        # Only the names that would be shown are checked, since that reads their files.
+        part_files = self._part_files()
+        names = set(files)
+        while unusable := {
+            name
+            for name in suggested_names(given, names)
+            if name != default.name and self._listed_entry(files[name], part_files).error
+        }:
+            names -= unusable
+        raise AdapterError(not_found("model", given, names))
 
     def _choose_default(self, keep_name: str | None = None) -> RegistryEntry:
         settings = self._settings
@@ -152,7 +183,7 @@ class ModelRegistry:
         if file := self._default_file(keep_name):
             overrides.pop("model", None)
             return RegistryEntry(file.name, _title(file), self._assemble(file, overrides))
-        served = find_models(self._with_paths(settings))
+        served = self._find_models(settings)
         name = served.model.name
         if table := settings.models.get(name):
             overrides |= table.model_dump(exclude_none=True)
@@ -176,7 +207,7 @@ class ModelRegistry:
 
     def _model_files(self) -> list[NamedFile]:
         listed = self._model_index.files(broken_links=True)
-        files = {file.name: file for file in listed if not _is_part(file)}
+        files = {file.name: file for file in listed if not is_part(file)}
         for name, table in self._settings.models.items():
             if _names_a_file(table):
                 files[name] = _without_path(name)
@@ -186,27 +217,60 @@ class ModelRegistry:
         return [*self._part_index.files(), *self._model_index.files()]
 
     def _part_files(self) -> list[NamedFile]:
-        return [file for file in self._all_files() if _is_part(file)]
+        return [file for file in self._all_files() if is_part(file)]
+
+    def _listed_entry(self, file: NamedFile, part_files: list[NamedFile]) -> RegistryEntry:
+        """Return a model's entry from what is on disk."""
+        with hub.cache_only():
+            if not self._is_on_the_hub(file):
+                return self._entry(file, part_files)
+            if entry := self._cached_entry(file, part_files):
+                return entry
+            # This is not kept, because the hub's cache may hold only some of the files.
+            try:
+                return RegistryEntry(file.name, _title(file), self._assemble(file, {}, lazy=True))
+            except Exception:  # the request that downloads it will get the reason
+                return RegistryEntry(file.name, _title(file))
+
+    def _is_on_the_hub(self, file: NamedFile) -> bool:
+        table = self._settings.models.get(file.name)
+        sources = [getattr(table, slot) for slot in ("model", *PARTS)] if table else []
+        return any(hub.is_hub_id(str(self._path_of(source))) for source in sources if source)
+
+    def _cached_entry(self, file: NamedFile, part_files: list[NamedFile]) -> RegistryEntry | None:
+        cached = self._cache.get(file.name)
+        return cached.entry if cached and cached.is_current(file, part_files) else None
 
     def _entry(self, file: NamedFile, part_files: list[NamedFile]) -> RegistryEntry:
+        if entry := self._cached_entry(file, part_files):
+            return entry
+        try:  # without the lock, since it may download
+            entry = RegistryEntry(file.name, _title(file), self._assemble(file, {}, lazy=True))
+        except Exception as error:  # one odd file must not hide the others
+            entry = RegistryEntry(file.name, _title(file), error=self._reason(error, file))
+            if isinstance(error, DownloadingError) or self._is_on_the_hub(file):
+                return entry
         with self._lock:
             cached = self._cache.get(file.name)
-            if cached and cached.is_current(file, part_files):
-                return cached.entry
-            entry = self._read_entry(file)
-            if cached and cached.entry.served and entry.served:
-                # Another file in the folder is no reason to load a model again.
-                same_files = cached.entry.served.fingerprints == entry.served.fingerprints
-                entry = cached.entry if same_files else entry
-            self._cache[file.name] = _CachedEntry(entry, file, part_files)
+            # Another file in the folder is no reason to load a model again.
+            if cached and _same_files(cached.entry, entry):
+                entry = cached.entry
+            beside = (
+                {} if entry.served else {path: fingerprint(path) for path in neighbors(file.path)}
+            )
+            self._cache[file.name] = _CachedEntry(entry, file, part_files, beside)
             return entry
 
-    def _read_entry(self, file: NamedFile) -> RegistryEntry:
-        try:
-            return RegistryEntry(file.name, _title(file), self._assemble(file, {}, lazy=True))
-        except Exception as error:  # one odd file must not hide the others
-            reason = one_line(error).removeprefix(f"{file.path}: ").replace(f"{self._root}/", "")
-            return RegistryEntry(file.name, _title(file), error=reason)
+    def _reason(self, error: Exception, file: NamedFile) -> str:
+        """Return an error's message without the server's paths."""
+        reason = one_line(error).removeprefix(f"{file.path}: ")
+        for folder in (
+            self._root,
+            *self._model_index.extra_folders,
+            *self._part_index.extra_folders,
+        ):
+            reason = reason.replace(f"{folder}/", "")
+        return reason
 
     def _assemble(
         self, file: NamedFile, overrides: dict[str, object], lazy: bool = False
@@ -218,27 +282,40 @@ class ModelRegistry:
             values["model"] = str(file.path)
         values |= table.model_dump(exclude_none=True) | overrides
         update = {name: value for name, value in values.items() if name not in _REQUEST_TABLES}
-        served = find_models(self._with_paths(self._settings.model_copy(update=update)), lazy)
+        served = self._find_models(self._settings.model_copy(update=update), lazy)
         return replace(served, model=replace(served.model, name=file.name), table=table)
+
+    def _find_models(self, settings: Settings, lazy: bool = False) -> ServedModel:
+        """Return the model that the settings name, with the warnings from choosing its parts."""
+        with collect_warnings() as warnings:
+            settings = self._with_paths(settings)
+        served = find_models(settings, lazy)
+        model = replace(served.model, warnings=(*warnings, *served.model.warnings))
+        return replace(served, model=model)
 
     def _with_paths(self, settings: Settings) -> Settings:
         """Turn names in the models folder into paths, and add the parts that the files lack."""
-        if not self._root or settings.serves_demo:
+        if settings.serves_demo:
             return settings
         given = {slot: getattr(settings, slot) for slot in ("model", *PARTS)}
         paths = {slot: self._path_of(name) for slot, name in given.items() if name}
-        update = {slot: str(path) for slot, path in paths.items() if path.exists()}
-        if len(update) == len(paths):  # or else some are still to be downloaded
+        local = {slot: path for slot, path in paths.items() if path.exists()}
+        part_files = self._part_files()
+        checkpoint = local.get("diffusion_model") or local.get("model")
+        loose = [file.path for file in part_files]
+        if checkpoint and "vae" not in paths and (vae := own_vae(checkpoint, loose)):
+            paths["vae"] = local["vae"] = vae
+        if self._root and local == paths:  # or else some are still to be downloaded
             separate = {slot: Checkpoint.open(path) for slot, path in paths.items()}
             main = separate.pop("model", None) or separate["diffusion_model"]
-            candidates = list(filter(None, map(_open_checkpoint, self._part_files())))
+            candidates = list(filter(None, map(open_checkpoint, part_files)))
             for slot, part in missing_parts(main, separate, candidates).items():
-                update[slot] = str(part.path)
-        return settings.model_copy(update=update)
+                local[slot] = part.path
+        return settings.model_copy(update={slot: str(path) for slot, path in local.items()})
 
     def _path_of(self, given: str) -> Path:
         """Resolve a path or a name in the models folder. Leave anything else as it is."""
         if self._root and (self._root / given).exists():
             return self._root / given
         file = _by_name_or_title(self._all_files(), given)
-        return file.path if file else Path(given)
+        return file.path if file else Path(given).expanduser()

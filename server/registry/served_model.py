@@ -8,10 +8,11 @@ from typing import NamedTuple
 from pipelines.checkpoints import demo, hub
 from pipelines.checkpoints.describe import flag
 from pipelines.checkpoints.diffusers_folder import NETWORK_FOLDERS, read_component
-from pipelines.checkpoints.file_index import FileIndex, Fingerprints, fingerprint
+from pipelines.checkpoints.file_index import FileIndex, Fingerprints, changed, fingerprint
 from pipelines.checkpoints.identify import identify
 from pipelines.checkpoints.memory import MemoryEstimate, estimate_weights
-from pipelines.checkpoints.model_folders import folders_for
+from pipelines.checkpoints.model_folders import extra_folders_for, folders_for
+from pipelines.checkpoints.namesakes import neighbors
 from pipelines.configs.upscalers import identify_upscaler
 from pipelines.errors import ModelError
 from pipelines.families.registry import FAMILY_SETTINGS
@@ -60,6 +61,7 @@ class ServedModel:
     table: ModelSettings = field(default_factory=ModelSettings)
     # It has no workers until the model is planned.
     model_plan: ModelPlan = field(default_factory=lambda: ModelPlan([]))
+    neighbors: Fingerprints = field(default_factory=dict)  # of what may lie beside its file
 
     @property
     def libraries(self) -> dict[str, FileIndex]:
@@ -72,6 +74,10 @@ class ServedModel:
             "photomakers": self.photomakers,
             "upscalers": self.upscalers,
         }
+
+    def is_current(self) -> bool:
+        """Say whether its files, and those beside them, are as they were when they were read."""
+        return not changed(self.fingerprints | self.neighbors)
 
     def aux_memory(self) -> dict[str, MemoryEstimate]:
         """Estimate the networks that requests may load, by the largest files that are there now."""
@@ -129,6 +135,7 @@ def _file_index(settings: Settings, kind: str, *setting_names: str) -> FileIndex
         folders=tuple(folders),
         single_files=tuple(single_files),
         model_folders=folders_for(kind, settings.models_root),
+        extra_folders=extra_folders_for(kind, settings.models_root),
     )
 
 
@@ -208,5 +215,6 @@ def find_models(settings: Settings, lazy: bool = False) -> ServedModel:
         photomakers=_file_index(settings, "photomakers", "photomaker"),
         upscalers=_file_index(settings, "upscalers"),
         fingerprints={path: fingerprint(path) for path in paths},
+        neighbors={path: fingerprint(path) for path in neighbors(model.diffusion.header.path)},
     )
     return served if lazy else with_tokenizer(served)

@@ -59,6 +59,7 @@ export function showModel() {
 /** The picture's shape, with no more pixels than the model usually draws. */
 export function sizeFor({ width, height }) {
   const { defaults, size_multiple: multiple } = currentModel();
+  if (!multiple) return {}; // it is not downloaded yet
   const factor = Math.min(1, Math.sqrt((defaults.width * defaults.height) / (width * height)));
   const side = (length) => Math.max(1, Math.round((length * factor) / multiple)) * multiple;
   return { width: side(width), height: side(height) };

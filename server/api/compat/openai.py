@@ -60,7 +60,7 @@ async def models(request: Request) -> Response:
     data = [
         {"id": entry.name, "object": "model", "created": 0, "owned_by": "latentd"}
         for entry in await service_of(request).listing()
-        if entry.served
+        if not entry.error
     ]
     return as_json({"object": "list", "data": data})
 

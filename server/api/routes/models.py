@@ -35,6 +35,7 @@ class ModelStatus(BaseModel):
     default: bool = Field(False, description="It answers requests that name no model.")
     workers: list[int] = Field([], description="Those that hold it now.")
     parts: list[str] = Field([], description="Its files, where they are several.")
+    warnings: list[str] = Field([], description="What was skipped or guessed in reading it.")
     size_multiple: int | None = None
     defaults: dict[str, Any] = {}
     pinned: dict[str, Any] = Field({}, description="These win over what a request says.")
@@ -93,6 +94,8 @@ def _model_status(
     entry: RegistryEntry, service: GenerationService, *, is_default: bool
 ) -> ModelStatus:
     served = entry.served
+    if served is None and not entry.error:
+        return ModelStatus(name=entry.name, description="Its first request will download it.")
     if served is None:
         return ModelStatus(name=entry.name, error=entry.error)
     family = served.model.family
@@ -109,6 +112,7 @@ def _model_status(
         default=is_default,
         workers=workers,
         parts=[name for _, name in served.model.part_names],
+        warnings=list(served.model.warnings),
         size_multiple=family.size_multiple,
         defaults=default_fields(served),
         pinned=served.table.pinned.model_dump(exclude_none=True),

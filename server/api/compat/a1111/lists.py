@@ -119,7 +119,7 @@ async def models(request: Request) -> Response:
         [
             {"title": entry.title, "model_name": entry.name, "filename": entry.title, **unknown}
             for entry in await service_of(request).listing()
-            if entry.served
+            if not entry.error
         ]
     )
 
