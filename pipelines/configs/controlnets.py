@@ -1,5 +1,7 @@
 """Checks a ControlNet against the model that it is to control, and reads the UNet's kind."""
 
+import re
+
 from pipelines.configs.unet_keys import ldm_controlnet_keys
 from pipelines.configs.unets import encoder_config
 from pipelines.errors import AdapterError
@@ -10,6 +12,17 @@ from pipelines.specs.model import ModelSpec
 
 _UNET_MARKERS = ("zero_convs.", "controlnet_down_blocks.")
 _TRANSFORMER_MARKER = "controlnet_blocks."
+_DIFFERENCE_MARKER = "difference"
+# Other files that people keep among their ControlNets, by how one of their tensors' names starts.
+_UNSUPPORTED = {
+    "one of Stability's control-LoRAs": r"lora_controlnet$",
+    "a union ControlNet for a UNet": r"task_embedding$|control_add_embedding\.",
+    "a T2I-Adapter": r"(adapter\.)?body\.0\.(block1|in_conv|resnets)\.|style_embedding$",
+    "a ControlNet-LLLite": r"lllite_",
+    "an IP-Adapter": r"ip_adapter[._]|image_proj\.",
+    "a ControlNet-XS": r"(down_blocks\.0\.)?(base_to_ctrl|ctrl_to_base)\.",
+}
+_MIDDLE_ATTENTION = ("middle_block.1.transformer_blocks.", "mid_block.attentions.0.")
 _MUST_EQUAL_UNETS = (
     "block_out_channels",
     "layers_per_block",
@@ -30,12 +43,19 @@ def _read_for_unet(
 ) -> ComponentSpec | None:
     if not any(map(header.has, _UNET_MARKERS)):
         return None
+    if not stated and not any(map(header.has, _MIDDLE_ATTENTION)):
+        raise AdapterError(
+            "it is a reduced ControlNet with no attention in its middle block, "
+            "which loads only from a diffusers folder"
+        )
     is_ldm = header.has("input_hint_block.")
     hint_layers = _LDM_HINT_LAYERS if is_ldm else _DIFFUSERS_HINT_LAYERS
     taken = {key: unet[key] for key in _TAKEN_FROM_UNET if key in unet}
     config = stated or encoder_config(header) | taken
     hint_widths = [header.side(f"{layer}.weight") for layer in hint_layers]
     config = config | {"conditioning_embedding_out_channels": hint_widths}
+    if not stated and re.search(r"_shuffle(_fp16)?$", header.path.stem):
+        config["global_pool_conditions"] = True  # only its name tells, as in ComfyUI
     if any(config.get(key) != unet.get(key) for key in _MUST_EQUAL_UNETS):
         return None
     if config.get("in_channels", 4) != 4 or header.side(f"{hint_layers[0]}.weight", 1) != 3:
@@ -46,9 +66,21 @@ def _read_for_unet(
 UNET_CONTROLNET = ControlNetSpec(read=_read_for_unet)
 
 
+def is_difference(header: CheckpointIndex) -> bool:
+    """Say whether a ControlNet's weights are stored less those of the UNet that it copies."""
+    return _DIFFERENCE_MARKER in header or f"control_model.{_DIFFERENCE_MARKER}" in header
+
+
+def _refuse_unsupported(header: CheckpointIndex) -> None:
+    for label, pattern in _UNSUPPORTED.items():
+        if any(map(re.compile(pattern).match, header.tensors)):
+            raise AdapterError(f"it is {label}, which is not supported")
+
+
 def controlnet(header: CheckpointIndex, stated: Config | None, model: ModelSpec) -> ComponentSpec:
     """Read a ControlNet for this model, or say why it cannot be used."""
-    header = header.inside(["control_model."])
+    header = header.inside(["control_model."]).without(f"{_DIFFERENCE_MARKER}$")
+    _refuse_unsupported(header)
     spec = model.family.controlnet
     if spec and (part := spec.read(header, stated, model.diffusion.config)):
         return part

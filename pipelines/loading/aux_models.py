@@ -20,6 +20,7 @@ from pipelines.engine.remote import ComponentDevices, RemoteDevice
 from pipelines.errors import attributed_to
 from pipelines.families.base import family_model
 from pipelines.formats.reader import read_header
+from pipelines.loading.controlnet_difference import load_difference
 from pipelines.loading.file_cache import FileCache, Load
 from pipelines.loading.stages import input_spec, place_stage
 from pipelines.lora.key_map import LoraKeyMap
@@ -143,6 +144,7 @@ class AuxModels:
         stage_name: str | None = None,
         wrapper: type[nn.Module] | None = None,
         overflows_fp16: bool = False,
+        is_difference: bool = False,
     ) -> Stage:
         """Load a network onto a component's device. With a `stage_name`, it only borrows that."""
         name = stage_name or component
@@ -151,7 +153,10 @@ class AuxModels:
             inputs = input_spec(wrapper) if wrapper else InputSpec()
             return assignments.remote_stage(name, inputs, file)
         assignment = replace(assignments[0], residency="device") if stage_name else assignments[0]
-        network = load_weights(build_empty(build), part, TensorReader().read)
+        if is_difference:
+            network = load_difference(build_empty(build), part, self._model.diffusion)
+        else:
+            network = load_weights(build_empty(build), part, TensorReader().read)
         with _reporting_out_of_memory(assignment), assignment.runtime.lock:
             return place_stage(
                 name,
@@ -178,7 +183,8 @@ class AuxModels:
     def _load_controlnet(self, file: NamedFile) -> ControlNet:
         family = self._model.family
         with attributed_to("controlnets", file):
-            part = controlnets.controlnet(*read_component(file.path), self._model)
+            header, stated = read_component(file.path)
+            part = controlnets.controlnet(header, stated, self._model)
             module_class = family_model(family).controlnet
             assert module_class is not None  # or the line above would have refused the file
             stage = self._load_stage(
@@ -188,6 +194,7 @@ class AuxModels:
                 component="controlnet",
                 wrapper=module_class,
                 overflows_fp16=family.overflows_fp16,
+                is_difference=controlnets.is_difference(header),
             )
             return ControlNet(stage, part.config, module_class)
 

@@ -4,8 +4,10 @@ import copy
 import sys
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 
 import cv2
+import diffusers
 import numpy as np
 import pytest
 import torch
@@ -60,6 +62,60 @@ def test_two_controlnets_with_strengths_starts_and_ends(zoo, name, tmp_path):
     for change in ({"strength": 0.6}, {"end": 0.2}, {"image": controls[1].image}):
         other = replace(work, controls=(replace(controls[0], **change), controls[1]))
         assert psnr(generate_pixels(zoo.pipeline(name), other), expected) < SAME, change
+
+
+def test_a_difference_controlnet_gets_the_unets_weights(zoo, tmp_path):
+    def pixels(network, name, marker):
+        original = weights.renamed(network, dict(network.config), "ldm_controlnet")
+        tensors = {f"control_model.{k}": v for k, v in original.items()} | marker
+        work = task(steps=2, controls=(control(saved(tensors, tmp_path / name)),))
+        return generate_pixels(zoo.pipeline("sd1"), work)
+
+    difference = copy.deepcopy(controlnet("sd1"))
+    unet = tiny.networks("sd1")["unet"].state_dict()
+    for name, parameter in difference.named_parameters():
+        parameter.data -= unet.get(name, 0)
+    expected = pixels(controlnet("sd1"), "whole", {})
+    assert psnr(pixels(difference, "marked", {"difference": torch.tensor(1.0)}), expected) >= SAME
+    assert psnr(pixels(difference, "unmarked", {}), expected) < SAME
+
+
+def test_the_shuffle_controlnet_is_known_by_its_name_and_pools_its_residuals(zoo, tmp_path):
+    pooling = copy.deepcopy(controlnet("sd1"))
+    pooling.register_to_config(global_pool_conditions=True)
+    pooling.save_pretrained(tmp_path / "stated")
+    files = [saved(pooling.state_dict(), tmp_path / name) for name in ("e_shuffle", "e_tile")]
+    stated, shuffle, tile = (
+        generate_pixels(zoo.pipeline("sd1"), task(steps=2, controls=(control(file),)))
+        for file in (named(tmp_path / "stated"), *files)
+    )
+    assert psnr(shuffle, stated) >= SAME > psnr(tile, stated)
+
+
+def tensor_names(build, **config):
+    with torch.device("meta"):
+        return list(build(**config).state_dict())
+
+
+@pytest.mark.parametrize(
+    ("names", "label"),
+    [
+        (
+            partial(tensor_names, diffusers.ControlNetUnionModel, addition_time_embed_dim=8),
+            "a union ControlNet",
+        ),
+        (partial(tensor_names, diffusers.T2IAdapter), "a T2I-Adapter"),
+        (partial(tensor_names, diffusers.ControlNetXSAdapter), "a ControlNet-XS"),
+        (lambda: ["body.0.block1.weight", "conv_in.weight"], "a T2I-Adapter"),
+        (lambda: ["lora_controlnet", "zero_convs.0.0.weight"], "one of Stability's control-LoRAs"),
+        (lambda: ["image_proj.proj.weight"], "an IP-Adapter"),
+        (lambda: ["controlnet_down_blocks.0.weight"], "a reduced ControlNet"),
+    ],
+)
+def test_other_kinds_of_control_are_refused_by_name(zoo, names, label, tmp_path):
+    file = saved({name: torch.ones(1) for name in names()}, tmp_path / "a")
+    with pytest.raises(AdapterError, match=f"'a' cannot be used: it is {label}"):
+        zoo.pipeline("sdxl").aux_models.controlnets.get(file)
 
 
 def test_original_names_mean_the_same_to_diffusers_converter():
