@@ -1,1 +1,1 @@
-"""Speed and full-size parity, measured against peers. Not part of the installed package."""
+"""Benchmarks of speed, parity and fault tolerance. Not part of the installed package."""

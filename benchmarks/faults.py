@@ -1,4 +1,4 @@
-"""Jobs through nginx to two replicas that are killed and rolled: `python -m benchmarks.faults`."""
+"""Submits jobs to two replicas while they are killed: `python -m benchmarks.faults`."""
 
 import argparse
 import io
@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -18,56 +18,77 @@ from benchmarks.reference import psnr
 from benchmarks.replicas import Replica
 from benchmarks.services import nginx, redis_server
 
-_SAME = 45  # dB
+_SAME_IMAGE_DB = 45
+_PROMPTS = ("a red circle", "a blue square", "a green triangle <lora:hollow>")
+_PAGE_SIZE = 1000
 
 
-def _fields(seed: int) -> dict[str, Any]:
-    prompt = ("a red circle", "a blue square", "a green triangle <lora:hollow>")[seed % 3]
+def _request_for(seed: int) -> dict[str, Any]:
+    prompt = _PROMPTS[seed % len(_PROMPTS)]
     return {"prompt": prompt, "width": 64, "height": 64, "steps": 2 + seed % 2, "seed": seed}
 
 
-class Clients:
-    def __init__(self, http: httpx.Client) -> None:
-        self._http, self.retries = http, Counter[str]()
-        self.results: dict[int, tuple[str, httpx.Response]] = {}  # by seed: the job, and its file
+class _Client:
+    """Runs jobs as a careful client does, with idempotency keys and retries. Threads share it."""
 
-    def _patiently(self, method: str, path: str, **options: Any) -> httpx.Response:
+    def __init__(self, http: httpx.Client) -> None:
+        self._http = http
+        self.retries: Counter[str] = Counter()  # by cause
+        self.image_replies: dict[int, httpx.Response] = {}  # by seed
+
+    def run_job(self, seed: int) -> None:
+        headers = {"Idempotency-Key": str(seed)}
+        submitted = self._send("POST", "/jobs", json=_request_for(seed), headers=headers)
+        job_id = submitted.raise_for_status().json()["id"]
+        self.image_replies[seed] = self._send("GET", f"/jobs/{job_id}/images/0?wait=1")
+
+    def _send(self, method: str, path: str, **options: Any) -> httpx.Response:
         while True:
-            cause = "connection"
-            with suppress(httpx.TransportError):
+            try:
                 reply = self._http.request(method, path, **options)
-                if (cause := str(reply.status_code)) not in ("429", "502", "503"):
+            except httpx.TransportError:
+                self.retries["connection"] += 1
+            else:
+                if reply.status_code not in (429, 502, 503):
                     return reply
-            self.retries[cause] += 1
+                self.retries[str(reply.status_code)] += 1
             time.sleep(0.5)
 
-    def draw(self, seed: int) -> None:
-        once = {"Idempotency-Key": str(seed)}
-        job = (
-            self._patiently("POST", "/jobs", json=_fields(seed), headers=once)
-            .raise_for_status()
-            .json()["id"]
-        )
-        self.results[seed] = job, self._patiently("GET", f"/jobs/{job}/images/0?wait=1")
 
-
-def _hurt(first: Replica, second: Replica, clients: Clients, jobs: int) -> None:
-    def after(share: float, what: str) -> None:
-        while len(clients.results) < share * jobs:
+def _inject_faults(first: Replica, second: Replica, client: _Client, jobs: int) -> None:
+    def wait_until(fraction_done: float, next_fault: str) -> None:
+        while len(client.image_replies) < fraction_done * jobs:
             time.sleep(0.05)
-        print(f"{what}, with {len(clients.results)} done", flush=True)
+        print(f"{next_fault}, with {len(client.image_replies)} done", flush=True)
 
-    after(0.1, "Killing the first replica's worker")
+    wait_until(0.1, "Killing the first replica's worker")
     first.kill_worker()
-    after(0.25, "Killing the second's")
+    wait_until(0.25, "Killing the second replica's worker")
     second.kill_worker()
-    after(0.4, "Killing the first replica")
-    first.stop(gently=False)
+    wait_until(0.4, "Killing the first replica")
+    first.kill()
     first.start()
     first.wait_for()
-    after(0.65, "Rolling the second")
-    second.stop(gently=True)
+    wait_until(0.65, "Restarting the second replica")
+    second.stop()
     second.start()
+
+
+def _count_stored_jobs(http: httpx.Client, at_most: int) -> int:
+    count = 0
+    for offset in range(0, at_most, _PAGE_SIZE):
+        count += len(http.get(f"/jobs?limit={_PAGE_SIZE}&offset={offset}").json()["jobs"])
+    return count
+
+
+def _is_correct(http: httpx.Client, seed: int, reply: httpx.Response) -> bool:
+    """Return whether a job's image is the one that its request gives on an idle server."""
+    if not reply.is_success:
+        return False
+    alone = http.post("/txt2img", json=_request_for(seed), headers={"Accept": "image/png"})
+    image = Image.open(io.BytesIO(reply.content))
+    expected = Image.open(io.BytesIO(alone.content))
+    return psnr(image, expected) >= _SAME_IMAGE_DB
 
 
 def main() -> None:
@@ -77,40 +98,38 @@ def main() -> None:
     args = parser.parse_args()
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        flags = "--threads=1", f"--redis-url={stack.enter_context(redis_server())}"
-        replicas = Replica(folder, *flags), Replica(folder, *flags)
-        for each in replicas:
-            stack.callback(each.stop, gently=False)
-            each.wait_for()
-        url = stack.enter_context(nginx(*(each.port for each in replicas)))
+        redis_url = stack.enter_context(redis_server())
+        first = Replica(folder, "--threads=1", f"--redis-url={redis_url}")
+        stack.callback(first.kill)
+        second = Replica(folder, "--threads=1", f"--redis-url={redis_url}")
+        stack.callback(second.kill)
+        first.wait_for()
+        second.wait_for()
+        url = stack.enter_context(nginx(first.port, second.port))
         http = stack.enter_context(httpx.Client(base_url=url, timeout=300, trust_env=False))
-        clients, started = Clients(http), time.perf_counter()
+
+        client = _Client(http)
+        started = time.perf_counter()
         with ThreadPoolExecutor(args.clients) as threads:
-            drawn = threads.map(clients.draw, range(args.jobs))
-            _hurt(*replicas, clients, args.jobs)
-            list(drawn)
+            jobs = threads.map(client.run_job, range(args.jobs))
+            _inject_faults(first, second, client, args.jobs)
+            list(jobs)
         seconds = time.perf_counter() - started
-        entries = [entry for each in replicas for entry in each.log()]
-        endings = Counter(entry["job"] for entry in entries if "state" in entry)
-        stored = sum(
-            len(http.get(f"/jobs?limit=1000&offset={n}").json()["jobs"])
-            for n in range(0, 2 * args.jobs, 1000)
-        )
-        replicas[1].stop(gently=False)
-        same = 0
-        for seed, (_, file) in clients.results.items():
-            alone = http.post("/txt2img", json=_fields(seed), headers={"Accept": "image/png"})
-            if file.is_success:
-                same += (
-                    psnr(*(Image.open(io.BytesIO(each.content)) for each in (file, alone))) >= _SAME
-                )
-    twice = sum(count > 1 for count in endings.values())
-    print(
-        f"\n{len(clients.results)} jobs were answered 202 in {seconds:.0f} s, and {stored} stored."
-    )
-    print(f"Taken over: {sum('taken_over' in entry for entry in entries)}. Ended twice: {twice}.")
-    print(f"With the picture that their seed gives alone: {same}. Retries: {dict(clients.retries)}")
-    sys.exit(bool(twice) or not same == stored == args.jobs)
+
+        log = first.log_entries() + second.log_entries()
+        stored = _count_stored_jobs(http, at_most=2 * args.jobs)
+        second.kill()
+        replies = client.image_replies
+        correct = sum(_is_correct(http, seed, reply) for seed, reply in replies.items())
+
+    endings = Counter(entry["job"] for entry in log if "state" in entry)
+    ended_twice = sum(count > 1 for count in endings.values())
+    taken_over = sum("taken_over" in entry for entry in log)
+    print(f"\n{len(replies)} jobs were answered 202 in {seconds:.0f} s, and {stored} stored.")
+    print(f"Taken over: {taken_over}. Ended twice: {ended_twice}.")
+    print(f"With the image that their seed gives alone: {correct}. Retries: {dict(client.retries)}")
+    if ended_twice or correct != args.jobs or stored != args.jobs:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

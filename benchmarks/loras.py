@@ -1,10 +1,8 @@
-"""Eight clients with eight different LoRAs, against none: `python -m benchmarks.loras`."""
+"""Times eight clients with a LoRA each, and with none: `python -m benchmarks.loras`."""
 
 import argparse
 import re
 import statistics
-import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,31 +14,39 @@ from devices import host
 from pipelines.models.denoisers import UNet
 from pipelines.weights.state_dict import build_empty
 
-CLIENTS, RANK = 8, 32
+_CLIENTS = 8
+_RANK = 32
+_TARGET_WEIGHT = re.compile(r"(.*\.(attn\d|ff)\..*)\.weight")
 
 
-def write_loras(folder: Path) -> None:
-    """On every attention and feed-forward layer of SD 1.5's UNet."""
-    layers = build_empty(lambda: UNet.build(weights.FULL_SIZE["sd1"].unet)).state_dict()
+def _write_loras(folder: Path) -> None:
+    """Write a LoRA for each client, on every attention and feed-forward layer of SD 1.5's UNet."""
+    unet = build_empty(lambda: UNet.build(weights.FULL_SIZE["sd1"].unet))
     folder.mkdir(parents=True, exist_ok=True)
-    for client in range(CLIENTS):
-        generator, tensors = torch.Generator().manual_seed(client), dict[str, torch.Tensor]()
-        for name, weight in layers.items():
-            if found := re.fullmatch(r"(.*\.(attn\d|ff)\..*)\.weight", name):
-                layer, (outputs, inputs) = f"lora_unet_{found[1].replace('.', '_')}", weight.shape
-                down = torch.randn(RANK, inputs, generator=generator) / inputs**0.5
-                up = torch.randn(outputs, RANK, generator=generator) / 20
-                tensors |= {f"{layer}.lora_down.weight": down, f"{layer}.lora_up.weight": up}
-        save_file({k: v.half() for k, v in tensors.items()}, folder / f"style{client}.safetensors")
+    for client in range(_CLIENTS):
+        generator = torch.Generator().manual_seed(client)
+        tensors = {}
+        for name, weight in unet.state_dict().items():
+            if match := _TARGET_WEIGHT.fullmatch(name):
+                layer = f"lora_unet_{match[1].replace('.', '_')}"
+                out_features, in_features = weight.shape
+                down = torch.randn(_RANK, in_features, generator=generator) / in_features**0.5
+                up = torch.randn(out_features, _RANK, generator=generator) / 20
+                tensors[f"{layer}.lora_down.weight"] = down.half()
+                tensors[f"{layer}.lora_up.weight"] = up.half()
+        save_file(tensors, folder / f"style{client}.safetensors")
 
 
-def _round(draw: peers.Draw, order: peers.Order, styled: bool) -> float:
-    tags = [f" <lora:style{i}:0.8>" * styled for i in range(CLIENTS)]
-    orders = [replace(order, prompt=f"{order.prompt} {i}{tag}") for i, tag in enumerate(tags)]
-    started = time.perf_counter()
-    with ThreadPoolExecutor(CLIENTS) as clients:
-        list(clients.map(draw, orders))
-    return time.perf_counter() - started
+def _time_clients(generate: peers.Generate, request: peers.Request, *, with_loras: bool) -> float:
+    requests = []
+    for client in range(_CLIENTS):
+        prompt = f"{request.prompt} {client}"
+        if with_loras:
+            prompt += f" <lora:style{client}:0.8>"
+        requests.append(replace(request, prompt=prompt))
+    seconds = peers.time_concurrently(generate, requests)
+    print(f"{'with' if with_loras else 'without'} LoRAs: {seconds:.1f} s", flush=True)
+    return seconds
 
 
 def main() -> None:
@@ -51,19 +57,20 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=host.thread_quota())
     parser.add_argument("--work", type=Path, default=Path("benchmarks/work"))
     args = parser.parse_args()
-    model, folder = weights.full_size_file("sd1", args.work), args.work / "loras"
-    write_loras(folder)
-    order = peers.Order(width=args.size, height=args.size, steps=args.steps)
-    seconds: dict[bool, list[float]] = {False: [], True: []}
-    with peers.latentd(args.threads, f"--model={model}", f"--lora-dir={folder}") as draw:
-        draw(replace(order, steps=1))  # a server's first picture pays for its set-up
+    model = weights.full_size_file("sd1", args.work)
+    lora_folder = args.work / "loras"
+    _write_loras(lora_folder)
+    request = peers.Request(width=args.size, height=args.size, steps=args.steps)
+    seconds_without = []
+    seconds_with = []
+    with peers.latentd(args.threads, f"--model={model}", f"--lora-dir={lora_folder}") as generate:
+        generate(replace(request, steps=1))  # a warm-up
         for _ in range(args.rounds):
-            for styled, taken in seconds.items():
-                taken.append(_round(draw, order, styled))
-                print(f"{'with' if styled else 'without'} LoRAs: {taken[-1]:.1f} s", flush=True)
-    plain, styled_seconds = map(statistics.median, seconds.values())
+            seconds_without.append(_time_clients(generate, request, with_loras=False))
+            seconds_with.append(_time_clients(generate, request, with_loras=True))
+    kept = statistics.median(seconds_without) / statistics.median(seconds_with)
     print(f"\nSD 1.5, {args.size}x{args.size}, {args.steps} steps, median of {args.rounds}")
-    print(f"With LoRAs, {CLIENTS} clients keep {plain / styled_seconds:.1%} of their throughput.")
+    print(f"With LoRAs, {_CLIENTS} clients keep {kept:.1%} of their throughput.")
 
 
 if __name__ == "__main__":

@@ -1,32 +1,42 @@
-"""Watches the memory of the programs that a benchmark starts."""
+"""Measures the memory of the programs that a benchmark starts."""
 
+import itertools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
 
 import psutil
 
+_POLL_SECONDS = 0.05
+_POLLS_BETWEEN_LISTINGS = 10
+
 
 def children() -> set[psutil.Process]:
+    """Return all of this process's descendants."""
     return set(psutil.Process().children(recursive=True))
 
 
 @contextmanager
-def watching(others: set[psutil.Process], samples: list[int]) -> Iterator[None]:
-    """Samples the proportional set size, mapped files included, of every child but `others`.
+def sample_peaks(samples: list[int], ignored: Set[psutil.Process] = frozenset()) -> Iterator[None]:
+    """Add the children's proportional set size (PSS), mapped files included, to `samples`.
 
-    Reading it stalls a large process, so that is done only when the resident size is at a new peak.
+    Reading the PSS stalls a large process, so it is read only when the RSS is at a new peak.
     """
     done = threading.Event()
 
     def watch() -> None:
-        peak, processes, turn = 0, set[psutil.Process](), 0
-        while not done.wait(0.05):
-            processes, turn = processes if turn % 10 else children() - others, turn + 1
+        peak_rss = 0
+        processes: set[psutil.Process] = set()
+        for poll in itertools.count():
+            if done.wait(_POLL_SECONDS):
+                return
+            if poll % _POLLS_BETWEEN_LISTINGS == 0:
+                processes = children() - ignored
             with suppress(psutil.NoSuchProcess):
-                if (resident := sum(each.memory_info().rss for each in processes)) > 1.002 * peak:
-                    peak = resident
-                    samples.append(sum(each.memory_full_info().pss for each in processes))
+                rss = sum(process.memory_info().rss for process in processes)
+                if rss > 1.002 * peak_rss:
+                    peak_rss = rss
+                    samples.append(sum(process.memory_full_info().pss for process in processes))
 
     threading.Thread(target=watch).start()
     try:

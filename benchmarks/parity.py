@@ -1,18 +1,20 @@
-"""Compare full-size pictures with stable-diffusion.cpp's: `python -m benchmarks.parity`."""
+"""Compares full-size models' images with stable-diffusion.cpp's: `python -m benchmarks.parity`."""
 
 import argparse
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks import peers, weights
+from benchmarks import peers, reports, weights
 from benchmarks.reference import psnr
 from devices import host
 
-ENOUGH_DB = 45
-_BASE = peers.Order(width=64, height=64, steps=6, cfg_scale=3, scheduler="discrete", rng="cuda")
-_SAMPLERS = {  # each with its nearest relative, from which the comparison must tell it apart
+_SAME_IMAGE_DB = 45
+_BASE = peers.Request(width=64, height=64, steps=6, cfg_scale=3, scheduler="discrete", rng="cuda")
+# Each sampler, and the most similar one, which the comparison must be able to tell from it.
+_SAMPLERS = {
     "euler_a": "euler",
     "heun": "dpm2",
     "dpm2": "heun",
@@ -23,9 +25,11 @@ _SAMPLERS = {  # each with its nearest relative, from which the comparison must 
 }
 _SCHEDULERS = "karras exponential ays gits sgm_uniform simple smoothstep kl_optimal lcm"
 
-Case = tuple[dict[str, Any], dict[str, Any]]  # changes to the base order, and a near miss
+# Changes to the base request, and then a further small change that must break the match.
+Case = tuple[dict[str, Any], dict[str, Any]]
 _EULER: Case = ({}, {"sampler": "euler_a"})
-# Random weights show most samplers and schedules better under v-prediction.
+# By family and prediction type. With random weights, v-prediction shows the differences between
+# most samplers and schedules more clearly.
 CASES: dict[tuple[str, str], list[Case]] = {
     ("sd1", "epsilon"): [
         ({"width": 256, "height": 256, "steps": 3}, {"cfg_scale": 4}),  # large enough for Winograd
@@ -37,7 +41,7 @@ CASES: dict[tuple[str, str], list[Case]] = {
     ],
     ("sd1", "v"): [
         _EULER,
-        *(({"sampler": name}, {"sampler": relative}) for name, relative in _SAMPLERS.items()),
+        *(({"sampler": name}, {"sampler": similar}) for name, similar in _SAMPLERS.items()),
         ({"sampler": "ddim", "scheduler": "simple", "eta": 0.5}, {"eta": 0.4}),
         ({"sampler": "tcd", "scheduler": "lcm", "eta": 0.3}, {"eta": 0.2}),
         *(({"scheduler": name}, {"scheduler": "discrete"}) for name in _SCHEDULERS.split()),
@@ -48,6 +52,25 @@ CASES: dict[tuple[str, str], list[Case]] = {
 }
 
 
+def _compare(
+    family: str, prediction: str, cases: list[Case], args: argparse.Namespace
+) -> Iterator[tuple[str, list[float]]]:
+    """Yield each case's label and its PSNRs: unchanged, with another word, and with its change."""
+    model = str(weights.full_size_file(family, args.work))
+    their_flags = ("--model", model, "--prediction", prediction.replace("epsilon", "eps"))
+    theirs = peers.sd_cpp(args.sd_cli, args.threads, *their_flags)
+    expected_images = [theirs(replace(_BASE, **changes)).image for changes, _ in cases]
+
+    our_flags = (f"--model={model}", "--device=cpu", f"--prediction={prediction}")
+    with peers.latentd(args.threads, *our_flags) as ours:
+        for (changes, small_change), expected in zip(cases, expected_images, strict=True):
+            request = replace(_BASE, **changes)
+            reworded = replace(request, prompt=request.prompt.replace("lighthouse", "windmill"))
+            requests = (request, reworded, replace(request, **small_change))
+            label = " ".join(map(str, changes.values()))[:40] or _BASE.sampler
+            yield label, [psnr(ours(each).image, expected) for each in requests]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sd-cli", type=Path, required=True)
@@ -55,26 +78,17 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("benchmarks/work"))
     parser.add_argument("--threads", type=int, default=host.thread_quota())
     args = parser.parse_args()
-    threads, failures = args.threads, 0
-    print("| Model | Case | dB | One word changed | One setting changed |\n|---|---|---|---|---|")
+    failures = 0
+    print(reports.table(("Model", "Case", "PSNR, dB", "One word changed", "One setting changed")))
     for (family, prediction), cases in CASES.items():
         if args.family and family not in args.family:
             continue
-        model = weights.full_size_file(family, args.work)
-        flag = prediction.replace("epsilon", "eps")
-        theirs = peers.sd_cpp(args.sd_cli, threads, "--model", str(model), "--prediction", flag)
-        expected = [theirs(replace(_BASE, **changes))[0] for changes, _ in cases]
-        flags = (f"--model={model}", "--device=cpu", f"--prediction={prediction}")
-        with peers.latentd(threads, *flags) as ours:
-            for (changes, near_miss), picture in zip(cases, expected, strict=True):
-                order = replace(_BASE, **changes)
-                reworded = replace(order, prompt=order.prompt.replace("lighthouse", "windmill"))
-                orders = (order, reworded, replace(order, **near_miss))
-                same, *controls = scores = [psnr(ours(each)[0], picture) for each in orders]
-                failures += not max(controls) < ENOUGH_DB <= same
-                name = " ".join(map(str, changes.values()))[:40] or _BASE.sampler
-                figures = " | ".join(f"{score:.1f}" for score in scores)
-                print(f"| {family}, {prediction} | {name} | {figures} |", flush=True)
+        for label, scores in _compare(family, prediction, cases, args):
+            unchanged, *changed = scores
+            if unchanged < _SAME_IMAGE_DB or max(changed) >= _SAME_IMAGE_DB:
+                failures += 1
+            cells = [f"{family}, {prediction}", label, *(f"{score:.1f}" for score in scores)]
+            print(reports.table_row(cells), flush=True)
     if failures:
         sys.exit(f"{failures} cases differ, or do not notice a change")
 

@@ -1,6 +1,7 @@
-"""The programs that are compared. Each draws in processes of its own, with the same threads.
+"""Starts latentd and the programs that it is compared with, each in processes of its own.
 
-Free of torch, whose pages the benchmark would otherwise share with them.
+This module imports no torch. A benchmark that had it loaded would share its pages with the programs
+that it measures, and so lower their memory figures.
 """
 
 import base64
@@ -14,10 +15,10 @@ import sys
 import tempfile
 import time
 import urllib.request
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,8 +28,8 @@ SD_CPP_BEST_FLAGS = ("--fa", "--vae-conv-direct", "--diffusion-conv-direct")
 
 
 @dataclass(frozen=True)
-class Order:
-    """Its fields are those of /txt2img."""
+class Request:
+    """A text-to-image request. Its fields are those of /txt2img."""
 
     prompt: str = "a lighthouse on a cliff at dusk"
     negative_prompt: str = "blurry"
@@ -43,18 +44,34 @@ class Order:
     rng: str = "cpu"
     preset: str = "exact"
 
-
-class Drawn(NamedTuple):
-    picture: Image.Image
-    seconds: float  # without loading
-    step_seconds: float
+    def variation(self, number: int) -> "Request":
+        """Return the request with its own prompt and seed, so that no cache can serve it."""
+        return replace(self, prompt=f"{self.prompt}, take {number}", seed=number)
 
 
-Draw = Callable[[Order], Drawn]
+class Result(NamedTuple):
+    """A generated image, and the time that it took."""
+
+    image: Image.Image
+    seconds: float  # without loading the model
+    seconds_per_step: float
+
+
+Generate = Callable[[Request], Result]
+
+
+def time_concurrently(generate: Generate, requests: Iterable[Request]) -> float:
+    """Send all the requests at once, and return the seconds until the last one is done."""
+    requests = list(requests)
+    started = time.perf_counter()
+    with ThreadPoolExecutor(len(requests)) as clients:
+        list(clients.map(generate, requests))
+    return time.perf_counter() - started
 
 
 @contextmanager
 def latentd_url(threads: int, *flags: str) -> Iterator[str]:
+    """Run a latentd server, and yield its URL once it is ready."""
     command = [sys.executable, "-m", "server", "serve", "--port=0", "--log-level=warning"]
     command += [f"--threads={threads}", *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
@@ -69,65 +86,79 @@ def latentd_url(threads: int, *flags: str) -> Iterator[str]:
 
 
 @contextmanager
-def latentd(threads: int, *flags: str) -> Iterator[Draw]:
+def latentd(threads: int, *flags: str) -> Iterator[Generate]:
+    """Run a latentd server, and yield a function that generates through HTTP."""
     with latentd_url(threads, *flags) as url:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-        def draw(order: Order) -> Drawn:
-            body, started = json.dumps(asdict(order)).encode(), time.perf_counter()
+        def generate(request: Request) -> Result:
+            body = json.dumps(asdict(request)).encode()
+            started = time.perf_counter()
             with opener.open(f"{url}/txt2img", body) as response:
                 reply = json.load(response)
-            seconds, data = time.perf_counter() - started, reply["images"][0]["data"]
-            picture = Image.open(io.BytesIO(base64.b64decode(data)))
-            return Drawn(picture, seconds, reply["timings"]["diffusion"] / order.steps)
+            seconds = time.perf_counter() - started
+            image = Image.open(io.BytesIO(base64.b64decode(reply["images"][0]["data"])))
+            return Result(image, seconds, reply["timings"]["diffusion"] / request.steps)
 
-        yield draw
+        yield generate
 
 
-def _call(name: str, *arguments: Any) -> Any:
+def _call_by_name(name: str, *arguments: Any) -> Any:
     module, _, function = name.rpartition(".")
     return getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)
 
 
 @contextmanager
-def apart() -> Iterator[Callable[..., Any]]:
-    """Calls this package's functions, as `module.function`, in one other process."""
+def child_process() -> Iterator[Callable[..., Any]]:
+    """Yield a function that calls this package's `module.function` in one child process.
+
+    Functions go by name, so that only the child imports their modules.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        yield lambda name, *arguments: process.submit(_call, name, *arguments).result()
+        yield lambda name, *arguments: process.submit(_call_by_name, name, *arguments).result()
 
 
 @contextmanager
-def library(name: str, threads: int, *arguments: Any) -> Iterator[Draw]:
-    """One of the pipelines in `libraries.py`."""
-    with apart() as call:
+def library(name: str, threads: int, *arguments: Any) -> Iterator[Generate]:
+    """Load one of `libraries.PIPELINES` in a child process, and yield a function that runs it."""
+    with child_process() as call:
         call("libraries.load", name, threads, *arguments)
-        yield lambda order: call("libraries.draw", order)
+        yield lambda request: call("libraries.generate", request)
 
 
-def sd_cpp(program: Path, threads: int, *flags: str) -> Draw:
-    def draw(order: Order) -> Drawn:
-        options = {
-            "threads": threads,
-            "prompt": order.prompt,
-            "negative-prompt": order.negative_prompt,
-            "width": order.width,
-            "height": order.height,
-            "steps": order.steps,
-            "cfg-scale": order.cfg_scale,
-            "sampling-method": order.sampler.replace("ddim", "ddim_trailing"),
-            "scheduler": order.scheduler,
-            "eta": order.eta,
-            "seed": order.seed,
-            "rng": order.rng,
-        }
-        given = [str(word) for k, v in options.items() if v is not None for word in (f"--{k}", v)]
+def _sd_cpp_flags(request: Request) -> list[str]:
+    options = {
+        "--prompt": request.prompt,
+        "--negative-prompt": request.negative_prompt,
+        "--width": request.width,
+        "--height": request.height,
+        "--steps": request.steps,
+        "--cfg-scale": request.cfg_scale,
+        "--sampling-method": request.sampler.replace("ddim", "ddim_trailing"),
+        "--scheduler": request.scheduler,
+        "--eta": request.eta,
+        "--seed": request.seed,
+        "--rng": request.rng,
+    }
+    flags = []
+    for flag, value in options.items():
+        if value is not None:
+            flags += [flag, str(value)]
+    return flags
+
+
+def sd_cpp(program: Path, threads: int, *flags: str) -> Generate:
+    """Return a function that runs stable-diffusion.cpp, and reads its times from its log."""
+
+    def generate(request: Request) -> Result:
         with tempfile.TemporaryDirectory() as folder:
             output = Path(folder) / "out.png"
-            command = [str(program), *given, *flags, "--output", str(output)]
+            command = [str(program), "--threads", str(threads), *_sd_cpp_flags(request), *flags]
+            command += ["--output", str(output)]
             log = subprocess.run(command, capture_output=True, errors="replace", check=True).stdout
-            [seconds] = re.findall(r"generate_image completed in ([0-9.]+)s", log)
-            [sampling] = re.findall(r"sampling completed, taking ([0-9.]+)s", log)
-            picture = Image.open(io.BytesIO(output.read_bytes()))
-            return Drawn(picture, float(seconds), float(sampling) / order.steps)
+            image = Image.open(io.BytesIO(output.read_bytes()))
+        [seconds] = re.findall(r"generate_image completed in ([0-9.]+)s", log)
+        [sampling_seconds] = re.findall(r"sampling completed, taking ([0-9.]+)s", log)
+        return Result(image, float(seconds), float(sampling_seconds) / request.steps)
 
-    return draw
+    return generate

@@ -1,4 +1,4 @@
-"""The `diffusers` pipelines, around networks that are already in memory."""
+"""Builds the `diffusers` pipelines that latentd is compared with, and compares two images."""
 
 import math
 from types import SimpleNamespace
@@ -12,50 +12,60 @@ from numpy.typing import ArrayLike
 from PIL.Image import Image
 
 BETAS = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
+START_TOKEN = 49406
+END_TOKEN = 49407
 
 
 class ClipTokenizer:
-    """As much of transformers' tokenizer as the pipelines use; its vocabulary is on the hub."""
+    """Stands in for transformers' CLIP tokenizer, which would need a download."""
 
     model_max_length = 77
 
     def __init__(self, padding: int) -> None:
-        self._encode, self._padding = Tokenizer().encode, padding
+        self._encode = Tokenizer().encode
+        self._padding = padding
         self.added_tokens_encoder: dict[str, int] = {}
 
     def tokenize(self, text: str) -> list[str]:
         return text.split()
 
     def __call__(self, texts: str | list[str], **options: Any) -> SimpleNamespace:
-        listed = [texts] if isinstance(texts, str) else texts
-        rows = [[49406, *self._encode(text), 49407] + [self._padding] * 75 for text in listed]
-        return SimpleNamespace(input_ids=torch.tensor([row[:77] for row in rows]))
+        if isinstance(texts, str):
+            texts = [texts]
+        rows = []
+        for text in texts:
+            ids = [START_TOKEN, *self._encode(text), END_TOKEN]
+            ids += [self._padding] * self.model_max_length
+            rows.append(ids[: self.model_max_length])
+        return SimpleNamespace(input_ids=torch.tensor(rows))
 
 
-def pipeline(family: str, built: dict[str, Any], scheduler: Any, task: str = "") -> Any:
-    """`task` is empty, `Img2Img` or `Inpaint`."""
-    parts = {"text_encoder": None, "scheduler": scheduler} | built
-    parts["tokenizer"] = ClipTokenizer(0 if family == "sd2" else 49407)
+def pipeline(family: str, networks: dict[str, Any], scheduler: Any, task: str = "") -> Any:
+    """Return a UNet family's pipeline around these networks. `task` may be Img2Img or Inpaint."""
+    components = {"text_encoder": None, "scheduler": scheduler} | networks
+    components["tokenizer"] = ClipTokenizer(padding=0 if family == "sd2" else END_TOKEN)
     if family.startswith("sdxl"):
-        parts |= {"tokenizer_2": ClipTokenizer(0), "add_watermarker": False}
+        class_name = f"StableDiffusionXL{task}Pipeline"
+        components |= {"tokenizer_2": ClipTokenizer(padding=0), "add_watermarker": False}
     else:
-        parts |= {
+        class_name = f"StableDiffusion{task}Pipeline"
+        components |= {
             "safety_checker": None,
             "feature_extractor": None,
             "requires_safety_checker": False,
         }
     if family == "sdxl_refiner":
-        parts |= {"tokenizer": None, "requires_aesthetics_score": True}
-    name = f"StableDiffusion{'XL' if family.startswith('sdxl') else ''}{task}Pipeline"
-    made = getattr(diffusers, name)(**parts)
-    made.set_progress_bar_config(disable=True)
-    return made
+        components |= {"tokenizer": None, "requires_aesthetics_score": True}
+    result = getattr(diffusers, class_name)(**components)
+    result.set_progress_bar_config(disable=True)
+    return result
 
 
 def psnr(first: ArrayLike | Image, second: ArrayLike | Image) -> float:
-    """In dB, between two 8-bit pictures."""
-    a, b = np.asarray(first, float), np.asarray(second, float)
+    """Return the peak signal-to-noise ratio between two 8-bit images, in dB."""
+    a = np.asarray(first, float)
+    b = np.asarray(second, float)
     if a.shape != b.shape:
-        raise ValueError(f"the pictures differ in shape: {a.shape} and {b.shape}")
+        raise ValueError(f"the images differ in shape: {a.shape} and {b.shape}")
     error = float(np.mean((a - b) ** 2))
     return 10 * math.log10(255**2 / error) if error else math.inf

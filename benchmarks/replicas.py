@@ -1,4 +1,4 @@
-"""A server on the demo that a benchmark can start, hurt and start again."""
+"""A server of the demo model that a benchmark can start, kill and start again."""
 
 import json
 import subprocess
@@ -15,41 +15,53 @@ from benchmarks.services import free_port
 
 
 class Replica:
+    """A latentd process on a free port. Its log and its job store go in `folder`."""
+
     def __init__(self, folder: Path, *flags: str) -> None:
         self.port = free_port()
-        self.url, self._log = f"http://127.0.0.1:{self.port}", folder / f"{self.port}.log"
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._log_path = folder / f"{self.port}.log"
         self._command = [sys.executable, "-m", "server", "serve", f"--port={self.port}", *flags]
         self._command += ["--device=cpu", "--log-format=json", f"--state-dir={folder}"]
         self.start()
 
     def start(self) -> None:
-        with self._log.open("a") as log:
+        """Start the process, without waiting for it."""
+        with self._log_path.open("a") as log:
             self.process = subprocess.Popen(self._command, stdout=log, stderr=log)
 
     def wait_for(self, probe: str = "/readyz") -> None:
+        """Wait until a probe answers 200."""
         while self.process.poll() is None:
             with suppress(httpx.TransportError):
                 if httpx.get(self.url + probe, trust_env=False).is_success:
                     return
             time.sleep(0.05)
-        raise RuntimeError(f"the server ended:\n{self._log.read_text()[-2000:]}")
+        raise RuntimeError(f"the server ended:\n{self._log_path.read_text()[-2000:]}")
 
     def kill_worker(self) -> None:
+        """Kill its first worker, once that is ready."""
         self.wait_for()
-        psutil.Process(
-            httpx.get(f"{self.url}/devices", trust_env=False).json()["workers"][0]["pid"]
-        ).kill()
+        workers = httpx.get(f"{self.url}/devices", trust_env=False).json()["workers"]
+        psutil.Process(workers[0]["pid"]).kill()
 
-    def stop(self, *, gently: bool) -> None:
-        self.process.terminate() if gently else self.process.kill()
+    def stop(self) -> None:
+        """Stop it with SIGTERM, which lets it finish its work."""
+        self.process.terminate()
+        self.process.wait()
+
+    def kill(self) -> None:
+        """Stop it with SIGKILL."""
+        self.process.kill()
         self.process.wait()
 
     def memory(self) -> int:
-        """The proportional set size of all its processes."""
-        front = psutil.Process(self.process.pid)
-        return sum(each.memory_full_info().pss for each in (front, *front.children(recursive=True)))
+        """Return the proportional set size of all its processes, in bytes."""
+        server = psutil.Process(self.process.pid)
+        processes = [server, *server.children(recursive=True)]
+        return sum(process.memory_full_info().pss for process in processes)
 
-    def log(self) -> list[dict[str, Any]]:
-        return [
-            json.loads(line) for line in self._log.read_text().splitlines() if line.startswith("{")
-        ]
+    def log_entries(self) -> list[dict[str, Any]]:
+        """Return what it has logged, in all of its runs."""
+        lines = self._log_path.read_text().splitlines()
+        return [json.loads(line) for line in lines if line.startswith("{")]

@@ -1,69 +1,90 @@
-"""Writes measured tables and a plot into the docs."""
+"""Formats measurements as Markdown tables and a plot, and writes them into docs/speed.md."""
 
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from benchmarks.races import Entrant
+from benchmarks.comparison import Program
 
 DOCS = Path(__file__).parent.parent / "docs"
 
 
-def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [" | ".join(row) for row in (head, ["---"] * len(head), *rows)]
-    return "\n".join(f"| {line} |" for line in lines)
+def table_row(cells: Iterable[str]) -> str:
+    """Return one line of a Markdown table."""
+    return f"| {' | '.join(cells)} |"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]] = ()) -> str:
+    """Return a Markdown table."""
+    separator = ["---"] * len(header)
+    return "\n".join(table_row(row) for row in (header, separator, *rows))
 
 
 def verdict(target: str, met: bool) -> str:
+    """Return a cell that says whether a target was met."""
     return f"{target}: {'met' if met else '**missed**'}"
 
 
-def race_table(entrants: Sequence[Entrant]) -> str:
-    from benchmarks.reference import psnr
+def comparison_table(programs: Sequence[Program]) -> str:
+    """Return a row for each program, measured against the one that is named latentd."""
+    from benchmarks.reference import psnr  # imports torch, so not before the measurements
 
-    named, rows = {each.name: each for each in entrants}, []
-    ours = next(each.picture for each in entrants if each.picture)
-    for each in entrants:
-        ratio, other = each.median / named["latentd"].median, each.picture not in (None, ours)
+    baseline = next(program for program in programs if program.name == "latentd")
+    our_image = next(program.image for program in programs if program.image)
+    rows = []
+    for program in programs:
+        ratio = program.median_seconds / baseline.median_seconds
+        target = ""
+        if program.target_ratio:
+            target = verdict(f"{program.target_ratio:g}", ratio >= program.target_ratio)
+        similarity = ""
+        if program.image and program.image != our_image:
+            similarity = f"{psnr(program.image, our_image):.0f}"
         rows.append(
             [
-                each.name,
-                f"{each.median:.0f}",
-                f"{min(each.seconds):.0f} to {max(each.seconds):.0f}",
+                program.name,
+                f"{program.median_seconds:.0f}",
+                f"{min(program.seconds):.0f} to {max(program.seconds):.0f}",
                 f"{ratio:.2f}",
-                verdict(f"{each.target:g}", ratio >= each.target) if each.target else "",
-                f"{max(each.memory) / 1e9:.2f}",
-                f"{psnr(each.picture, ours):.0f}" if each.picture and other else "",
+                target,
+                f"{program.peak_gb:.2f}",
+                similarity,
             ]
         )
-    head = "Program", "Seconds", "Range", "Time ratio", "Target", "Peak GB", "PSNR, dB"
-    return table(head, rows)
+    header = ("Program", "Seconds", "Range", "Time ratio", "Target", "Peak GB", "PSNR, dB")
+    return table(header, rows)
 
 
 def publish(section: str, text: str) -> None:
+    """Print the text, and put it between the page's `<!-- section -->` and `<!-- end -->`."""
     print(f"\n{text}\n", flush=True)
-    page, between = DOCS / "speed.md", rf"(?s)(<!-- {section} -->\n).*?(<!-- end -->)"
-    written, found = re.subn(between, lambda m: f"{m[1]}{text}\n{m[2]}", page.read_text(), count=1)
-    assert found, f"{page} has no place for {section}"
-    page.write_text(written)
+    page = DOCS / "speed.md"
+    markers = rf"(?s)(<!-- {section} -->\n).*?(<!-- end -->)"
+    updated, count = re.subn(
+        markers, lambda match: f"{match[1]}{text}\n{match[2]}", page.read_text(), count=1
+    )
+    if not count:
+        raise RuntimeError(f"{page} has no place for {section}")
+    page.write_text(updated)
 
 
-def plot(entrants: Sequence[Entrant]) -> None:
+def plot(programs: Sequence[Program]) -> None:
+    """Save bar charts of the programs' time and memory, fastest first."""
     from matplotlib.figure import Figure
 
+    programs = sorted(programs, key=lambda program: program.median_seconds)
+    names = [program.name.replace("`", "") for program in programs]
+    colors = ["#2f6fde" if name.startswith("latentd") else "#9aa0a6" for name in names]
+    panels = [
+        ("Seconds per image", [program.median_seconds for program in programs], "%.0f"),
+        ("Peak memory, GB", [program.peak_gb for program in programs], "%.1f"),
+    ]
     figure = Figure((9, 3), layout="constrained")
-    names = [each.name.replace("`", "") for each in entrants]
-    colours = ["#2f6fde" if name.startswith("latentd") else "#9aa0a6" for name in names]
-    panels = {
-        "Seconds for a picture": ([each.median for each in entrants], "%.0f"),
-        "Peak memory, GB": ([max(each.memory) / 1e9 for each in entrants], "%.1f"),
-    }
-    for axes, (title, (values, form)) in zip(
-        figure.subplots(1, 2, sharey=True), panels.items(), strict=True
-    ):
-        axes.bar_label(axes.barh(names, values, color=colours), fmt=form, padding=3)
-        axes.set(
-            title=title, xticks=[], ylim=(len(names) - 0.5, -0.5), xlim=(0, 1.15 * max(values))
-        )
+    all_axes = figure.subplots(1, 2, sharey=True)
+    for axes, (title, values, label_format) in zip(all_axes, panels, strict=True):
+        bars = axes.barh(names, values, color=colors)
+        axes.bar_label(bars, fmt=label_format, padding=3)
+        axes.set(title=title, xticks=[], xlim=(0, 1.15 * max(values)))
+        axes.set_ylim(len(names) - 0.5, -0.5)
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(DOCS / "speed.png", dpi=100)

@@ -1,11 +1,10 @@
-"""What the server itself costs and gains: its start, its share of a request, and batching."""
+"""Measures the server itself: its start-up, its overhead on a request, and what batching gains."""
 
 import base64
 import io
 import json
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import asdict
 from http.client import HTTPConnection
@@ -15,64 +14,70 @@ from urllib.parse import urlsplit
 from PIL import Image
 
 from benchmarks import peers
-from benchmarks.races import fresh
 from benchmarks.reports import table, verdict
 from pipelines.media.image_files import encode_image
 from pipelines.tasks import OutputOptions
 
 _CLIENTS = 8
+_OVERHEAD_REQUESTS = 200
 
 
-def crowd_seconds(draw: peers.Draw, order: peers.Order, clients: int, first: int = 0) -> float:
+def _encoding_seconds(image_base64: str) -> float:
+    """Return the time that it takes to encode this image as a PNG."""
+    image = Image.open(io.BytesIO(base64.b64decode(image_base64))).convert("RGB")
     started = time.perf_counter()
-    with ThreadPoolExecutor(clients) as threads:
-        list(threads.map(draw, (fresh(order, first + i) for i in range(clients))))
+    encode_image(image, OutputOptions())
     return time.perf_counter() - started
 
 
-def _encoding_seconds(data: str) -> float:
-    picture = Image.open(io.BytesIO(base64.b64decode(data))).convert("RGB")
-    started = time.perf_counter()
-    encode_image(picture, OutputOptions())
-    return time.perf_counter() - started
-
-
-def _overhead(threads: int) -> float:
-    """All that the client waits for, less the networks' time and the picture's encoding."""
-    order, seconds = peers.Order(width=64, height=64, steps=1), []
+def _overhead_seconds(threads: int) -> float:
+    """Return the median time that a client waits, less the networks' time and the encoding's."""
+    request = peers.Request(width=64, height=64, steps=1)
+    overheads = []
     with (
         peers.latentd_url(threads, "--device=cpu") as url,
         closing(HTTPConnection(urlsplit(url).netloc)) as http,
     ):
-        for turn in range(200):
-            body, started = json.dumps(asdict(fresh(order, turn))).encode(), time.perf_counter()
+        for number in range(_OVERHEAD_REQUESTS):
+            body = json.dumps(asdict(request.variation(number))).encode()
+            started = time.perf_counter()
             http.request("POST", "/txt2img", body)
             content = http.getresponse().read()
-            taken, reply = time.perf_counter() - started, json.loads(content)
-            networks = sum(v for k, v in reply["timings"].items() if k not in ("total", "queue"))
-            seconds.append(taken - networks - _encoding_seconds(reply["images"][0]["data"]))
-    return statistics.median(seconds)
+            waited = time.perf_counter() - started
+
+            reply = json.loads(content)
+            timings = reply["timings"]
+            in_networks = sum(timings[stage] for stage in timings.keys() - {"total", "queue"})
+            overheads.append(waited - in_networks - _encoding_seconds(reply["images"][0]["data"]))
+    return statistics.median(overheads)
 
 
 def measure(model: Path, threads: int, rounds: int) -> str:
-    order, starts = peers.Order(width=256, height=256, steps=3), []
-    crowds: dict[int, list[float]] = {_CLIENTS: [], 1: []}
-    for turn in range(rounds):
-        for batch, seconds in crowds.items():
-            flags, began = (f"--model={model}", f"--max-batch={batch}"), time.perf_counter()
-            with peers.latentd(threads, "--device=cpu", *flags) as draw:
-                starts.append(time.perf_counter() - began)
-                seconds.append(crowd_seconds(draw, order, _CLIENTS, turn * _CLIENTS))
-    start, (on, off) = statistics.median(starts), map(statistics.median, crowds.values())
-    overhead = 1000 * _overhead(threads)
+    """Run the measurements, and return their table."""
+    request = peers.Request(width=256, height=256, steps=3)
+    startup_seconds = []
+    seconds_by_max_batch: dict[int, list[float]] = {_CLIENTS: [], 1: []}
+    for number in range(rounds):
+        requests = [request.variation(number * _CLIENTS + client) for client in range(_CLIENTS)]
+        for max_batch, seconds in seconds_by_max_batch.items():
+            flags = ("--device=cpu", f"--model={model}", f"--max-batch={max_batch}")
+            started = time.perf_counter()
+            with peers.latentd(threads, *flags) as generate:
+                startup_seconds.append(time.perf_counter() - started)
+                seconds.append(peers.time_concurrently(generate, requests))
+
+    startup = statistics.median(startup_seconds)
+    batched = statistics.median(seconds_by_max_batch[_CLIENTS])
+    unbatched = statistics.median(seconds_by_max_batch[1])
+    overhead_ms = 1000 * _overhead_seconds(threads)
     rows = [
         (
             "From start to ready, SD 1.5, file cached",
-            f"{start:.1f} s",
-            verdict("15 s", start <= 15),
+            f"{startup:.1f} s",
+            verdict("15 s", startup <= 15),
         ),
-        ("Added to a request", f"{overhead:.1f} ms", verdict("10 ms", overhead < 10)),
-        ("Eight clients, 256x256, 3 steps, `--max-batch 1`", f"{off:.1f} s", ""),
-        ("The same with batching", f"{on:.1f} s", verdict("no slower", on <= off)),
+        ("Added to a request", f"{overhead_ms:.1f} ms", verdict("10 ms", overhead_ms < 10)),
+        ("Eight clients, 256x256, 3 steps, `--max-batch 1`", f"{unbatched:.1f} s", ""),
+        ("The same with batching", f"{batched:.1f} s", verdict("no slower", batched <= unbatched)),
     ]
     return table(("What", "Median", "Target"), rows)

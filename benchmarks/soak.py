@@ -1,4 +1,4 @@
-"""Memory and probe times under thousands of mixed requests: `python -m benchmarks.soak`."""
+"""Tracks memory and probe times under mixed requests: `python -m benchmarks.soak`."""
 
 import argparse
 import base64
@@ -21,16 +21,27 @@ from PIL import Image
 from benchmarks.replicas import Replica
 
 
-def _picture() -> str:
-    Image.radial_gradient("L").resize((96, 80)).save(file := io.BytesIO(), "jpeg")
+def _input_image() -> str:
+    """Return a small JPEG in base64."""
+    file = io.BytesIO()
+    Image.radial_gradient("L").resize((96, 80)).save(file, "jpeg")
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _request(http: httpx.Client, image: str, seed: int) -> int:
+def _send_random_request(http: httpx.Client, image: str, seed: int) -> int:
+    """Send a request that depends on the seed, and return its status. One in eight is invalid."""
     rng = random.Random(seed)
-    prompt = f"a red circle {seed}" + f" <lora:hollow:{rng.random():.2f}>" * (rng.random() < 0.2)
-    size = {"width": rng.choice([64, 64, 128, 256]), "height": rng.choice([64, 64, 128])}
-    fields: dict[str, Any] = {"prompt": prompt, "steps": rng.randint(1, 2), **size}
+    prompt = f"a red circle {seed}"
+    lora_weight = rng.random()
+    if rng.random() < 0.2:
+        prompt += f" <lora:hollow:{lora_weight:.2f}>"
+    fields: dict[str, Any] = {
+        "prompt": prompt,
+        "width": rng.choice([64, 64, 128, 256]),
+        "height": rng.choice([64, 64, 128]),
+        "steps": rng.randint(1, 2),
+    }
+    openai_fields = {"prompt": prompt, "size": "64x64", "steps": 2, "stream": True}
     route, body = rng.choice(
         [
             ("/txt2img", fields | {"format": rng.choice(["png", "jpeg", "webp"])}),
@@ -39,21 +50,24 @@ def _request(http: httpx.Client, image: str, seed: int) -> int:
             ("/img2img", fields | {"image": image, "mask": image}),
             ("/upscale", {"image": image}),
             ("/sdapi/v1/txt2img", fields),
-            (
-                "/v1/images/generations",
-                {"prompt": prompt, "size": "64x64", "steps": 2, "stream": True},
-            ),
+            ("/v1/images/generations", openai_fields),
             ("/jobs", fields),
         ]
     )
     reply = http.post(route, json=body)
-    if job := reply.headers.get("Location"):
-        reply = http.delete(job) if rng.random() < 0.3 else http.get(f"{job}/images/0?wait=1")
+    job = reply.headers.get("Location")
+    if job and rng.random() < 0.3:
+        reply = http.delete(job)
+    elif job:
+        reply = http.get(f"{job}/images/0?wait=1")
     return reply.status_code
 
 
-def _probe(url: str, pipe: Connection) -> None:
-    """In a process of its own, so that it never waits for the clients' threads."""
+def _time_probes(url: str, pipe: Connection) -> None:
+    """Time /healthz until the pipe gets a message, and then send back the times.
+
+    This runs in a process of its own, so that it never waits for the clients' threads.
+    """
     seconds = []
     with httpx.Client(trust_env=False) as http:
         while not pipe.poll(0.05):
@@ -63,39 +77,54 @@ def _probe(url: str, pipe: Connection) -> None:
     pipe.send(seconds)
 
 
+def _apply_load(server: Replica, requests: int, clients: int) -> None:
+    """Send the requests in ten parts, and print the server's memory after each."""
+    statuses: Counter[int] = Counter()
+    busy_memory = []
+    idle_memory = []
+    part_size = requests // 10
+    with (
+        httpx.Client(base_url=server.url, timeout=300, trust_env=False) as http,
+        ThreadPoolExecutor(clients) as threads,
+    ):
+        send = partial(_send_random_request, http, _input_image())
+        for first in range(0, requests, part_size):
+            statuses.update(threads.map(send, range(first, first + part_size)))
+            busy_memory.append(server.memory())
+            time.sleep(3)  # an idle worker returns freed memory to the system
+            idle_memory.append(server.memory())
+            sizes = f"{busy_memory[-1] / 1e6:.0f} MB, and {idle_memory[-1] / 1e6:.0f} MB at rest"
+            print(f"After {first + part_size}: {sizes}", flush=True)
+    busy_growth = busy_memory[-1] / busy_memory[0] - 1
+    idle_growth = idle_memory[-1] / idle_memory[0] - 1
+    print(f"\nMemory grew by {busy_growth:.1%}, and by {idle_growth:.1%} at rest.")
+    print(f"Statuses: {dict(statuses)}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--clients", type=int, default=32)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.clients) as threads:
-        started, server = time.perf_counter(), Replica(Path(folder))
+    with tempfile.TemporaryDirectory() as folder:
+        started = time.perf_counter()
+        server = Replica(Path(folder))
         try:
             for probe in ("/healthz", "/readyz"):
                 server.wait_for(probe)
                 print(f"{probe} answered {time.perf_counter() - started:.1f} s after the start")
-            pipe, far_end = multiprocessing.Pipe()
-            multiprocessing.Process(target=_probe, args=(server.url, far_end), daemon=True).start()
-            send = partial(
-                _request,
-                httpx.Client(base_url=server.url, timeout=300, trust_env=False),
-                _picture(),
+            pipe, child_pipe = multiprocessing.Pipe()
+            prober = multiprocessing.Process(
+                target=_time_probes, args=(server.url, child_pipe), daemon=True
             )
-            statuses, memory, tenth = Counter[int](), [], args.requests // 10
-            for first in range(0, args.requests, tenth):
-                statuses.update(threads.map(send, range(first, first + tenth)))
-                busy = server.memory()
-                time.sleep(3)  # an idle worker gives freed memory back
-                memory.append((busy, server.memory()))
-                sizes = f"{busy / 1e6:.0f} MB, and {memory[-1][1] / 1e6:.0f} MB at rest"
-                print(f"After {first + tenth}: {sizes}", flush=True)
+            prober.start()
+            _apply_load(server, args.requests, args.clients)
             pipe.send(None)
-            probes = pipe.recv()
+            probe_seconds = pipe.recv()
         finally:
-            server.stop(gently=False)
-    hot, rested = (last / first - 1 for first, last in zip(memory[0], memory[-1], strict=True))
-    print(f"\nMemory grew by {hot:.1%}, and by {rested:.1%} at rest. Statuses: {dict(statuses)}")
-    print(f"/healthz p99 of {len(probes)}: {1000 * statistics.quantiles(probes, n=100)[-1]:.1f} ms")
+            server.kill()
+    p99 = statistics.quantiles(probe_seconds, n=100)[-1]
+    print(f"/healthz p99 of {len(probe_seconds)}: {1000 * p99:.1f} ms")
 
 
 if __name__ == "__main__":

@@ -1,95 +1,121 @@
-"""latentd against its peers on the processor. It rewrites the tables and plot of docs/speed.md."""
+"""Times latentd and its peers on the CPU, and rewrites the tables and plot of docs/speed.md."""
 
 import argparse
 import shutil
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks import peers, reports, serving
-from benchmarks.races import Entrant, race
+from benchmarks.comparison import Program, compare
 from devices import host
 
 
-def _made(function: str, *arguments: object) -> Any:
-    with peers.apart() as call:
+def _make_weights(function: str, *arguments: object) -> Any:
+    """Call a function that writes model files, in a child process because it imports torch."""
+    with peers.child_process() as call:
         return call(function, *arguments)
 
 
-class _Sections:
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args = args
-
-    def ours(self, name: str, *flags: str, **options: Any) -> Entrant:
-        start = partial(peers.latentd, self.args.threads, "--device=cpu", *flags)
-        return Entrant(name, start, **options)
-
-    def sd_cpp(self, target: float, *flags: str) -> Entrant:
-        draw = peers.sd_cpp(self.args.sd_cli, self.args.threads, *flags, *peers.SD_CPP_BEST_FLAGS)
-        return Entrant("stable-diffusion.cpp", lambda: nullcontext(draw), target)
-
-    def library(self, name: str, target: float, function: str, *arguments: object) -> Entrant:
-        start = partial(peers.library, function, self.args.threads, *arguments)
-        return Entrant(name, start, target, loads_a_file=False)
-
-    def sd1(self) -> str:
-        model = "--model", str(_made("weights.full_size_file", "sd1", self.args.work))
-        entrants = [
-            fast := self.ours("latentd, `fast`", *model, whole="fast"),
-            ours := self.ours("latentd", *model, whole="exact"),
-            self.ours("latentd, from measured steps", *model),
-            eager := self.library("`diffusers`, eager", 2, "eager", "sd1", "cpu"),
-            self.library("OpenVINO", 1.3, "openvino", self.args.work),
-            small := self.ours("latentd, `--low-memory`", *model, "--low-memory"),
-            sd_cpp := self.sd_cpp(3.5, *model),
-        ]
-        race(entrants, peers.Order(), 2, self.args.rounds)
-        reports.plot(sorted(entrants[:2] + entrants[3:], key=lambda each: each.median))
-        quicker, lead = ours.median / fast.median, sd_cpp.median / small.median
-        share, least = max(ours.memory) / max(eager.memory), max(small.memory) / 1e9
-        rows = [
-            ("Memory, times `diffusers`'", f"{share:.2f}", reports.verdict("1", share <= 1)),
-            ("`fast`: times as fast", f"{quicker:.2f}", reports.verdict("2", quicker >= 2)),
-            ("`--low-memory`: GB", f"{least:.2f}", reports.verdict("1.8", least <= 1.8)),
-            (
-                "`--low-memory`: times as fast as stable-diffusion.cpp",
-                f"{lead:.2f}",
-                reports.verdict("2", lead >= 2),
-            ),
-        ]
-        return (
-            f"{reports.race_table(entrants)}\n\n{reports.table(('', 'Measured', 'Target'), rows)}"
-        )
-
-    def sdxl(self) -> str:
-        model = "--model", str(_made("weights.full_size_file", "sdxl", self.args.work))
-        entrants = [self.ours("latentd", *model), self.sd_cpp(2.5, *model)]
-        # Its Karras schedule divides by zero at one step.
-        race(entrants, peers.Order(scheduler="discrete"), 1, self.args.rounds)
-        return reports.race_table(entrants)
-
-    def flux(self, kind: str) -> str:
-        files = _made("flux_weights.files", self.args.work, kind)
-        parts = [word for flag, path in files.items() for word in (f"--{flag}", str(path))]
-        # Its shift for FLUX is the logarithm of ours, and schnell has none.
-        entrants = [self.ours("latentd", *parts), self.sd_cpp(1.5, *parts, "--flow-shift", "0")]
-        order = peers.Order(width=256, height=256, steps=4, cfg_scale=1, scheduler="simple")
-        race(entrants, order, 1, self.args.rounds)
-        return reports.race_table(entrants)
-
-    def serving(self) -> str:
-        model = _made("weights.full_size_file", "sd1", self.args.work)
-        return serving.measure(model, self.args.threads, self.args.rounds)
+def _model_file(family: str, args: argparse.Namespace) -> Path:
+    return Path(_make_weights("weights.full_size_file", family, args.work))
 
 
-_SECTIONS = {
-    "sd1": _Sections.sd1,
-    "sdxl": _Sections.sdxl,
-    "flux-q4_0": partial(_Sections.flux, kind="Q4_0"),
-    "flux-q8_0": partial(_Sections.flux, kind="Q8_0"),
-    "serving": _Sections.serving,
+def _latentd(
+    name: str, flags: list[str], args: argparse.Namespace, *, preset: str | None = None
+) -> Program:
+    start = partial(peers.latentd, args.threads, "--device=cpu", *flags)
+    return Program(name, start, full_run_preset=preset)
+
+
+def _sd_cpp(flags: list[str], args: argparse.Namespace, *, target_ratio: float) -> Program:
+    generate = peers.sd_cpp(args.sd_cli, args.threads, *flags, *peers.SD_CPP_BEST_FLAGS)
+    return Program("stable-diffusion.cpp", lambda: nullcontext(generate), target_ratio)
+
+
+def _sd1(args: argparse.Namespace) -> str:
+    flags = ["--model", str(_model_file("sd1", args))]
+    fast = _latentd("latentd, `fast`", flags, args, preset="fast")
+    exact = _latentd("latentd", flags, args, preset="exact")
+    extrapolated = _latentd("latentd, from measured steps", flags, args)
+    low_memory = _latentd("latentd, `--low-memory`", [*flags, "--low-memory"], args)
+    diffusers = Program(
+        "`diffusers`, eager",
+        partial(peers.library, "eager", args.threads, "sd1", "cpu"),
+        target_ratio=2,
+        count_loading_memory=False,
+    )
+    openvino = Program(
+        "OpenVINO",
+        partial(peers.library, "openvino", args.threads, args.work),
+        target_ratio=1.3,
+        count_loading_memory=False,
+    )
+    sd_cpp = _sd_cpp(flags, args, target_ratio=3.5)
+    programs = [fast, exact, extrapolated, diffusers, openvino, low_memory, sd_cpp]
+    compare(programs, peers.Request(), measured_steps=2, rounds=args.rounds)
+    reports.plot([program for program in programs if program is not extrapolated])
+
+    memory_ratio = exact.peak_gb / diffusers.peak_gb
+    fast_speedup = exact.median_seconds / fast.median_seconds
+    low_memory_speedup = sd_cpp.median_seconds / low_memory.median_seconds
+    targets = [
+        _at_most("Memory, times `diffusers`'", memory_ratio, 1),
+        _at_least("`fast`: times as fast", fast_speedup, 2),
+        _at_most("`--low-memory`: GB", low_memory.peak_gb, 1.8),
+        _at_least("`--low-memory`: times as fast as stable-diffusion.cpp", low_memory_speedup, 2),
+    ]
+    targets_table = reports.table(("", "Measured", "Target"), targets)
+    return f"{reports.comparison_table(programs)}\n\n{targets_table}"
+
+
+def _at_most(label: str, value: float, target: float) -> list[str]:
+    return [label, f"{value:.2f}", reports.verdict(f"{target:g}", value <= target)]
+
+
+def _at_least(label: str, value: float, target: float) -> list[str]:
+    return [label, f"{value:.2f}", reports.verdict(f"{target:g}", value >= target)]
+
+
+def _sdxl(args: argparse.Namespace) -> str:
+    flags = ["--model", str(_model_file("sdxl", args))]
+    programs = [_latentd("latentd", flags, args), _sd_cpp(flags, args, target_ratio=2.5)]
+    # stable-diffusion.cpp's Karras schedule divides by zero at one step.
+    compare(programs, peers.Request(scheduler="discrete"), measured_steps=1, rounds=args.rounds)
+    return reports.comparison_table(programs)
+
+
+def _flux(weight_type: str, args: argparse.Namespace) -> str:
+    flags = []
+    for flag, path in _make_weights("flux_weights.files", args.work, weight_type).items():
+        flags += [f"--{flag}", str(path)]
+    # stable-diffusion.cpp's shift for FLUX is the logarithm of ours, which is 1 for schnell.
+    sd_cpp = _sd_cpp([*flags, "--flow-shift", "0"], args, target_ratio=1.5)
+    programs = [_latentd("latentd", flags, args), sd_cpp]
+    request = peers.Request(width=256, height=256, steps=4, cfg_scale=1, scheduler="simple")
+    compare(programs, request, measured_steps=1, rounds=args.rounds)
+    return reports.comparison_table(programs)
+
+
+def _serving(args: argparse.Namespace) -> str:
+    return serving.measure(_model_file("sd1", args), args.threads, args.rounds)
+
+
+# By its marker in docs/speed.md: the function that measures a section and returns its tables.
+_SECTIONS: dict[str, Callable[[argparse.Namespace], str]] = {
+    "sd1": _sd1,
+    "sdxl": _sdxl,
+    "flux-q4_0": partial(_flux, "Q4_0"),
+    "flux-q8_0": partial(_flux, "Q8_0"),
+    "serving": _serving,
 }
+
+
+def run_section(section: str, args: argparse.Namespace) -> None:
+    """Measure one section, and write it into the docs."""
+    reports.publish(section, _SECTIONS[section](args))
 
 
 def main() -> None:
@@ -103,13 +129,9 @@ def main() -> None:
     if not args.sd_cli and args.only != ["serving"]:
         parser.error("name stable-diffusion.cpp's sd-cli with --sd-cli")
     for section in args.only:
-        with peers.apart() as call:  # drawing a table imports torch, which must not stay loaded
-            call("speed.run", section, args)
-
-
-def run(section: str, args: argparse.Namespace) -> None:
-    measure: Any = _SECTIONS[section]
-    reports.publish(section, measure(_Sections(args)))
+        # Making a table imports torch, which must not stay loaded for the next section.
+        with peers.child_process() as call:
+            call("speed.run_section", section, args)
 
 
 if __name__ == "__main__":
