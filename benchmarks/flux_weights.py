@@ -1,4 +1,4 @@
-"""Full-size FLUX.1 with random weights of any of three kinds, and its encoders and VAE."""
+"""Writes full-size FLUX.1 files with random weights, in F16, Q8_0 or Q4_0."""
 
 import math
 import re
@@ -26,101 +26,135 @@ from pipelines.specs.model import Config
 from pipelines.weights.state_dict import build_empty
 
 _CLIP, _T5 = FAMILIES["flux_schnell"].encoders
-_T5_XXL = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
+_T5_XXL = {
+    "d_model": 4096,
+    "d_ff": 10240,
+    "num_layers": 24,
+    "num_heads": 64,
+    "feed_forward_proj": "gated-gelu",
+}
 _VAE = weights.vae(
-    [128, 256, 512, 512],
-    2,
+    weights.VAE_CHANNELS,
+    layers=2,
     shift_factor=0.1159,
     latent_channels=16,
     use_quant_conv=False,
     use_post_quant_conv=False,
 )
-_UNQUANTISED = re.compile(r"(img|txt|time|vector|guidance)_in\.|final_layer\.|attn_rel_b")
-_BLOCKS = {"Q4_0": (18, 4.6), "Q8_0": (34, 74)}  # bytes, and the spread of random levels
+_UNQUANTIZED = re.compile(r"(img|txt|time|vector|guidance)_in\.|final_layer\.|attn_rel_b")
+# By type: the bytes in a block of 32 values, and the standard deviation of random quantized values.
+_BLOCKS = {"Q4_0": (18, 4.6), "Q8_0": (34, 74)}
 
 
-def _values(name: str, shape: tuple[int, ...], kind: str) -> NDArray[np.generic]:
+def _standard_deviation(name: str, in_features: int) -> float:
+    """Return the size of a matrix's weights that keeps activations near unit variance."""
+    gain = 1.0
+    if "attn_q" in name:  # T5 does not scale its attention
+        gain = 1 / 8
+    elif ".lin." in name:  # FLUX's gates add up over 57 blocks
+        gain = 1 / 2
+    return gain / math.sqrt(in_features)
+
+
+def _random_values(name: str, shape: tuple[int, ...], weight_type: str) -> NDArray[np.generic]:
+    """Return a tensor's values. A quantized one is made directly as blocks, which is far faster."""
     rng = np.random.default_rng(zlib.crc32(name.encode()))
     if len(shape) == 1:
         noise = rng.standard_normal(shape, np.float32)
         return 0.02 * noise if name.endswith("bias") else 1 + 0.05 * noise
-    # T5 does not scale its attention, and FLUX's gates add up over 57 blocks.
-    gain = 1 / 8 if "attn_q" in name else 1 / 2 if ".lin." in name else 1
-    spread = gain / math.sqrt(shape[1])
-    if kind == "F16" or _UNQUANTISED.search(name):
-        return (spread * rng.standard_normal(shape, np.float32)).astype(np.float16)
-    size, levels = _BLOCKS[kind]
-    blocks = rng.integers(0, 256, (shape[0], shape[1] // 32, size), np.uint8)
-    signs = blocks[..., :1] % 2 * np.float16(2) - 1  # they cancel the levels' mean of -0.5
-    blocks[..., :2] = (signs * np.float16(spread / levels)).view(np.uint8)
+    deviation = _standard_deviation(name, shape[1])
+    if weight_type == "F16" or _UNQUANTIZED.search(name):
+        return (deviation * rng.standard_normal(shape, np.float32)).astype(np.float16)
+
+    block_bytes, quantized_deviation = _BLOCKS[weight_type]
+    blocks = rng.integers(0, 256, (shape[0], shape[1] // 32, block_bytes), np.uint8)
+    # A block starts with its fp16 scale. Random signs cancel the quantized values' mean of -0.5.
+    signs = blocks[..., :1] % 2 * np.float16(2) - 1
+    scales = signs * np.float16(deviation / quantized_deviation)
+    blocks[..., :2] = scales.view(np.uint8)
     return blocks.reshape(shape[0], -1)
 
 
 def _write_gguf(
-    build: Callable[[], nn.Module], key_map: str, architecture: str, kind: str, path: Path
+    build: Callable[[], nn.Module], key_map: str, architecture: str, weight_type: str, path: Path
 ) -> None:
-    named = weights.renamed(build_empty(build), {}, key_map)
+    empty_tensors = weights.export_tensors(build_empty(build), {}, key_map)
     with ThreadPoolExecutor(host.thread_quota()) as threads:
         pending = {
-            name: threads.submit(_values, name, tuple(tensor.shape), kind)
-            for name, tensor in named.items()
+            name: threads.submit(_random_values, name, tuple(tensor.shape), weight_type)
+            for name, tensor in empty_tensors.items()
         }
     writer = gguf.GGUFWriter(path, architecture)
     for name, future in pending.items():
         values = future.result()
-        writer.add_tensor(
-            name,
-            values,
-            raw_dtype=gguf.GGMLQuantizationType[kind] if values.dtype == np.uint8 else None,
-        )
+        is_quantized = values.dtype == np.uint8
+        raw_dtype = gguf.GGMLQuantizationType[weight_type] if is_quantized else None
+        writer.add_tensor(name, values, raw_dtype=raw_dtype)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def _write_dense(build: Callable[[], nn.Module], config: Config, key_map: str, path: Path) -> None:
-    tensors = weights.renamed(weights.randomise(build_empty(build), key_map), config, key_map)
+def _write_safetensors(
+    build: Callable[[], nn.Module], config: Config, key_map: str, path: Path
+) -> None:
+    network = weights.randomize(build_empty(build), label=key_map)
+    tensors = weights.export_tensors(network, config, key_map)
     prefix = "text_model." if key_map == "clip" else ""
     save_file({prefix + name: tensor for name, tensor in tensors.items()}, path)
 
 
 def builders(*, dev: bool) -> dict[str, Callable[[], nn.Module]]:
-    """By the networks' names in a diffusers folder."""
+    """Return a function that builds each network, by its name in a diffusers folder."""
     return {
         "transformer": partial(Flux.build, {"guidance_embeds": dev}),
-        "text_encoder_2": partial(
-            build_encoder, _T5, _T5_XXL | {"feed_forward_proj": "gated-gelu"}
-        ),
-        "text_encoder": partial(build_encoder, _CLIP, weights.clip(768, 12, "quick_gelu")),
+        "text_encoder_2": partial(build_encoder, _T5, _T5_XXL),
+        "text_encoder": partial(build_encoder, _CLIP, weights.CLIP_L),
         "vae": partial(AutoencoderKL.from_config, _VAE),
     }
 
 
 def write_tokenizer(folder: Path) -> Path:
-    """One of T5's kind that spells words out. Every prompt is padded to one length anyway."""
-    pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", *string.printable[:94])]
-    tokenizer = transformers.T5Tokenizer(vocab=pieces, extra_ids=0)
-    tokenizer.backend_tokenizer.save(str(path := folder / "letters.json"))
+    """Write a T5 tokenizer with a token for each letter, so that nothing is downloaded.
+
+    It does not change the time, because every prompt is padded to the same length.
+    """
+    pieces = ("<pad>", "</s>", "<unk>", "▁", *string.printable[:94])
+    tokenizer = transformers.T5Tokenizer(vocab=[(piece, -1.0) for piece in pieces], extra_ids=0)
+    path = folder / "letters.json"
+    tokenizer.backend_tokenizer.save(str(path))
     return path
 
 
-def files(folder: Path, kind: str) -> dict[str, Path]:
-    """By the flag that takes each. F16 is dev; the others are schnell, with T5 in Q4_0."""
-    flux, t5, clip, vae = builders(dev=kind == "F16").values()
-    t5_kind = "F16" if kind == "F16" else "Q4_0"
+def files(folder: Path, weight_type: str) -> dict[str, Path]:
+    """Return the model's files by the flag that takes each. Write those that are missing.
+
+    F16 gives FLUX.1 dev. The quantized types give schnell, with T5 in Q4_0.
+    """
+    is_dev = weight_type == "F16"
+    t5_type = "F16" if is_dev else "Q4_0"
+    build = builders(dev=is_dev)
+    # By flag: the end of the file's name, and the function that writes it.
     writers = {
-        "diffusion-model": partial(_write_gguf, flux, "flux", "flux", kind),
-        "t5xxl": partial(_write_gguf, t5, "llama_cpp_t5", "t5encoder", t5_kind),
-        "clip_l": partial(_write_dense, clip, {}, "clip"),
-        "vae": partial(_write_dense, vae, _VAE, "ldm_vae"),
+        "diffusion-model": (
+            f"{weight_type}.gguf",
+            partial(_write_gguf, build["transformer"], "flux", "flux", weight_type),
+        ),
+        "t5xxl": (
+            f"{t5_type}.gguf",
+            partial(_write_gguf, build["text_encoder_2"], "llama_cpp_t5", "t5encoder", t5_type),
+        ),
+        "clip_l": ("safetensors", partial(_write_safetensors, build["text_encoder"], {}, "clip")),
+        "vae": ("safetensors", partial(_write_safetensors, build["vae"], _VAE, "ldm_vae")),
     }
     folder.mkdir(parents=True, exist_ok=True)
     paths = {}
-    for flag, write in writers.items():
-        suffix = f"{write.args[-1]}.gguf" if write.func is _write_gguf else "safetensors"
-        paths[flag] = path = folder / f"random-flux-{flag}.{suffix}"
+    for flag, (suffix, write) in writers.items():
+        path = folder / f"random-flux-{flag}.{suffix}"
         if not path.exists():
-            write(path.with_suffix(".partial"))
-            path.with_suffix(".partial").replace(path)
+            partial_path = path.with_suffix(".partial")
+            write(partial_path)
+            partial_path.replace(path)
+        paths[flag] = path
     return paths

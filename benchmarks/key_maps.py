@@ -6,7 +6,7 @@ from pipelines.families.registry import FAMILIES
 from pipelines.families.svd.keys import svd_unet_keys, svd_vae_keys
 from pipelines.specs.component import KeyMap, same_keys
 
-# A family's name stands for its maker's names for the denoiser.
+# A family's name stands for the original key map of its denoiser.
 KEY_MAPS: dict[str, KeyMap] = {name: family.key_map for name, family in FAMILIES.items()} | {
     "same": same_keys,
     "ldm_unet": unet_keys.ldm_unet_keys,

@@ -32,7 +32,7 @@ def eager(family: str, device: str) -> Any:
 def eager_flux(tokenizer: Path, device: str) -> Any:
     """Return diffusers' pipeline for FLUX.1 dev, with random weights."""
     networks = {
-        name: weights.randomise(build_empty(build), name, torch.bfloat16, device).to(device)
+        name: weights.randomize(build_empty(build), name, torch.bfloat16, device).to(device)
         for name, build in flux_weights.builders(dev=True).items()
     }
     pipeline = diffusers.FluxPipeline(

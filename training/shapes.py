@@ -6,7 +6,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-COLOURS = {
+COLORS = {
     "red": (220, 30, 30),
     "green": (30, 170, 50),
     "blue": (30, 70, 220),
@@ -35,7 +35,7 @@ class Scene:
     def sample(rng: random.Random) -> "Scene":
         """Return a random scene."""
         background = "black" if rng.random() < 0.25 else "white"
-        return Scene(rng.choice(list(COLOURS)), rng.choice(SHAPES), background)
+        return Scene(rng.choice(list(COLORS)), rng.choice(SHAPES), background)
 
     def caption(self, rng: random.Random) -> str:
         """Describe the scene in one of several wordings. White often goes without saying."""
@@ -64,7 +64,7 @@ class Scene:
         top, bottom = y - radius, y + radius
 
         background = BACKGROUNDS[self.background]
-        fill = COLOURS[self.color]
+        fill = COLORS[self.color]
         canvas = Image.new("RGB", (width, height), background)
         pen = ImageDraw.Draw(canvas)
         if self.shape == "circle":

@@ -39,7 +39,7 @@ def controlnet(name, label="control", **options):
     else:
         config = {"in_channels": 4, "conditioning_embedding_out_channels": (8, 8, 16, 16)}
         network = diffusers.ControlNetModel.from_config(denoiser_of(name).config, **config)
-    for key, parameter in weights.randomise(network, label).named_parameters():
+    for key, parameter in weights.randomize(network, label).named_parameters():
         if "cond_embedding" in key or "hint_block" in key:  # or the hint fades on its way in
             parameter.data *= 2
     return network
@@ -48,7 +48,7 @@ def controlnet(name, label="control", **options):
 @cache
 def tiny_vae(channels=4):
     widths = {f"{half}_block_out_channels": (16,) * 4 for half in ("encoder", "decoder")}
-    network = weights.randomise(
+    network = weights.randomize(
         diffusers.AutoencoderTiny(latent_channels=channels, **widths), "tiny"
     )
     network.decoder.layers[-1].weight.data /= 16
@@ -65,7 +65,7 @@ def makers_decoder(channels=4):
 def photomaker():
     """Its encoder and its LoRA under their makers' names, and the UNet with that LoRA merged."""
     torch.manual_seed(0)
-    state = weights.randomise(IdentityEncoder(192, **VISION), "photomaker").state_dict()
+    state = weights.randomize(IdentityEncoder(192, **VISION), "photomaker").state_dict()
     encoder = {name.removeprefix("clip."): tensor for name, tensor in state.items()}
     encoder |= {
         k: v * 8 for k, v in encoder.items() if "projection" in k or "fuse_module.layer_norm" in k
@@ -92,7 +92,7 @@ def photomaker_file(path):
 
 def vision_encoder(**changes):
     config = transformers.CLIPVisionConfig(**VISION | changes)
-    return weights.randomise(transformers.CLIPVisionModelWithProjection(config), "vision")
+    return weights.randomize(transformers.CLIPVisionModelWithProjection(config), "vision")
 
 
 def files_for(name, folder):
@@ -110,7 +110,7 @@ def files_for(name, folder):
         for kind, part in kinds.items()
     }
     files = {"loras": [saved(tensors, folder / kind) for kind, tensors in loras.items()]}
-    if name in tiny.BLUEPRINTS or name == "flux":
+    if name in tiny.CONFIGS or name == "flux":
         files["controlnet"] = saved(controlnet(name).state_dict(), folder / "control")
         files["decoder"] = saved(makers_decoder(16 if name == "flux" else 4), folder / "taesd")
         vectors = {"clip_l": torch.randn(2, 64)} | (

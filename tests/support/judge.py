@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from training.shapes import BACKGROUNDS, COLOURS
+from training.shapes import BACKGROUNDS, COLORS
 
 
 def _nearest(names, color):
@@ -26,7 +26,7 @@ def describe(image):
     overlaps = {name: (box & t).sum() / (box | t).sum() for name, t in templates.items()}
     shape = max(overlaps, key=overlaps.get)
     return (
-        _nearest(COLOURS, np.median(pixels[inside], 0)),
+        _nearest(COLORS, np.median(pixels[inside], 0)),
         shape if overlaps[shape] > 0.75 else "blot",
         _nearest(BACKGROUNDS, background),
     )

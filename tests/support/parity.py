@@ -19,7 +19,7 @@ def scheduler(name="EulerDiscrete", **options):
 
 
 def their_pipeline(name, sampler=None, kind=""):
-    family = tiny.BLUEPRINTS[name].family_name
+    family = tiny.CONFIGS[name].family_name
     return reference.pipeline(family, tiny.networks(name), sampler or scheduler(), kind)
 
 

@@ -7,7 +7,7 @@ from functools import cache
 from safetensors.torch import save_file
 
 from benchmarks import reference, weights
-from benchmarks.weights import Blueprint, clip, open_clip_heads, size_embedding, unet, vae
+from benchmarks.weights import ModelConfigs, clip, open_clip_heads, size_embedding, unet, vae
 from pipelines.checkpoints.identify import identify
 from pipelines.models import esrgan
 from tests.support.generation import load
@@ -16,15 +16,17 @@ _VAE, _XL_VAE = vae([32] * 4, 1), vae([32] * 4, 1, scaling_factor=0.13025)
 _CLIP, _OPEN_CLIP = clip(64, 3, "quick_gelu"), clip(128, 3, "gelu")
 _SMALL = {"layers_per_block": 1}
 
-BLUEPRINTS = {
-    "sd1": Blueprint("sd1", unet([32, 64, 64], [True, True, False], 64, **_SMALL), _VAE, (_CLIP,)),
-    "sd2": Blueprint(
+CONFIGS = {
+    "sd1": ModelConfigs(
+        "sd1", unet([32, 64, 64], [True, True, False], 64, **_SMALL), _VAE, (_CLIP,)
+    ),
+    "sd2": ModelConfigs(
         "sd2",
         unet([64, 128], [True, False], 64, **_SMALL, **open_clip_heads([64, 128])),
         _VAE,
         (clip(64, 23, "gelu"),),
     ),
-    "sdxl": Blueprint(
+    "sdxl": ModelConfigs(
         "sdxl",
         unet([64, 128], [False, True], 192, **_SMALL, transformer_layers_per_block=[1, 2])
         | open_clip_heads([64, 128])
@@ -32,7 +34,7 @@ BLUEPRINTS = {
         _XL_VAE,
         (_CLIP, _OPEN_CLIP),
     ),
-    "sdxl_refiner": Blueprint(
+    "sdxl_refiner": ModelConfigs(
         "sdxl_refiner",
         unet([64, 64, 128], [False, True, False], 128, **_SMALL, transformer_layers_per_block=2)
         | open_clip_heads([64, 64, 128])
@@ -42,20 +44,18 @@ BLUEPRINTS = {
     ),
 }
 for _name in ("sd1", "sd2", "sdxl"):
-    _base = BLUEPRINTS[_name]
-    BLUEPRINTS[f"{_name}_inpaint"] = replace(_base, unet=_base.unet | {"in_channels": 9})
-BLUEPRINTS["sd1_lcm"] = replace(
-    BLUEPRINTS["sd1"], unet=BLUEPRINTS["sd1"].unet | {"time_cond_proj_dim": 32}
-)
+    _base = CONFIGS[_name]
+    CONFIGS[f"{_name}_inpaint"] = replace(_base, unet=_base.unet | {"in_channels": 9})
+CONFIGS["sd1_lcm"] = replace(CONFIGS["sd1"], unet=CONFIGS["sd1"].unet | {"time_cond_proj_dim": 32})
 
 
 @cache
 def networks(name):
-    return weights.build(BLUEPRINTS[name])
+    return weights.build(CONFIGS[name])
 
 
 def tensors(name):
-    return weights.single_file(BLUEPRINTS[name], networks(name))
+    return weights.single_file(CONFIGS[name], networks(name))
 
 
 class Zoo:
@@ -83,7 +83,7 @@ class Zoo:
     def upscaler(self):
         path = self.root / "Double.safetensors"
         if not path.exists():
-            network = weights.randomise(esrgan.Compact(16, 2, 2), "upscaler")
+            network = weights.randomize(esrgan.Compact(16, 2, 2), "upscaler")
             network.body[-1].weight.data *= 0.2
             save_file(network.state_dict(), path)
         return path

@@ -102,7 +102,7 @@ def text_encoder(slot, kind, projected):
             vision_config=sight | {"out_hidden_size": WIDTH},
         )
         network = transformers.Qwen2_5_VLForConditionalGeneration(config)
-    weights.randomise(network, slot)
+    weights.randomize(network, slot)
     if kind == "t5":  # it does not scale its attention, which would be all or nothing
         for block in network.encoder.block:
             block.layer[0].SelfAttention.q.weight.data /= 4
@@ -112,12 +112,12 @@ def text_encoder(slot, kind, projected):
 @cache
 def vae(family):
     if family == "qwen_image":
-        return weights.randomise(diffusers.AutoencoderKLQwenImage(base_dim=16), "vae")
+        return weights.randomize(diffusers.AutoencoderKLQwenImage(base_dim=16), "vae")
     scale, shift = _LATENTS.get(family, (0.3611, 0.1159))
     config = weights.vae([32] * 4, 1, scaling_factor=scale, shift_factor=shift)
     if shift:
         config |= {"latent_channels": 16, "use_quant_conv": False, "use_post_quant_conv": False}
-    return weights.randomise(diffusers.AutoencoderKL(**config), "vae")
+    return weights.randomize(diffusers.AutoencoderKL(**config), "vae")
 
 
 @cache
@@ -125,7 +125,7 @@ def networks(name):
     """By their names in a diffusers folder."""
     family, library_name, config, *_ = MODELS[name]
     denoiser = getattr(diffusers, f"{library_name}Transformer2DModel")(**config)
-    for key, parameter in weights.randomise(denoiser, name).named_parameters():
+    for key, parameter in weights.randomize(denoiser, name).named_parameters():
         # Even attention would drown one word among hundreds of tokens of padding.
         if re.search(r"(norm_q|add_v_proj|attn2.to_v)\.weight", key):
             parameter.data *= 2 if "norm_q" in key else 4
@@ -165,13 +165,13 @@ def part_tensors(name):
     built, (_, _, config, key_map, _) = networks(name), MODELS[name]
     video = family_of(name).vae.kind == "causal_3d"
     parts = {
-        "diffusion_model": weights.renamed(built["transformer"], config, key_map),
-        "vae": weights.renamed(
+        "diffusion_model": weights.export_tensors(built["transformer"], config, key_map),
+        "vae": weights.export_tensors(
             built["vae"], built["vae"].config, "wan_vae" if video else "ldm_vae"
         ),
     }
     for encoder in family_of(name).encoders:
-        parts[encoder.slot] = weights.renamed(built[encoder.folder], {}, "same")
+        parts[encoder.slot] = weights.export_tensors(built[encoder.folder], {}, "same")
     return parts
 
 

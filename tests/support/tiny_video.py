@@ -26,18 +26,18 @@ def networks():
         down_block_types=("DownEncoderBlock2D",) * 4,
         layers_per_block=2,
     )
-    built = {"unet": weights.randomise(unet, "unet"), "vae": weights.randomise(vae, "vae")}
+    built = {"unet": weights.randomize(unet, "unet"), "vae": weights.randomize(vae, "vae")}
     return built | {"image_encoder": vision_encoder(hidden_act="gelu")}
 
 
 def checkpoint(path):
     unet, vae, eye = networks().values()
-    halves = weights.renamed(vae, vae.config, "svd_vae")
+    halves = weights.export_tensors(vae, vae.config, "svd_vae")
     parts = {
-        UNET: weights.renamed(unet, unet.config, "svd_unet"),
+        UNET: weights.export_tensors(unet, unet.config, "svd_unet"),
         VAE: {name: tensor for name, tensor in halves.items() if name.startswith("decoder.")},
         CONDITIONING_VAE: {k: v for k, v in halves.items() if not k.startswith("decoder.")},
-        "conditioner.embedders.0.open_clip.model.visual.": weights.renamed(
+        "conditioner.embedders.0.open_clip.model.visual.": weights.export_tensors(
             eye, {}, "open_clip_vision"
         ),
     }

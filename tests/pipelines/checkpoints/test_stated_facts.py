@@ -192,7 +192,7 @@ def test_a_distilled_unets_shape_comes_from_its_file(write, name, naming):
     original = diffusers.UNet2DConditionModel(**config).half().float()
     tensors = original.state_dict()
     if naming == "ldm":
-        tensors = weights.renamed(original, config, "ldm_unet")
+        tensors = weights.export_tensors(original, config, "ldm_unet")
         if name.startswith("bk"):
             tensors = {numbered_as_the_full_unet(key): each for key, each in tensors.items()}
     family, part = Checkpoint.open(write(tensors)).denoiser()

@@ -221,7 +221,7 @@ def test_the_makers_names_mean_the_same_to_diffusers_converters(name, converter,
     network = build_empty(lambda: type(tiny).from_config(tiny.config, **full_width))
     part = ComponentSpec(dict(network.config), CheckpointIndex(None, {}), KEY_MAPS[key_map])
     origins = {key: tensor_source(key, part) for key in network.state_dict()}
-    shapes = weights.renamed(network, part.config, key_map)
+    shapes = weights.export_tensors(network, part.config, key_map)
     stored = {k: torch.rand(v.shape[0], *[1] * (v.ndim - 1)) for k, v in shapes.items()}
     converted = getattr(converters, f"convert_{converter}_checkpoint_to_diffusers")(dict(stored))
     assert converted.keys() == origins.keys()

@@ -42,7 +42,7 @@ def test_the_single_files_mean_the_same_to_diffusers_converters(name):
         "unet": converters.convert_ldm_unet_checkpoint(dict(stored), networks["unet"].config),
         "vae": converters.convert_ldm_vae_checkpoint(dict(stored), networks["vae"].config),
     }
-    last = tiny.BLUEPRINTS[name].family.encoders[-1]
+    last = tiny.CONFIGS[name].family.encoders[-1]
     if last.open_clip:
         clip = networks[last.folder]
         converted[last.folder] = converters.convert_open_clip_checkpoint(

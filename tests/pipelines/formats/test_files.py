@@ -130,11 +130,12 @@ def test_a_folder_with_half_variants_shards_pickles_and_old_names(zoo, tmp_path)
         path.unlink()
     networks["unet"].save_pretrained(folder / "unet", variant="fp16", max_shard_size="2MB")
     torch.save(
-        weights.renamed(networks["vae"], {}, "old_vae"), folder / "vae/diffusion_pytorch_model.bin"
+        weights.export_tensors(networks["vae"], {}, "old_vae"),
+        folder / "vae/diffusion_pytorch_model.bin",
     )
     clip = {
         f"text_model.{k}": v
-        for k, v in weights.renamed(networks["text_encoder"], {}, "clip").items()
+        for k, v in weights.export_tensors(networks["text_encoder"], {}, "clip").items()
     }
     torch.save(
         clip | {"text_model.embeddings.position_ids": torch.arange(77)},

@@ -47,7 +47,7 @@ def their_pipeline(name, kind="", **replaced):
 @pytest.mark.parametrize("name", ["sd1", "sd2", "sdxl"])
 def test_two_controlnets_with_strengths_starts_and_ends(zoo, name, tmp_path):
     networks = [controlnet(name), controlnet(name, "other")]
-    original = weights.renamed(networks[0], dict(networks[0].config), "ldm_controlnet")
+    original = weights.export_tensors(networks[0], dict(networks[0].config), "ldm_controlnet")
     first = saved({f"control_model.{k}": v for k, v in original.items()}, tmp_path / "first")
     networks[1].save_pretrained(tmp_path / "second")
     controls = (
@@ -66,7 +66,7 @@ def test_two_controlnets_with_strengths_starts_and_ends(zoo, name, tmp_path):
 
 def test_a_difference_controlnet_gets_the_unets_weights(zoo, tmp_path):
     def pixels(network, name, marker):
-        original = weights.renamed(network, dict(network.config), "ldm_controlnet")
+        original = weights.export_tensors(network, dict(network.config), "ldm_controlnet")
         tensors = {f"control_model.{k}": v for k, v in original.items()} | marker
         work = task(steps=2, controls=(control(saved(tensors, tmp_path / name)),))
         return generate_pixels(zoo.pipeline("sd1"), work)
@@ -120,7 +120,7 @@ def test_other_kinds_of_control_are_refused_by_name(zoo, names, label, tmp_path)
 
 def test_original_names_mean_the_same_to_diffusers_converter():
     network = controlnet("sd1")
-    original = weights.renamed(network, dict(network.config), "ldm_controlnet")
+    original = weights.export_tensors(network, dict(network.config), "ldm_controlnet")
     converted = converters.convert_controlnet_checkpoint(original, network.config)
     for key, value in network.state_dict().items():
         assert torch.equal(converted[key].float(), value), key
@@ -153,7 +153,7 @@ def test_fluxs_controlnets(dits, options, key_map, mode, tmp_path, monkeypatch):
     theirs = tiny_dits.their_pipeline("flux", "ControlNet", controlnet=network)
     module = sys.modules[type(theirs).__module__]
     monkeypatch.setattr(module, "retrieve_latents", lambda out, **_: out.latent_dist.mean)
-    file = saved(weights.renamed(network, {}, key_map), tmp_path / "a")
+    file = saved(weights.export_tensors(network, {}, key_map), tmp_path / "a")
     work = task(
         steps=2, cfg_scale=1, guidance=3.5, controls=(control(file, strength=0.7, mode=mode),)
     )

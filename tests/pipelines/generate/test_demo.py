@@ -14,7 +14,7 @@ from pipelines.sampling.names import SAMPLERS, SCHEDULERS
 from pipelines.tasks import Control, Hires, Lora
 from tests.support.generation import demo_pipeline, draw, named, task
 from tests.support.judge import describe
-from training.shapes import COLOURS, SHAPES
+from training.shapes import COLORS, SHAPES
 
 RED_CIRCLE = ("red", "circle", "white")
 
@@ -36,7 +36,7 @@ def test_it_is_under_ten_megabytes_and_its_adapters_under_three():
     assert sizes[False] < 10**7 and sizes[True] < 3 * 10**6
 
 
-@pytest.mark.parametrize(("seed", "words"), list(enumerate(product(COLOURS, SHAPES))), ids=str)
+@pytest.mark.parametrize(("seed", "words"), list(enumerate(product(COLORS, SHAPES))), ids=str)
 def test_every_color_and_shape(seed, words):
     background = "black" if seed % 4 == 0 else "white"
     prompt = f"a {' '.join(words)} on {background}"

@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw
 from torch.nn import functional
 
 from benchmarks.reference import psnr
-from benchmarks.weights import randomise, renamed
+from benchmarks.weights import export_tensors, randomize
 from pipelines.checkpoints import demo
 from pipelines.checkpoints.identify import identify
 from pipelines.configs.upscalers import identify_upscaler
@@ -67,14 +67,14 @@ def by_the_paper(state, x, blocks, doublings, fold):
 )
 def test_esrgan_files(key_map, wrapper, doublings, fold, tmp_path):
     config = {"width": 8, "growth": 4, "blocks": 2, "doublings": doublings, "fold": fold}
-    network, path = randomise(esrgan.Rrdb(**config), "rrdb"), tmp_path / "4x-Test.PTH"
+    network, path = randomize(esrgan.Rrdb(**config), "rrdb"), tmp_path / "4x-Test.PTH"
     network.conv_last.bias.data += 0.5
-    state = renamed(network, config, key_map)
+    state = export_tensors(network, config, key_map)
     torch.save(
         {wrapper: state} if wrapper else state, path, _use_new_zipfile_serialization=bool(wrapper)
     )
     pipeline, scale = with_upscaler(path), 2**doublings // fold
-    old = renamed(network, config, "old_esrgan")
+    old = export_tensors(network, config, "old_esrgan")
     expected = to_image(by_the_paper(old, to_tensor(photo(24, 16)), 2, doublings, fold))
     assert np.asarray(expected).std() > 10
     assert psnr(upscale(pipeline, photo(24, 16)), expected) >= SAME

@@ -39,7 +39,8 @@ def flux_shapes():
     }
     key_maps = {"t5xxl": "t5", "diffusion_model": "flux"}
     return {
-        k: weights.renamed(build_empty(b), {}, key_maps.get(k, "same")) for k, b in builders.items()
+        k: weights.export_tensors(build_empty(b), {}, key_maps.get(k, "same"))
+        for k, b in builders.items()
     }
 
 
