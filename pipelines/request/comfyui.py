@@ -65,7 +65,8 @@ def workflow_to_fields(nodes: list[Node]) -> Fields:
     for node in nodes:
         if node not in reader.understood and node.kind not in _PLUMBING:
             files = ", ".join(filter(_is_file_name, node.constants.values()))
-            warn(f"the node {node.kind}{f' ({files})' if files else ''} was left out")
+            label = f"{node.kind} ({files})" if files else node.kind
+            warn(f"the node {label} was left out")
     return reader.fields
 
 
@@ -107,8 +108,8 @@ class _Reader:
         sampler = self._with_parts(node)
         for name, field in _SAMPLING_FIELDS.items():
             self._set(field, _value(sampler, name))
-        if isinstance(name := self.fields.get("sampler"), str):
-            self.fields["sampler"] = _SAMPLER_NAMES.get(name, name.removesuffix("_gpu"))
+        if isinstance(given := self.fields.get("sampler"), str):
+            self.fields["sampler"] = _SAMPLER_NAMES.get(given, given.removesuffix("_gpu"))
         last_step, steps = _value(sampler, "end_at_step"), self.fields.get("steps")
         ends_early = isinstance(last_step, int) and isinstance(steps, int) and last_step < steps
         if ends_early or _value(sampler, "start_at_step"):

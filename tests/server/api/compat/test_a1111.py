@@ -205,23 +205,25 @@ def wait_for_images(api, count):
     until(lambda: api.get_progress()["state"]["job_count"] == count)
 
 
-@pytest.mark.parametrize("hangs_up", [False, True])
-def test_an_interrupt_ends_one_request(api, front, hangs_up):
-    slow = QUICK | {"steps": 100, "width": 32, "height": 32}
+def test_each_interrupt_ends_one_request(api, front):
+    slow = QUICK | {"steps": 250, "batch_size": 3}
     with ThreadPoolExecutor() as background:
         pending = []
-        for count in (1, 2):
+        for count in (3, 6):
             pending.append(background.submit(front.post, TXT2IMG, **slow))
             wait_for_images(api, count)
-        if hangs_up:
-            with front.send(TXT2IMG, **slow):
-                wait_for_images(api, 3)
+        until(lambda: api.get_progress()["current_image"])
+        with front.send(TXT2IMG, **slow):
+            wait_for_images(api, 9)
+        api.interrupt()  # it means the request that has just hung up
+        assert api.get_progress()["state"]["job_count"] == 6
         api.interrupt()
-        first, second = (json.loads(each.result().json()["info"]) for each in pending)
-    assert (second["interrupted"], second["steps"], second["warnings"]) == (False, 100, [])
-    assert first["interrupted"] == (first["steps"] < 100) == (not hangs_up)
-    if not hangs_up:
-        assert first["warnings"][0].startswith("image 0 was interrupted")
+        info = json.loads(pending[0].result().json()["info"])
+        assert api.get_progress()["state"]["job_count"] == 3
+        api.interrupt()
+    assert info["interrupted"] and 0 < info["steps"] < 250
+    assert info["warnings"][0].startswith("image 0 was interrupted, so it is a preview of step")
+    assert info["infotexts"][0].endswith(", Interrupted: True")
 
 
 def test_info_has_the_size_of_a_masked_result(front):

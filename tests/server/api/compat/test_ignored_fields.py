@@ -1,7 +1,9 @@
 """Whatever the compatibility APIs drop or change is a warning, unless it is a client's default."""
 
+import asyncio
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
@@ -9,11 +11,13 @@ from PIL import Image
 from pipelines.errors import BadInputError
 from pipelines.request.validation import validate
 from pipelines.warning_log import collect_warnings
+from server.admission import admit
 from server.api.compat import openai_fields, sdcpp, sdcpp_fields
 from server.api.compat.a1111 import extras, generation, schemas, unsupported
 from server.config.model_settings import ModelSettings
 from server.config.settings import Settings
 from server.jobs import snapshots
+from server.jobs.service import JobService
 from server.registry.served_model import find_models
 from tests.support.generation import photo, saved
 
@@ -117,7 +121,16 @@ def test_each_change_gets_one_warning(served, api, fields, warning):
     resolved = api(fields, served)
     [only] = resolved.warnings
     assert warning in only and "secret" not in only
-    assert json.loads(snapshots.request_file(resolved))["warnings"] == [only]
+
+
+def test_a_job_that_is_taken_over_keeps_its_warnings(served):
+    async def resolve(params):
+        return admit(params, served)
+
+    resolved = cpp({"width": 70}, served)
+    stored = json.loads(snapshots.request_file(resolved))
+    again = asyncio.run(JobService.resolve_stored(SimpleNamespace(resolve=resolve), stored))
+    assert again.warnings == resolved.warnings != ()
 
 
 @pytest.mark.parametrize(
