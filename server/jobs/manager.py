@@ -6,33 +6,35 @@ its old run is still here.
 """
 
 import asyncio
-import json
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from pipelines.errors import BadInputError
 from server.config.settings import Settings
-from server.errors import QueueFullError, TaskError
-from server.jobs import snapshots, transitions
+from server.errors import ModelReplacedError, QueueFullError
+from server.jobs import snapshots, takeover, transitions
 from server.jobs.records import REQUEST_FILE, JobRecord
 from server.jobs.snapshots import RECORD_BYTES, Fields, Files
-from server.jobs.store.base import JobStore, StoreError
+from server.jobs.store.base import JobStore, StoreError, StoreFullError
+from server.jobs.takeover import ResolveStored as ResolveStored
 from server.logs import REQUEST_ID
 from server.metrics import Metrics
 from server.pool.pool import Pool
-from server.problems import describe_error
+from server.problems import make_problem
 from server.requests import Caller, GenerationRequest, ResolvedRequest, new_request_id
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-ResolveStored = Callable[[dict[str, Any]], Awaitable[ResolvedRequest]]
 
 POLL_SECONDS = 0.25  # between looks at a job's progress
 _STORE_RETRY_SECONDS = 1
-_MAX_LAPSES = 5  # by then, the job itself may be what kills the replicas
+_FULL_STORE_SECONDS = 5  # that a result waits for room, before its job fails
+_MAX_TAKEOVERS = 16  # whose requests are being resolved at once
 _SWEEP_BATCH = 1000
 
 
@@ -43,12 +45,20 @@ class LeasedJob(NamedTuple):
     tracker: asyncio.Task[None]  # keeps the record up to date, and ends once that is final
 
 
+class _Takeover(NamedTuple):
+    """A job that this replica has leased, and whose request it is still resolving."""
+
+    owner: str
+    task: asyncio.Task[None]
+
+
 class JobManager:
     """Submits jobs to the pool, and keeps their records in the store up to date."""
 
     def __init__(self, store: JobStore, pool: Pool, settings: Settings, metrics: Metrics) -> None:
         self.store = store
         self.leased: dict[str, LeasedJob] = {}  # by job id
+        self._takeovers: dict[str, _Takeover] = {}  # by job id
         self._pool = pool
         self._settings = settings
         self._metrics = metrics
@@ -71,9 +81,10 @@ class JobManager:
         request_file = await asyncio.to_thread(snapshots.request_file, resolved)
         result_bytes = sum(map(snapshots.max_result_bytes, resolved.tasks))
         size = RECORD_BYTES + len(request_file) + result_bytes
-        used = await self.call(self.store.total_size)
-        if used and used + size > self._settings.job_store_mb * 2**20:
-            raise QueueFullError("the job store is full; fetch and delete finished jobs, or wait")
+        # An empty store takes any job, because `size` is usually far more than it will need.
+        max_used = max(0, self._settings.job_store_mb * 2**20 - size)
+        if await self.call(self.store.total_size) > max_used:
+            raise self._no_room_for(size)
 
         run = GenerationRequest(resolved, caller, self._pool, watched=True)
         record = JobRecord(
@@ -94,10 +105,12 @@ class JobManager:
         created = None
         try:
             files = {REQUEST_FILE: request_file}
-            created = await self.call(self.store.update, record.id, create, files)
+            created = await self.call(self.store.update, record.id, create, files, max_used)
+        except StoreFullError as error:
+            raise self._no_room_for(size) from error
         finally:
             if created and not self._stopping:
-                self._start_tracking(record.id, run)
+                self._start_tracking(record, run)
             else:
                 run.cancel()
         if created and self._stopping:  # `release_all` ran while this one was being written
@@ -122,7 +135,10 @@ class JobManager:
         self._stopping = True
         for leased in self.leased.values():
             leased.tracker.cancel()
-        await self._release({job_id: leased.run.id for job_id, leased in self.leased.items()})
+        for each in self._takeovers.values():
+            each.task.cancel()
+        owners = {job_id: each.owner for job_id, each in self._takeovers.items()}
+        await self._release(owners | {job_id: each.run.id for job_id, each in self.leased.items()})
 
     async def sweep_forever(self, resolve_stored: ResolveStored) -> None:
         """Expire old jobs, and take over those whose lease has run out, until cancelled."""
@@ -131,13 +147,25 @@ class JobManager:
                 for job_id in await self.call(self.store.due, time.time(), _SWEEP_BATCH):
                     try:
                         await self._settle(job_id, resolve_stored)
+                    except StoreFullError:  # a later job's expiry may make room
+                        log.debug("No room to change job %s", job_id)
                     except ValueError:  # a later release wrote it, and will sweep it
                         log.debug("Job %s cannot be read", job_id, exc_info=True)
             await asyncio.sleep(min(1, self._settings.lease_seconds / 3))
 
+    def _no_room_for(self, size: int) -> Exception:
+        limit = self._settings.job_store_mb
+        if size <= limit * 2**20:
+            return QueueFullError(str(StoreFullError()))
+        message = (
+            f"the job may need {size / 2**20:.1f} MB, and the whole job store (job_store_mb) has "
+            f"{limit} MB; ask for fewer or smaller images"
+        )
+        return BadInputError("count", message, status=413)
+
     def _running_fields(self, run: GenerationRequest) -> Fields:
         lease = transitions.lease_fields(run.id, self._settings.lease_seconds)
-        return snapshots.progress_fields(run) | lease
+        return snapshots.progress_fields(run) | lease | {"retrying_since": None}
 
     async def _update_if_owner(
         self, job_id: str, owner: str, change: Callable[[JobRecord], JobRecord], files: Files
@@ -162,10 +190,11 @@ class JobManager:
             for job_id, owner in owners.items():
                 await self._update_if_owner(job_id, owner, transitions.released, {})
 
-    def _start_tracking(self, job_id: str, run: GenerationRequest) -> None:
+    def _start_tracking(self, record: JobRecord, run: GenerationRequest) -> None:
+        job_id = record.id
         if earlier := self.leased.get(job_id):
             earlier.tracker.cancel()
-        leased = LeasedJob(run, asyncio.create_task(self._track(job_id, run)))
+        leased = LeasedJob(run, asyncio.create_task(self._track(record, run)))
         self.leased[job_id] = leased
 
         def forget(_: object) -> None:
@@ -175,26 +204,26 @@ class JobManager:
 
         leased.tracker.add_done_callback(forget)
 
-    async def _track(self, job_id: str, run: GenerationRequest) -> None:
+    async def _track(self, record: JobRecord, run: GenerationRequest) -> None:
         """Save a run's progress and renew its lease, until it ends or loses the lease."""
-        saved_progress = (run.started, 0.0)
+        saved_progress = (record.started, 0.0)
         saved_at = time.monotonic()
         while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(run.ended.wait(), POLL_SECONDS)
             progress = (run.started, run.fraction)
             must_renew = time.monotonic() > saved_at + self._settings.lease_seconds / 3
             try:
                 if run.finished:
-                    await self._save_result(job_id, run)
+                    await self._save_result(record.id, run)
                     return
                 if progress != saved_progress or must_renew:
                     saved_progress = progress
                     saved_at = time.monotonic()
-                    if not await self._save_progress(job_id, run):
+                    if not await self._save_progress(record.id, run):
                         return
             except StoreError:
                 await asyncio.sleep(_STORE_RETRY_SECONDS)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(run.ended.wait(), POLL_SECONDS)
 
     async def _save_progress(self, job_id: str, run: GenerationRequest) -> bool:
         fields = self._running_fields(run)
@@ -204,19 +233,34 @@ class JobManager:
         )
 
     async def _save_result(self, job_id: str, run: GenerationRequest) -> None:
+        if isinstance(run.error, ModelReplacedError):  # a takeover resolves it for the new model
+            await self._update_if_owner(job_id, run.id, transitions.released, {})
+            return
         fields, files = snapshots.final_state(run)
-        if await self._finish(job_id, run.id, fields, files):
-            log_fields = {"job": job_id, "state": run.state}
-            log.info("Job %s %s", job_id, run.state, extra={"fields": log_fields})
+        try:
+            saved = await self._finish(job_id, run.id, fields, files)
+        except StoreFullError:
+            if time.time() < (run.finished or 0) + _FULL_STORE_SECONDS:
+                raise
+            problem = make_problem(507, "the server's disk had no room for the job's result")
+            fields |= {"state": "failed", "images": [], "error": problem.as_dict()}
+            saved = await self._finish(job_id, run.id, fields, {})
+        if saved:
+            log_fields = {"job": job_id, "state": fields["state"]}
+            log.info("Job %s %s", job_id, fields["state"], extra={"fields": log_fields})
 
-    def _has_room(self) -> bool:
+    def _can_take_over(self, job_id: str) -> bool:
         pool = self._pool
-        is_backed_up = len(pool.queue) >= 2 * self._settings.max_queue
-        return pool.accepts_tasks and not pool.closed and not is_backed_up
+        is_here = job_id in self.leased or job_id in self._takeovers
+        is_backed_up = (
+            len(pool.queue) >= 2 * self._settings.max_queue
+            or len(self._takeovers) >= _MAX_TAKEOVERS
+        )
+        return pool.accepts_tasks and not (pool.closed or is_backed_up or is_here)
 
     async def _settle(self, job_id: str, resolve_stored: ResolveStored) -> None:
         """Delete, expire or take over a job that is due."""
-        can_take_over = self._has_room() and job_id not in self.leased
+        can_take_over = self._can_take_over(job_id)
         record = await self.call(self.store.read, job_id)
         if record and record.due > time.time():  # another replica was faster
             return
@@ -236,29 +280,59 @@ class JobManager:
 
         claimed = await self.call(self.store.update, job_id, claim)
         if claimed and not claimed.finished:
-            await self._run_again(claimed, owner, resolve_stored)
+            task = asyncio.create_task(self._run_again(claimed, owner, resolve_stored))
+            self._takeovers[job_id] = _Takeover(owner, task)
+            task.add_done_callback(lambda _: self._takeovers.pop(job_id))
+            # Waiting keeps the jobs in order, but a slow one must not hold up the others.
+            await asyncio.wait([task], timeout=POLL_SECONDS)
 
     async def _run_again(
         self, record: JobRecord, owner: str, resolve_stored: ResolveStored
     ) -> None:
         """Start a new run of a job that `owner` has just leased, or record why it cannot run."""
-        request_file = await self.call(self.store.read_file, record.id, REQUEST_FILE)
-        token = REQUEST_ID.set(record.id)
+        REQUEST_ID.set(record.id)
         try:
-            if record.lapses >= _MAX_LAPSES:
-                message = f"the server died {record.lapses} times while it had this job"
-                raise TaskError("crashed", message)
-            stored = await asyncio.to_thread(json.loads, request_file or b"")
-            resolved = await resolve_stored(stored)
-            caller = Caller(record.caller, record.has_key)
-            run = GenerationRequest(resolved, caller, self._pool, watched=True, accepted=True)
-            run.id = owner
-            self._start_tracking(record.id, run)
-            self._metrics.takeovers.inc()
-            log.info("Took over job %s", record.id, extra={"fields": {"taken_over": record.id}})
+            resolved = await self._resolve_under_lease(record, owner, resolve_stored)
+            if resolved is None:
+                return
+            run = GenerationRequest(
+                resolved,
+                Caller(record.caller, record.has_key),
+                self._pool,
+                watched=True,
+                accepted=True,
+                suspect=record.lapses >= takeover.SUSPECT_LAPSES,
+            )
         except Exception as error:
             log.warning("Cannot take over job %s: %s", record.id, error)
-            failure = {"state": "failed", "error": describe_error(error).as_dict()}
-            await self._finish(record.id, owner, failure, {})
+            delay, ttl = self._settings.lease_seconds / 3, self._settings.job_ttl
+            change = partial(takeover.after_failure, error=error, delay=delay, ttl=ttl)
+            with suppress(StoreError):  # the lease then runs out, and a sweep tries again
+                await self._update_if_owner(record.id, owner, change, {})
+            return
+        run.id = owner
+        self._start_tracking(record, run)
+        self._metrics.takeovers.inc()
+        log.info("Took over job %s", record.id, extra={"fields": {"taken_over": record.id}})
+
+    async def _resolve_under_lease(
+        self, record: JobRecord, owner: str, resolve_stored: ResolveStored
+    ) -> ResolvedRequest | None:
+        """Resolve a job's request, renewing its lease meanwhile. Return None if that is lost."""
+        seconds = self._settings.lease_seconds
+
+        def renew(old: JobRecord) -> JobRecord:
+            return old.model_copy(update=transitions.lease_fields(owner, seconds))
+
+        request_file = await self.call(self.store.read_file, record.id, REQUEST_FILE)
+        task = asyncio.create_task(takeover.resolve_again(record, request_file, resolve_stored))
+        try:
+            while True:
+                await asyncio.wait([task], timeout=seconds / 3)
+                if task.done():
+                    return task.result()
+                with suppress(StoreError):
+                    if not await self._update_if_owner(record.id, owner, renew, {}):
+                        return None
         finally:
-            REQUEST_ID.reset(token)
+            task.cancel()

@@ -10,6 +10,7 @@ from pipelines.tasks import EncodedImage, Progress
 from server.jobs import snapshots
 from server.jobs.manager import POLL_SECONDS, JobManager
 from server.jobs.records import JobRecord, image_name, preview_name
+from server.jobs.store.base import GROUPS
 from server.requests import Caller, State
 
 _PAGE_SIZE = 500
@@ -34,9 +35,14 @@ async def list_jobs(
 ) -> list[JobRecord]:
     """Return a page of the caller's jobs, newest first. A `state` of None matches all."""
     matches: list[JobRecord] = []
+    groups = [group for group in GROUPS if group != "expired"]
+    if state:
+        groups = [state if state in GROUPS else "unfinished"]
     start = 0
     while len(matches) < offset + limit:
-        page = await manager.call(manager.store.list_by_caller, caller.name, start, _PAGE_SIZE)
+        page = await manager.call(
+            manager.store.list_by_caller, caller.name, start, _PAGE_SIZE, groups
+        )
         for stored in page:
             record = _with_live_progress(manager, stored)
             if not record.expired and state in (None, record.state):

@@ -57,7 +57,8 @@ class JobRecord(BaseModel):
 
     owner: str | None = None  # the id of the run that holds the lease
     due: float  # when the lease runs out or, once the job has ended, when it expires
-    lapses: int = 0  # how many owners have let the lease run out
+    lapses: int = 0  # how many owners have let the lease run out while the job was running
+    retrying_since: float | None = None  # when takeovers began to meet errors that may pass
 
     state: State = "queued"
     expired: bool = False

@@ -6,6 +6,8 @@ import time
 from server.jobs.records import JobRecord
 from server.jobs.snapshots import RECORD_BYTES, Fields, Files
 
+_WAITING: Fields = {"state": "queued", "position": None, "started": None, "progress": 0.0}
+
 
 def lease_fields(owner: str, seconds: float) -> Fields:
     """Return the fields that lease a job to `owner`, or that renew the lease."""
@@ -13,18 +15,16 @@ def lease_fields(owner: str, seconds: float) -> Fields:
 
 
 def taken_over(record: JobRecord, owner: str, lease_seconds: float) -> JobRecord:
-    """Lease a job to a new owner. It counts as a lapse unless the last owner released it."""
-    fields = lease_fields(owner, lease_seconds)
-    if record.owner:
+    """Lease a job to a new owner. It counts as a lapse if the last one died while running it."""
+    fields = _WAITING | lease_fields(owner, lease_seconds)
+    if record.owner and record.state == "running":
         fields["lapses"] = record.lapses + 1
     return record.model_copy(update=fields)
 
 
 def released(record: JobRecord) -> JobRecord:
     """Give up the lease, so that the next sweep of any replica takes the job."""
-    return record.model_copy(
-        update={"owner": None, "due": 0.0, "state": "queued", "position": None}
-    )
+    return record.model_copy(update=_WAITING | {"owner": None, "due": 0.0})
 
 
 def finished(record: JobRecord, fields: Fields, files: Files, ttl: float) -> JobRecord:

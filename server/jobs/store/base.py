@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import ClassVar
 
 from server.errors import TaskError
@@ -12,14 +12,31 @@ from server.jobs.records import JobRecord
 RecordUpdate = Callable[[JobRecord | None], JobRecord | None]
 
 VALUE_TTL_SECONDS = 30 * 24 * 3600
+# Jobs are indexed by these. Whether one is queued or running is known only to its replica.
+GROUPS = ("unfinished", "done", "failed", "cancelled", "expired")
 
 
 class StoreError(TaskError):
     """The job store cannot be reached at the moment."""
 
-    def __init__(self) -> None:
-        message = "the job store cannot be reached; the server's log says why"
+    def __init__(
+        self, message: str = "the job store cannot be reached; the server's log says why"
+    ) -> None:
         super().__init__("unavailable", message)
+
+
+class StoreFullError(StoreError):
+    """The job store, or the disk or memory under it, has no room for a write."""
+
+    def __init__(self) -> None:
+        super().__init__("the job store is full; fetch and delete finished jobs, or wait")
+
+
+def group_of(record: JobRecord) -> str:
+    """Return which of `GROUPS` a job is in."""
+    if record.expired:
+        return "expired"
+    return record.state if record.finished else "unfinished"
 
 
 def encode_record(record: JobRecord) -> str:
@@ -48,11 +65,16 @@ class JobStore(ABC):
 
     @abstractmethod
     def update(
-        self, job_id: str, change: RecordUpdate, files: Mapping[str, bytes] = {}
+        self,
+        job_id: str,
+        change: RecordUpdate,
+        files: Mapping[str, bytes] = {},
+        max_used: int | None = None,
     ) -> JobRecord | None:
         """Apply `change` to a record and add `files`. Return the record, if one was written.
 
-        If the new record is finished, `files` replace all of the job's earlier files.
+        If the new record is finished, `files` replace all of the job's earlier files. Raise
+        `StoreFullError` if there is no room, or if the store holds more than `max_used` bytes.
         """
 
     @abstractmethod
@@ -64,8 +86,10 @@ class JobStore(ABC):
         """Return the ids of up to `limit` jobs whose `due` time has passed, oldest first."""
 
     @abstractmethod
-    def list_by_caller(self, caller: str, start: int, count: int) -> list[JobRecord]:
-        """Return a page of a caller's jobs, newest first."""
+    def list_by_caller(
+        self, caller: str, start: int, count: int, groups: Collection[str] = GROUPS
+    ) -> list[JobRecord]:
+        """Return a page of a caller's jobs in some groups, newest first."""
 
     @abstractmethod
     def total_size(self) -> int:

@@ -3,11 +3,14 @@
 import os
 import sqlite3
 from pathlib import Path
+from urllib.parse import quote
 
 from server.config.settings import Settings
 from server.errors import StartupError
-from server.jobs.store.base import JobStore
+from server.jobs.store.base import JobStore, StoreFullError
 from server.jobs.store.sqlite_store import SqliteStore
+
+_HOST_ALIASES = {"": "0.0.0.0", "localhost": "127.0.0.1"}
 
 
 def open_store(settings: Settings) -> JobStore:
@@ -21,9 +24,28 @@ def open_store(settings: Settings) -> JobStore:
             raise StartupError("setting redis_url: write it as redis://host:6379/0") from None
     default_folder = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "latentd"
     folder = (settings.state_dir or default_folder).expanduser()
-    # Named by port, so that two servers on a machine do not take over each other's jobs.
-    path = folder / f"jobs-{settings.port}.sqlite3"
     try:
-        return SqliteStore(path)
-    except (OSError, sqlite3.Error) as error:
-        raise StartupError(f"cannot keep jobs in {path} ({error}); set --state-dir") from error
+        return _open_sqlite(folder, settings.host, settings.port)
+    except (OSError, sqlite3.Error, StoreFullError) as error:
+        raise StartupError(f"cannot keep jobs in {folder} ({error}); set --state-dir") from error
+
+
+def _open_sqlite(folder: Path, host: str, port: int) -> SqliteStore:
+    """Open a file that no other server on this machine uses, as it would take over the jobs.
+
+    The first server on a port gets `jobs-PORT`. One on another address gets a file of its own.
+    """
+    host = _HOST_ALIASES.get(host, host)
+    own_path = folder / f"jobs-{port}-{quote(host, safe='')}.sqlite3"
+    if not own_path.exists():
+        store = SqliteStore(folder / f"jobs-{port}.sqlite3")
+        if store.claim(host, lambda last: _overlap(host, last)):
+            return store
+        store.close()
+    return SqliteStore(own_path)
+
+
+def _overlap(host: str, other: str) -> bool:
+    """Say whether two addresses cannot share a port, so that both must be one server's."""
+    same_family = (":" in host) == (":" in other)
+    return host == other or (same_family and bool({host, other} & {"0.0.0.0", "::"}))

@@ -1,23 +1,46 @@
 """Stores jobs in Redis, for any number of replicas."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import redis
 
 from server.jobs.records import JobRecord
 from server.jobs.store.base import (
+    GROUPS,
     VALUE_TTL_SECONDS,
     JobStore,
     RecordUpdate,
+    StoreFullError,
     decode_record,
     encode_record,
+    group_of,
 )
 
 _DUE_KEY = "latentd:due"  # job ids, sorted by their `due` time
 _SIZE_KEY = "latentd:size"
 _RECORD_FIELD = "record"
 _TIMEOUT_SECONDS = 5
+_INDEX_BATCH = 500
+
+Command = tuple[Any, ...]  # its name, its key and its other arguments
+
+# Runs some commands if a job's record is still ARGV[1], and the store holds at most ARGV[2] bytes.
+# Above `maxmemory`, Redis refuses every MULTI, even one that only deletes. A script goes through
+# if its first write is a deletion.
+_COMPARE_AND_RUN = """
+if (redis.call('HGET', KEYS[1], 'record') or '') ~= ARGV[1] then return 'changed' end
+if ARGV[2] ~= '' and tonumber(redis.call('GET', KEYS[2]) or 0) > tonumber(ARGV[2]) then
+    return 'full'
+end
+local at = 3
+while at <= #ARGV do
+    local last = at + tonumber(ARGV[at])
+    redis.call(unpack(ARGV, at + 1, last))
+    at = last + 1
+end
+return 'done'
+"""
 
 
 def _job_key(job_id: str) -> str:
@@ -28,14 +51,28 @@ def _caller_key(caller: str) -> str:
     return f"latentd:caller:{caller}"
 
 
+def _group_key(caller: str, group: str) -> str:
+    return f"latentd:group:{group}:{caller}"
+
+
 def _value_key(key: str) -> str:
     return f"latentd:note:{key}"
+
+
+def _index_commands(caller: str, job_id: str, record: JobRecord | None) -> list[Command]:
+    """Return the commands that list a job in its group alone, or in none if it has no record."""
+    commands: list[Command] = [("ZREM", _group_key(caller, group), job_id) for group in GROUPS]
+    if record is None:
+        return [*commands, ("ZREM", _caller_key(caller), job_id)]
+    keys = _caller_key(caller), _group_key(caller, group_of(record))
+    return commands + [("ZADD", key, record.created, job_id) for key in keys]
 
 
 class RedisStore(JobStore):
     """Keeps each job in one hash, which holds its record and its files.
 
-    Writes are optimistic transactions that watch that hash, and are retried if it changes.
+    A write applies only if the record is as it was read, and is otherwise tried again. Above
+    Redis's `maxmemory`, new jobs are refused, but those that exist can still change and end.
     """
 
     ERRORS = (redis.RedisError,)
@@ -45,6 +82,7 @@ class RedisStore(JobStore):
         self._redis: Any = redis.Redis.from_url(
             url, socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=_TIMEOUT_SECONDS
         )
+        self._script = self._redis.register_script(_COMPARE_AND_RUN)
 
     def read(self, job_id: str) -> JobRecord | None:
         return decode_record(self.read_file(job_id, _RECORD_FIELD))
@@ -54,52 +92,57 @@ class RedisStore(JobStore):
         return data
 
     def update(
-        self, job_id: str, change: RecordUpdate, files: Mapping[str, bytes] = {}
+        self,
+        job_id: str,
+        change: RecordUpdate,
+        files: Mapping[str, bytes] = {},
+        max_used: int | None = None,
     ) -> JobRecord | None:
         key = _job_key(job_id)
-
-        def attempt(pipe: Any) -> JobRecord | None:
-            old = decode_record(pipe.hget(key, _RECORD_FIELD))
+        while True:
+            text = self.read_file(job_id, _RECORD_FIELD)
+            old = decode_record(text)
             new = change(old)
             if new is None:
                 return None
-            pipe.multi()
-            if new.finished:
-                pipe.delete(key)
-            pipe.hset(key, mapping={**files, _RECORD_FIELD: encode_record(new)})
-            pipe.zadd(_DUE_KEY, {job_id: new.due})
-            pipe.zadd(_caller_key(new.caller), {job_id: new.created})
-            pipe.incrby(_SIZE_KEY, new.size - (old.size if old else 0))
-            return new
-
-        written: JobRecord | None = self._redis.transaction(attempt, key, value_from_callable=True)
-        return written
+            commands: list[Command] = []
+            if old:
+                commands.append(("DEL", key) if new.finished else ("HDEL", key, _RECORD_FIELD))
+            fields = {**files, _RECORD_FIELD: encode_record(new)}
+            commands += [("HSET", key, name, value) for name, value in fields.items()]
+            commands += _index_commands(new.caller, job_id, new)
+            commands.append(("ZADD", _DUE_KEY, new.due, job_id))
+            commands.append(("INCRBY", _SIZE_KEY, new.size - (old.size if old else 0)))
+            if self._run_if_unchanged(job_id, text, commands, max_used):
+                return new
 
     def delete(self, job_id: str) -> None:
-        key = _job_key(job_id)
-
-        def attempt(pipe: Any) -> None:
-            old = decode_record(pipe.hget(key, _RECORD_FIELD))
+        while True:
+            text = self.read_file(job_id, _RECORD_FIELD)
+            old = decode_record(text)
             if old and not old.finished:
                 return
-            pipe.multi()
-            pipe.delete(key)
-            pipe.zrem(_DUE_KEY, job_id)
+            commands: list[Command] = [("DEL", _job_key(job_id)), ("ZREM", _DUE_KEY, job_id)]
             if old:
-                pipe.zrem(_caller_key(old.caller), job_id)
-                pipe.decrby(_SIZE_KEY, old.size)
-
-        self._redis.transaction(attempt, key)
+                commands += _index_commands(old.caller, job_id, None)
+                commands.append(("DECRBY", _SIZE_KEY, old.size))
+            if self._run_if_unchanged(job_id, text, commands):
+                return
 
     def due(self, now: float, limit: int) -> list[str]:
         job_ids = self._redis.zrangebyscore(_DUE_KEY, "-inf", now, start=0, num=limit)
         return [job_id.decode() for job_id in job_ids]
 
-    def list_by_caller(self, caller: str, start: int, count: int) -> list[JobRecord]:
+    def list_by_caller(
+        self, caller: str, start: int, count: int, groups: Collection[str] = GROUPS
+    ) -> list[JobRecord]:
+        self._repair_groups(caller)
         pipe = self._redis.pipeline(transaction=False)
-        for job_id in self._redis.zrevrange(_caller_key(caller), start, start + count - 1):
-            pipe.hget(_job_key(job_id.decode()), _RECORD_FIELD)
-        records = map(decode_record, pipe.execute())
+        for group in groups:
+            pipe.zrevrange(_group_key(caller, group), 0, start + count - 1, withscores=True)
+        entries = {(created, job_id) for group in pipe.execute() for job_id, created in group}
+        page = sorted(entries, reverse=True)[start : start + count]
+        records = map(decode_record, self._read_records([job_id.decode() for _, job_id in page]))
         return [record for record in records if record]  # one may have been deleted meanwhile
 
     def total_size(self) -> int:
@@ -111,3 +154,56 @@ class RedisStore(JobStore):
 
     def set_value(self, key: str, text: str) -> None:
         self._redis.set(_value_key(key), text, ex=VALUE_TTL_SECONDS)
+
+    def _read_records(self, job_ids: list[str]) -> list[bytes | None]:
+        pipe = self._redis.pipeline(transaction=False)
+        for job_id in job_ids:
+            pipe.hget(_job_key(job_id), _RECORD_FIELD)
+        return list(pipe.execute())
+
+    def _run_if_unchanged(
+        self,
+        job_id: str,
+        text: bytes | None,
+        commands: list[Command],
+        max_used: int | None = None,
+        pipe: Any = None,
+    ) -> bool:
+        """Run `commands` atomically if the job's record is still `text`, and say if they ran."""
+        keys = [_job_key(job_id), _SIZE_KEY, *{command[1] for command in commands}]
+        arguments = [text or "", "" if max_used is None else max_used]
+        for command in commands:
+            arguments += [len(command), *command]
+        try:
+            outcome = self._script(keys, arguments, pipe)
+        except redis.ResponseError as error:
+            if "maxmemory" in str(error):
+                raise StoreFullError from error
+            raise
+        if outcome == b"full":
+            raise StoreFullError
+        return bool(outcome == b"done")
+
+    def _repair_groups(self, caller: str) -> None:
+        """Index the jobs that release 1 has added, ended or deleted, as it keeps no groups."""
+        group_keys = [_group_key(caller, group) for group in GROUPS]
+        pipe = self._redis.pipeline(transaction=False)
+        pipe.zrange(_group_key(caller, "unfinished"), 0, -1)
+        for key in (_caller_key(caller), *group_keys):
+            pipe.zcard(key)
+        unfinished, total, *sizes = pipe.execute()
+        missing = set()
+        if total != sum(sizes):
+            indexed = {job_id for key in group_keys for job_id in self._redis.zrange(key, 0, -1)}
+            missing = indexed ^ set(self._redis.zrange(_caller_key(caller), 0, -1))
+        job_ids = [job_id.decode() for job_id in missing.union(unfinished)]
+        for at in range(0, len(job_ids), _INDEX_BATCH):
+            batch = job_ids[at : at + _INDEX_BATCH]
+            for job_id, text in zip(batch, self._read_records(batch), strict=True):
+                record = decode_record(text)
+                if record and record.caller != caller:  # its id has been used again
+                    record = None
+                if job_id.encode() in missing or record is None or record.finished:
+                    commands = _index_commands(caller, job_id, record)
+                    self._run_if_unchanged(job_id, text, commands, pipe=pipe)
+            pipe.execute()

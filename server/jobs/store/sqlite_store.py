@@ -3,43 +3,50 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from server.jobs.records import JobRecord
+from server.jobs.records import REQUEST_FILE, JobRecord
 from server.jobs.store.base import (
+    GROUPS,
     VALUE_TTL_SECONDS,
     JobStore,
     RecordUpdate,
+    StoreFullError,
     decode_record,
     encode_record,
 )
+from server.jobs.store.sqlite_file import SqliteFile
 
-_SCHEMA = """
-PRAGMA journal_mode = WAL;
-PRAGMA synchronous = NORMAL;
+T = TypeVar("T")
+
+# `group_of`, in SQL. Unlike a column, an index on it also follows the writes of release 1.
+_GROUP = """CASE
+    WHEN NOT json_valid(record) THEN 'unfinished'
+    WHEN json_extract(record, '$.expired') THEN 'expired'
+    WHEN json_extract(record, '$.finished') THEN json_extract(record, '$.state')
+    ELSE 'unfinished' END"""
+_SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS jobs (
     id TEXT PRIMARY KEY, caller TEXT, created REAL, due REAL, size INTEGER, record TEXT);
 CREATE INDEX IF NOT EXISTS jobs_by_due ON jobs (due, size);
 CREATE INDEX IF NOT EXISTS jobs_by_caller ON jobs (caller, created);
+CREATE INDEX IF NOT EXISTS jobs_by_group ON jobs (caller, ({_GROUP}), created);
 CREATE TABLE IF NOT EXISTS files (job TEXT, name TEXT, data BLOB, PRIMARY KEY (job, name));
 CREATE TABLE IF NOT EXISTS notes (key TEXT PRIMARY KEY, text TEXT, due REAL);
+CREATE TABLE IF NOT EXISTS server (host TEXT);
 """
 
 
 class SqliteStore(JobStore):
     """Keeps jobs in one database file, through one connection that threads take turns on."""
 
-    ERRORS = (sqlite3.OperationalError,)
+    ERRORS = (sqlite3.DatabaseError, OSError)
     SHARED = False
 
     def __init__(self, path: Path) -> None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch(0o600)  # it holds people's prompts and images
-        self._database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        self._database.executescript(_SCHEMA)
+        self._file = SqliteFile(path, _SCHEMA)
         self._lock = threading.RLock()
 
     def read(self, job_id: str) -> JobRecord | None:
@@ -51,34 +58,57 @@ class SqliteStore(JobStore):
         return data
 
     def update(
-        self, job_id: str, change: RecordUpdate, files: Mapping[str, bytes] = {}
+        self,
+        job_id: str,
+        change: RecordUpdate,
+        files: Mapping[str, bytes] = {},
+        max_used: int | None = None,
     ) -> JobRecord | None:
-        with self._transaction() as database:
-            new = change(self.read(job_id))
+        def write(database: sqlite3.Connection) -> JobRecord | None:
+            old = self.read(job_id)
+            new = change(old)
             if new is None:
                 return None
-            row = (job_id, new.caller, new.created, new.due, new.size, encode_record(new))
-            database.execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?)", row)
+            if max_used is not None and self.total_size() > max_used:
+                raise StoreFullError
             if new.finished:
                 database.execute("DELETE FROM files WHERE job = ?", [job_id])
+            if old is None:
+                self._file.require_room(new.size + self._reserved_size())
+            elif files:
+                self._file.require_room(sum(map(len, files.values())))
+            row = (job_id, new.caller, new.created, new.due, new.size, encode_record(new))
+            database.execute("REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?)", row)
             file_rows = [(job_id, name, data) for name, data in files.items()]
             database.executemany("REPLACE INTO files VALUES (?, ?, ?)", file_rows)
             return new
 
+        return self._write(write)
+
     def delete(self, job_id: str) -> None:
-        with self._transaction() as database:
+        def write(database: sqlite3.Connection) -> None:
             old = self.read(job_id)
-            if old and not old.finished:
-                return
-            database.execute("DELETE FROM jobs WHERE id = ?", [job_id])
-            database.execute("DELETE FROM files WHERE job = ?", [job_id])
+            if old is None or old.finished:
+                database.execute("DELETE FROM jobs WHERE id = ?", [job_id])
+                database.execute("DELETE FROM files WHERE job = ?", [job_id])
+
+        self._write(write)
 
     def due(self, now: float, limit: int) -> list[str]:
+        with self._lock:
+            self._file.reopen_if_deleted()  # every sweep comes here, even on an idle server
         return self._select("SELECT id FROM jobs WHERE due <= ? ORDER BY due LIMIT ?", now, limit)
 
-    def list_by_caller(self, caller: str, start: int, count: int) -> list[JobRecord]:
-        query = "SELECT record FROM jobs WHERE caller = ? ORDER BY created DESC LIMIT ? OFFSET ?"
-        records = map(decode_record, self._select(query, caller, count, start))
+    def list_by_caller(
+        self, caller: str, start: int, count: int, groups: Collection[str] = GROUPS
+    ) -> list[JobRecord]:
+        query = f"""
+            SELECT record FROM jobs WHERE rowid IN (
+                SELECT rowid FROM jobs INDEXED BY jobs_by_group
+                WHERE caller = ? AND ({_GROUP}) IN ({", ".join("?" * len(groups))})
+                ORDER BY created DESC LIMIT ? OFFSET ?
+            ) ORDER BY created DESC"""
+        records = map(decode_record, self._select(query, caller, *groups, count, start))
         return [record for record in records if record]
 
     def total_size(self) -> int:
@@ -90,24 +120,45 @@ class SqliteStore(JobStore):
         return text
 
     def set_value(self, key: str, text: str) -> None:
-        now = time.time()
-        with self._transaction() as database:
+        def write(database: sqlite3.Connection) -> None:
+            now = time.time()
             database.execute("DELETE FROM notes WHERE due < ?", [now])
             row = (key, text, now + VALUE_TTL_SECONDS)
             database.execute("REPLACE INTO notes VALUES (?, ?, ?)", row)
 
+        self._write(write)
+
+    def claim(self, host: str, may_follow: Callable[[str], bool]) -> bool:
+        """Mark the file as `host`'s and return True, unless `may_follow` refuses its last host."""
+
+        def write(database: sqlite3.Connection) -> bool:
+            last = self._select_one("SELECT host FROM server")
+            if last is not None and not may_follow(last):
+                return False
+            if last != host:
+                database.execute("REPLACE INTO server (rowid, host) VALUES (1, ?)", [host])
+            return True
+
+        return self._write(write)
+
+    def close(self) -> None:
+        """Close the file."""
+        self._file.connection.close()
+
+    def _reserved_size(self) -> int:
+        """Return the room that unfinished jobs may need. Only they still have their request."""
+        query = "SELECT total(size) FROM jobs WHERE id IN (SELECT job FROM files WHERE name = ?)"
+        return int(self._select_one(query, REQUEST_FILE))
+
     def _select(self, query: str, *values: object) -> list[Any]:
         """Return the first column of each row."""
         with self._lock:
-            return [row[0] for row in self._database.execute(query, values)]
+            return [row[0] for row in self._file.connection.execute(query, values)]
 
     def _select_one(self, query: str, *values: object) -> Any:
         column = self._select(query, *values)
         return column[0] if column else None
 
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._lock, self._database as database:
-            # IMMEDIATE takes the write lock now, so no other process changes what is read here.
-            database.execute("BEGIN IMMEDIATE")
-            yield database
+    def _write(self, change: Callable[[sqlite3.Connection], T]) -> T:
+        with self._lock:
+            return self._file.write(lambda: change(self._file.connection))

@@ -39,7 +39,7 @@ RECORD = {
 def test_a_record_is_read_and_written_back_with_nothing_lost():
     record = decode_record(json.dumps(RECORD))
     assert record.steps[0] == (2, 2)
-    assert json.loads(encode_record(record)) == RECORD | {"warnings": []}
+    assert json.loads(encode_record(record)) == RECORD | {"warnings": [], "retrying_since": None}
 
 
 @pytest.mark.parametrize(

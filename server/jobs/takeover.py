@@ -1,0 +1,45 @@
+"""Decides whether, and as what request, a job that has been taken over runs again."""
+
+import asyncio
+import json
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any
+
+from server.errors import TaskError
+from server.jobs import transitions
+from server.jobs.records import JobRecord
+from server.problems import describe_error
+from server.requests import ResolvedRequest
+
+ResolveStored = Callable[[dict[str, Any]], Awaitable[ResolvedRequest]]
+
+SUSPECT_LAPSES = 2  # from then on a job runs alone, so that no other is blamed for its crashes
+_MAX_LAPSES = 5  # by then, the job itself may be what kills the replicas
+_PASSING_STATUSES = (429, 503)
+
+
+async def resolve_again(
+    record: JobRecord, request_file: bytes | None, resolve_stored: ResolveStored
+) -> ResolvedRequest:
+    """Return a job's request with the warnings that it has had so far, or raise why not."""
+    if record.lapses >= _MAX_LAPSES:
+        raise TaskError("crashed", f"the server died {record.lapses} times while it ran this job")
+    stored = await asyncio.to_thread(json.loads, request_file or b"")
+    resolved = await resolve_stored(stored)
+    return replace(resolved, warnings=(*record.warnings, *resolved.warnings))
+
+
+def after_failure(record: JobRecord, error: Exception, delay: float, ttl: float) -> JobRecord:
+    """Return the record of a job that could not be started again.
+
+    If the error may pass, any replica tries again after `delay` seconds, for up to `ttl` seconds.
+    """
+    problem = describe_error(error)
+    now = time.time()
+    since = record.retrying_since or now
+    if problem.status in _PASSING_STATUSES and now < since + ttl:
+        retry = {"due": now + delay, "retrying_since": since}
+        return transitions.released(record).model_copy(update=retry)
+    return transitions.finished(record, {"state": "failed", "error": problem.as_dict()}, {}, ttl)
