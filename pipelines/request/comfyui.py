@@ -11,22 +11,20 @@ _OUTPUTS = ("SaveImage", "SaveAnimatedWEBP", "SaveAnimatedPNG")
 _SAMPLERS = ("KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced")
 # The custom samplers take their settings from nodes of these kinds.
 _SAMPLER_PARTS = ("RandomNoise", "KSamplerSelect", "BasicScheduler", "BasicGuider", "CFGGuider")
-_EMPTY_LATENTS = ("EmptyLatentImage", "EmptySD3LatentImage")
 _PRIMITIVES = ("PrimitiveInt", "PrimitiveFloat", "PrimitiveString", "PrimitiveStringMultiline")
 _PLUMBING = (*_OUTPUTS, *_PRIMITIVES, "PreviewImage", "VAEDecode")
+# ComfyUI has a variant of these nodes for each family that needs one.
+_EMPTY_LATENT = re.compile(r"Empty\w*LatentImage")
+_TEXT_ENCODER = "CLIPTextEncode"
+_MODEL_SAMPLING = "ModelSampling"
 
-# By node: the input that holds the model's name, or the prompt.
+# By node: the input that holds the model's name.
 _MODEL_INPUTS = {
     "CheckpointLoaderSimple": "ckpt_name",
     "UNETLoader": "unet_name",
     "UnetLoaderGGUF": "unet_name",
 }
-_TEXT_INPUTS = {
-    "CLIPTextEncode": ("text",),
-    "CLIPTextEncodeSDXL": ("text_g", "text_l"),
-    "CLIPTextEncodeSD3": ("t5xxl", "clip_g", "clip_l"),
-    "CLIPTextEncodeFlux": ("t5xxl", "clip_l"),
-}
+_TEXT_INPUTS = ("text", "t5xxl", "text_g", "clip_g", "text_l", "clip_l")  # the main one first
 # By input of a sampler: our field.
 _SAMPLING_FIELDS = {
     "seed": "seed",
@@ -72,7 +70,7 @@ def workflow_to_fields(nodes: list[Node]) -> Fields:
 
 def _empty_latent(sampler: Node) -> Node | None:
     latent = sampler.source("latent_image")
-    return latent if latent and latent.kind in _EMPTY_LATENTS else None
+    return latent if latent and _EMPTY_LATENT.fullmatch(latent.kind) else None
 
 
 def _is_file_name(value: Any) -> bool:
@@ -190,7 +188,7 @@ class _Reader:
                 lora["weight"] = _value(node, "strength_model")
                 lora["text_weight"] = _value(node, "strength_clip", 0)
                 loras.append(lora)
-            elif node.kind in ("ModelSamplingSD3", "ModelSamplingAuraFlow"):
+            elif node.kind.startswith(_MODEL_SAMPLING) and node.has("shift"):
                 self._set("flow_shift", _value(node, "shift"))
             else:
                 continue
@@ -202,11 +200,12 @@ class _Reader:
             if node.kind == "ConditioningZeroOut":
                 self.understood.add(node)
                 break
-            if node.kind in ("FluxGuidance", "CLIPTextEncodeFlux"):
+            is_encoder = node.kind.startswith(_TEXT_ENCODER) and any(map(node.has, _TEXT_INPUTS))
+            if node.has("guidance") and (is_encoder or node.kind.endswith("Guidance")):
                 self.understood.add(node)
                 if field == "prompt":
                     self._set("guidance", _value(node, "guidance"))
-            if node.kind in _TEXT_INPUTS:
+            if is_encoder:
                 self._read_text(field, node)
         self._set(field, "")
 
@@ -214,7 +213,7 @@ class _Reader:
         self.understood.add(node)
         if field in self.fields:
             return
-        values = [_value(node, name) for name in _TEXT_INPUTS[node.kind]]
+        values = [_value(node, name) for name in _TEXT_INPUTS]
         texts = [value for value in values if isinstance(value, str) and value]
         if len(set(texts)) > 1:
             warn(f"{field} differed between the text encoders, and only the main one's was kept")

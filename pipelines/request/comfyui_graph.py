@@ -16,6 +16,10 @@ class Node:
     constants: dict[str, Any] = field(default_factory=dict)
     links: dict[str, "Link"] = field(default_factory=dict)
 
+    def has(self, name: str) -> bool:
+        """Say whether it has an input of this name."""
+        return name in self.constants or name in self.links
+
     def source(self, name: str) -> "Node | None":
         """Return the node that an input is linked to."""
         return self.links[name].node if name in self.links else None

@@ -148,6 +148,15 @@ def test_a_custom_sampler_is_read_from_its_parts():
     )
 
 
+def test_a_familys_own_nodes_are_read():
+    text = node("CLIPTextEncodeFlux", clip_l="fox", t5xxl="a fox", guidance=4)
+    shift = node("ModelSamplingAuraFlow", shift=3, model=["1", 0])
+    guider = node("BasicGuider", model=["shift", 0], conditioning=["3", 0])
+    fields, warnings = recover(CUSTOM | {"3": text, "4": guider, "shift": shift})
+    assert (fields["prompt"], fields["guidance"], fields["flow_shift"]) == ("a fox", 4, 3)
+    assert "differed between the text encoders" in warnings[0]
+
+
 def test_the_prompts_are_followed_through_a_controlnet():
     control = node("ControlNetApplyAdvanced", positive=["yes", 0], negative=["no", 0])
     last = sampler("empty", positive=["control", 0], negative=["control", 1])
