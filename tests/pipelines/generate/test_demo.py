@@ -12,7 +12,7 @@ from benchmarks.reference import psnr
 from pipelines.checkpoints import demo
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS
 from pipelines.tasks import Control, Hires, Lora
-from tests.support.generation import demo_pipeline, draw, named, task
+from tests.support.generation import demo_pipeline, generate_pixels, named, task
 from tests.support.judge import describe
 from training.shapes import COLORS, SHAPES
 
@@ -26,7 +26,7 @@ def generated(sampler="euler", precision="auto", **changes):
         "cfg_scale": demo.DEFAULTS.cfg_scale,
         "rng": "cuda",
     }
-    return draw(demo_pipeline(precision), task(sampler, **usual | changes))
+    return generate_pixels(demo_pipeline(precision), task(sampler, **usual | changes))
 
 
 def test_it_is_under_ten_megabytes_and_its_adapters_under_three():

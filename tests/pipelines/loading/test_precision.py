@@ -14,7 +14,7 @@ from pipelines.checkpoints.identify import identify
 from pipelines.errors import NotFiniteError
 from pipelines.loading.pipeline import load_pipeline
 from tests.support import tiny, tiny_dits
-from tests.support.generation import CPU, draw, task
+from tests.support.generation import CPU, generate_pixels, task
 from tests.support.ggufs import write_gguf
 
 CASES = [  # the model, the setting that takes the part, its component, and the layers to scale
@@ -34,7 +34,7 @@ def generated(model, component, chosen):
     pipeline = load_pipeline(
         model, defaultdict(lambda: plain, {component: [DeviceAssignment(runtime)]})
     )
-    return draw(pipeline, task(steps=2, cfg_scale=1, width=32, height=32))
+    return generate_pixels(pipeline, task(steps=2, cfg_scale=1, width=32, height=32))
 
 
 @pytest.mark.parametrize("kind", ["BF16", "Q4_K"])
