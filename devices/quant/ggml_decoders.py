@@ -13,18 +13,19 @@ from torch import Tensor
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
-def _fp16_at(blocks: Tensor, offset: int) -> Tensor:
+def fp16_at(blocks: Tensor, offset: int) -> Tensor:
+    """Return the half-precision number at a byte offset of each block, in fp32."""
     return blocks[:, offset : offset + 2].view(torch.float16).float()
 
 
-def _unpack(packed: Tensor, bits: int, run: int) -> Tensor:
+def unpack(packed: Tensor, bits: int, run: int) -> Tensor:
     """Unpack bytes, `run` at a time: all their lowest fields come first, then the next."""
     runs = packed.unflatten(1, (-1, run))
     mask = 2**bits - 1
     return torch.stack([(runs >> shift) & mask for shift in range(0, 8, bits)], dim=2).flatten(1)
 
 
-def _scale(levels: Tensor, scales: Tensor, offsets: Tensor | None = None) -> Tensor:
+def scale_levels(levels: Tensor, scales: Tensor, offsets: Tensor | None = None) -> Tensor:
     """Apply each scale and offset to an equal run of its block's levels."""
     groups = levels.float().unflatten(1, (scales.shape[1], -1)).mul_(scales[..., None])
     if offsets is not None:
@@ -42,77 +43,77 @@ def _iq4_table(device: torch.device) -> Tensor:
 
 
 def _iq4_levels(packed: Tensor) -> Tensor:
-    return _iq4_table(packed.device)[_unpack(packed, 4, 16).int()]
+    return _iq4_table(packed.device)[unpack(packed, 4, 16).int()]
 
 
 def _five_bit_levels(packed: Tensor) -> Tensor:
-    return _unpack(packed[:, 4:], 4, 16) | _unpack(packed[:, :4], 1, 1) << 4
+    return unpack(packed[:, 4:], 4, 16) | unpack(packed[:, :4], 1, 1) << 4
 
 
 def _k_affine(blocks: Tensor, levels: Tensor) -> Tensor:
     """Scale Q4_K's or Q5_K's levels. Twelve bytes hold eight scales and minima of six bits each."""
     first_half = blocks[:, 4:12]
-    second_half = _unpack(blocks[:, 12:16], 4, 4) | first_half >> 6 << 4
+    second_half = unpack(blocks[:, 12:16], 4, 4) | first_half >> 6 << 4
     pairs = torch.stack([first_half & 63, second_half], dim=1).unflatten(2, (2, 4))
     scales = pairs[:, :, 0].flatten(1)
     minima = pairs[:, :, 1].flatten(1)
-    return _scale(levels, _fp16_at(blocks, 0) * scales, -_fp16_at(blocks, 2) * minima)
+    return scale_levels(levels, fp16_at(blocks, 0) * scales, -fp16_at(blocks, 2) * minima)
 
 
 def _q8_0(blocks: Tensor) -> Tensor:
-    return _scale(blocks[:, 2:].view(torch.int8), _fp16_at(blocks, 0))
+    return scale_levels(blocks[:, 2:].view(torch.int8), fp16_at(blocks, 0))
 
 
 def _q4_0(blocks: Tensor) -> Tensor:
-    return _scale(_signed(_unpack(blocks[:, 2:], 4, 16), 8), _fp16_at(blocks, 0))
+    return scale_levels(_signed(unpack(blocks[:, 2:], 4, 16), 8), fp16_at(blocks, 0))
 
 
 def _q4_1(blocks: Tensor) -> Tensor:
-    return _scale(_unpack(blocks[:, 4:], 4, 16), _fp16_at(blocks, 0), _fp16_at(blocks, 2))
+    return scale_levels(unpack(blocks[:, 4:], 4, 16), fp16_at(blocks, 0), fp16_at(blocks, 2))
 
 
 def _q5_0(blocks: Tensor) -> Tensor:
-    return _scale(_signed(_five_bit_levels(blocks[:, 2:]), 16), _fp16_at(blocks, 0))
+    return scale_levels(_signed(_five_bit_levels(blocks[:, 2:]), 16), fp16_at(blocks, 0))
 
 
 def _q5_1(blocks: Tensor) -> Tensor:
-    return _scale(_five_bit_levels(blocks[:, 4:]), _fp16_at(blocks, 0), _fp16_at(blocks, 2))
+    return scale_levels(_five_bit_levels(blocks[:, 4:]), fp16_at(blocks, 0), fp16_at(blocks, 2))
 
 
 def _q2_k(blocks: Tensor) -> Tensor:
-    scales = _fp16_at(blocks, 80) * (blocks[:, :16] & 15)
-    offsets = -_fp16_at(blocks, 82) * (blocks[:, :16] >> 4)
-    return _scale(_unpack(blocks[:, 16:80], 2, 32), scales, offsets)
+    scales = fp16_at(blocks, 80) * (blocks[:, :16] & 15)
+    offsets = -fp16_at(blocks, 82) * (blocks[:, :16] >> 4)
+    return scale_levels(unpack(blocks[:, 16:80], 2, 32), scales, offsets)
 
 
 def _q3_k(blocks: Tensor) -> Tensor:
-    levels = _unpack(blocks[:, 32:96], 2, 32) | _unpack(blocks[:, :32], 1, 32) << 2
-    scales = _unpack(blocks[:, 96:104], 4, 8) | _unpack(blocks[:, 104:108], 2, 4) << 4
-    return _scale(_signed(levels, 4), _fp16_at(blocks, 108) * _signed(scales, 32))
+    levels = unpack(blocks[:, 32:96], 2, 32) | unpack(blocks[:, :32], 1, 32) << 2
+    scales = unpack(blocks[:, 96:104], 4, 8) | unpack(blocks[:, 104:108], 2, 4) << 4
+    return scale_levels(_signed(levels, 4), fp16_at(blocks, 108) * _signed(scales, 32))
 
 
 def _q4_k(blocks: Tensor) -> Tensor:
-    return _k_affine(blocks, _unpack(blocks[:, 16:], 4, 32))
+    return _k_affine(blocks, unpack(blocks[:, 16:], 4, 32))
 
 
 def _q5_k(blocks: Tensor) -> Tensor:
-    levels = _unpack(blocks[:, 48:], 4, 32) | _unpack(blocks[:, 16:48], 1, 32) << 4
+    levels = unpack(blocks[:, 48:], 4, 32) | unpack(blocks[:, 16:48], 1, 32) << 4
     return _k_affine(blocks, levels)
 
 
 def _q6_k(blocks: Tensor) -> Tensor:
-    levels = _unpack(blocks[:, :128], 4, 64) | _unpack(blocks[:, 128:192], 2, 32) << 4
+    levels = unpack(blocks[:, :128], 4, 64) | unpack(blocks[:, 128:192], 2, 32) << 4
     scales = blocks[:, 192:208].view(torch.int8)
-    return _scale(_signed(levels, 32), _fp16_at(blocks, 208) * scales)
+    return scale_levels(_signed(levels, 32), fp16_at(blocks, 208) * scales)
 
 
 def _iq4_nl(blocks: Tensor) -> Tensor:
-    return _scale(_iq4_levels(blocks[:, 2:]), _fp16_at(blocks, 0))
+    return scale_levels(_iq4_levels(blocks[:, 2:]), fp16_at(blocks, 0))
 
 
 def _iq4_xs(blocks: Tensor) -> Tensor:
-    scales = _unpack(blocks[:, 4:8], 4, 1) | _unpack(blocks[:, 2:4], 2, 1) << 4
-    return _scale(_iq4_levels(blocks[:, 8:]), _fp16_at(blocks, 0) * _signed(scales, 32))
+    scales = unpack(blocks[:, 4:8], 4, 1) | unpack(blocks[:, 2:4], 2, 1) << 4
+    return scale_levels(_iq4_levels(blocks[:, 8:]), fp16_at(blocks, 0) * _signed(scales, 32))
 
 
 DECODERS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -6,4 +6,5 @@ from devices.quant.methods import fp8, ggml
 QUANT_METHODS: dict[str, QuantMethod] = {
     **fp8.METHODS,
     **ggml.METHODS,
+    **ggml.READ_ONLY_METHODS,
 }

@@ -28,12 +28,16 @@ _FALLBACKS = {
     "IQ4_NL": None,
     "IQ4_XS": "IQ4_NL",
 }
+_READ_ONLY = (
+    "TQ1_0", "TQ2_0", "MXFP4", "NVFP4", "IQ1_S", "IQ1_M",
+    "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S",
+)  # fmt: skip
 
 
 class GgmlMethod(QuantMethod):
     """One of ggml's types. The file names it, so there is nothing to detect."""
 
-    file_suffix = ".gguf"
+    file_suffix: str | None = ".gguf"
 
     def __init__(self, name: str, fallback: str | None) -> None:
         self.name = name
@@ -51,4 +55,16 @@ class GgmlMethod(QuantMethod):
         return quantize(values, self.name)
 
 
+class CodebookMethod(GgmlMethod):
+    """One of ggml's types that can be read, but not written."""
+
+    file_suffix = None
+
+    def dequantize(self, blocks: Tensor, aux: AuxTensors) -> Tensor:
+        from devices.quant.ggml_codebooks import DECODERS
+
+        return DECODERS[self.name](blocks)
+
+
 METHODS = {name: GgmlMethod(name, fallback) for name, fallback in _FALLBACKS.items()}
+READ_ONLY_METHODS = {name: CodebookMethod(name, None) for name in _READ_ONLY}

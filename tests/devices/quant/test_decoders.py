@@ -8,7 +8,7 @@ from torch import nn
 
 from devices.layers.modules import LayerConfig, replace_layers
 from devices.layers.weight import WeightStorage
-from devices.quant.methods import QUANT_METHODS, fp8, ggml
+from devices.quant.methods import QUANT_METHODS, fp8
 from devices.quant.tensor import QuantizedTensor, to_dense
 
 
@@ -22,7 +22,11 @@ def quantized(kind, *shape):
     return replace(QuantizedTensor.quantize(torch.randn(shape), kind), scale=scale)
 
 
-@pytest.mark.parametrize("kind", ggml.METHODS)
+# Those of its own types that it has a class for. BF16 is no block format.
+GGUF_TYPES = [name for name in gguf.GGMLQuantizationType.__members__ if hasattr(gguf.quants, name)]
+
+
+@pytest.mark.parametrize("kind", [name for name in GGUF_TYPES if name != "BF16"])
 def test_any_bytes_decode_exactly_as_the_gguf_package_decodes_them(kind):
     blocks = random_bytes(500, QUANT_METHODS[kind].block_bytes)
     before = blocks.clone()

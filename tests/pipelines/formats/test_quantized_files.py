@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks.reference import psnr
-from devices.quant.methods import QUANT_METHODS, ggml
+from devices.quant.methods import ggml
 from devices.quant.tensor import to_dense
 from pipelines.checkpoints.identify import UNET, identify
 from pipelines.errors import ModelError
@@ -191,11 +191,18 @@ def test_other_schemes_are_refused_by_name(tensors, message, tmp_path):
         read_header(saved(tensors, tmp_path / "a"))
 
 
-def test_a_gguf_type_without_a_decoder_is_refused_by_name(dits, tmp_path):
-    with patch.dict(QUANT_METHODS, TQ2_0=ggml.GgmlMethod("TQ2_0", fallback=None)):
-        write_gguf(tmp_path / "a", tiny_dits.part_tensors("chroma")["t5xxl"], "TQ2_0")
-    with pytest.raises(ModelError, match=r"is TQ2_0, not one of .*Q4_K"):
-        load(dits.model("chroma", t5xxl=tmp_path / "a"))
+def test_a_model_in_a_type_that_latentd_cannot_write_loads(dits, tmp_path):
+    def encode_with_gguf(values, kind):
+        data = gguf.quantize(values.numpy(), gguf.GGMLQuantizationType[kind])
+        return torch.from_numpy(data).view(torch.uint8)
+
+    with patch("tests.support.ggufs.encode", encode_with_gguf):
+        decoded = write_gguf(tmp_path / "a", tiny_dits.part_tensors("chroma")["t5xxl"], "MXFP4")
+    quantized, plain = (
+        generate_pixels(load(dits.model("chroma", t5xxl=path)), task(steps=1, cfg_scale=1))
+        for path in (tmp_path / "a", saved(decoded, tmp_path / "b"))
+    )
+    assert psnr(quantized, plain) >= SAME
 
 
 def test_a_gguf_file_cut_anywhere_says_so(tmp_path):
