@@ -4,14 +4,17 @@ import math
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
-
+from pipelines.checkpoints.folder_configs import (
+    SchedulerConfig,
+    VaeConfig,
+    read_config,
+    read_network_config,
+)
 from pipelines.errors import ModelError
 from pipelines.families.registry import FAMILIES
 from pipelines.formats.index import CheckpointIndex
-from pipelines.formats.reader import read_header, read_json
+from pipelines.formats.reader import read_header
 from pipelines.specs.component import Config
 from pipelines.specs.family import BetaSchedule, EdmSchedule, FlowSchedule, Prediction
 from pipelines.specs.model import ModelSpec
@@ -59,56 +62,10 @@ def read_component(path: Path) -> tuple[CheckpointIndex, Config | None]:
             "of its own); to load a checkpoint, name the file itself"
         )
     header = replace(read_header(path / names[0]), path=path)
-    return header, read_json(path / "config.json")
+    return header, read_network_config(path / "config.json")
 
 
-_Positive = Annotated[float, Field(gt=0, lt=1e6)]
-_Shift = Annotated[float, Field(gt=-10, lt=10)]
-_Beta = Annotated[float, Field(gt=0, lt=0.5)]
-_Stated = TypeVar("_Stated", bound=BaseModel)
-
-
-class _SchedulerConfig(BaseModel):
-    """The entries of diffusers' scheduler configs that say how a model was trained."""
-
-    prediction_type: str = "epsilon"
-
-    beta_schedule: str | None = None
-    beta_start: _Beta | None = None
-    beta_end: _Beta | None = None
-    rescale_betas_zero_snr: bool = False
-
-    sigma_data: _Positive | None = None  # only EDM's schedulers have it
-    sigma_min: _Positive = 0.002
-    sigma_max: _Positive = 80.0
-
-    shift: _Positive | None = None
-    flow_shift: _Positive | None = None  # as UniPC and DPM spell it
-    shift_terminal: Annotated[float, Field(ge=0, lt=1)] | None = None
-    use_dynamic_shifting: bool = False
-    base_shift: _Shift = 0.5
-    max_shift: _Shift = 1.15
-    base_image_seq_len: _Positive = 256
-    max_image_seq_len: _Positive = 4096
-
-
-class _VaeConfig(BaseModel):
-    """The entries of diffusers' VAE configs that give the latents' range."""
-
-    scaling_factor: Annotated[float, Field(ge=0, lt=1e6)] | None = None
-    shift_factor: _Shift | None = None
-
-
-def _read_config(path: Path, schema: type[_Stated]) -> _Stated:
-    stated = {key: value for key, value in read_json(path).items() if value is not None}
-    try:
-        return schema.model_validate(stated)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise ModelError(f"{path}: {first['loc'][0]}: {first['msg']}") from error
-
-
-def _flow_schedule(stated: _SchedulerConfig, default: FlowSchedule) -> FlowSchedule:
+def _flow_schedule(stated: SchedulerConfig, default: FlowSchedule) -> FlowSchedule:
     last_sigma = stated.shift_terminal
     if not stated.use_dynamic_shifting:
         shift = stated.shift or stated.flow_shift
@@ -120,7 +77,7 @@ def _flow_schedule(stated: _SchedulerConfig, default: FlowSchedule) -> FlowSched
 
 
 def _with_scheduler_config(model: ModelSpec, path: Path) -> ModelSpec:
-    stated = _read_config(path, _SchedulerConfig)
+    stated = read_config(path, SchedulerConfig)
     default = model.family.noise
     if isinstance(default, FlowSchedule):
         return replace(model, family=replace(model.family, noise=_flow_schedule(stated, default)))
@@ -152,8 +109,8 @@ def _with_scheduler_config(model: ModelSpec, path: Path) -> ModelSpec:
 def _with_vae_config(model: ModelSpec, path: Path) -> ModelSpec:
     family = model.family
     if family.variant_for_vae:
-        family = family.variant_for_vae(read_json(path)) or family
-    stated = _read_config(path, _VaeConfig)
+        family = family.variant_for_vae(read_network_config(path)) or family
+    stated = read_config(path, VaeConfig)
     latent_format = replace(
         family.latent_format,
         scale=stated.scaling_factor or family.latent_format.scale,

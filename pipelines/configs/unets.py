@@ -209,6 +209,8 @@ def read_unet(
 
     `heads` is the number in every attention layer. None means one for each 64 channels.
     """
+    if stated and "block_out_channels" not in stated:
+        raise ModelError(f"{header.path}: its config.json lacks block_out_channels")
     part = ComponentSpec(stated, header, same_keys) if stated else _infer_unet(header, heads)
     inputs = part.config.get("in_channels", 4)
     if inputs not in (4, 9):

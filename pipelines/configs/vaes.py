@@ -1,5 +1,6 @@
 """The KL-regularized VAE of latent diffusion, under its maker's or diffusers' names."""
 
+from pipelines.errors import ModelError
 from pipelines.formats.index import CheckpointIndex
 from pipelines.formats.key_map import rename_segments
 from pipelines.specs.component import ComponentSpec, Config, KeyMap, same_keys
@@ -58,6 +59,8 @@ def read_kl_vae(header: CheckpointIndex, stated: Config | None) -> ComponentSpec
         levels, resnets = "encoder.down.", "block."
     elif header.has("decoder.mid_block.attentions.0.query."):
         key_map = old_vae_keys
+    if stated and "block_out_channels" not in stated:
+        raise ModelError(f"{header.path}: its config.json lacks block_out_channels")
     depth = max(1, header.count(levels))
     channels = header.side("decoder.conv_in.weight", 1)
     config = stated or {

@@ -116,7 +116,8 @@ def read_gguf(path: Path) -> CheckpointIndex:
         dtype = GGMLQuantizationType(kind).name
         values = math.prod(dimensions)
         shape = tuple(settings.get(ORIGINAL_SHAPE + name, dimensions[::-1]))
-        if math.prod(shape) != values or values % block_layout(dtype)[0]:
+        is_shape = all(type(side) is int and side >= 0 for side in shape)
+        if not is_shape or math.prod(shape) != values or values % block_layout(dtype)[0]:
             raise ValueError(f"the shape of {name!r} does not fit its data")
         extent = Extent(data_start + offset, byte_size(dtype, values))
         if extent.size and extent.offset + extent.size > file_size:

@@ -4,18 +4,22 @@
 training checkpoints carry. Here each class or function that a file names is an inert stand-in.
 """
 
-import os
+import io
+import mmap
 import pickle
+import pickletools
 import struct
 import zipfile
 from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from pipelines.formats.index import Extent, TensorInfo
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_MAX_PICKLE_BYTES = 2**27  # the tensors' data lies outside it
+_MEMO_OPCODES = ("PUT", "BINPUT", "LONG_BINPUT")
 _STATE_DICT_KEYS = ("state_dict", "params_ema", "params", "string_to_param")
 _NESTED_KEYS = ("id_encoder", "lora_weights")  # a PhotoMaker file has two state dicts
 _STORAGES = {
@@ -68,12 +72,32 @@ class _View:
     shape: tuple[int, ...]
     stride: tuple[int, ...]
 
+    def lies_in_its_storage(self) -> bool:
+        numbers = (self.storage.length, self.start, *self.shape, *self.stride)
+        if not all(type(number) is int and number >= 0 for number in numbers):
+            return False
+        span = sum((side - 1) * step for side, step in zip(self.shape, self.stride, strict=True))
+        if 0 in self.shape:
+            return self.start <= self.storage.length
+        return self.start + span < self.storage.length
+
+
+def _next_pickle(file: io.BytesIO | mmap.mmap) -> bytes:
+    """Read one pickle's bytes. `Unpickler` would allocate whatever length or index they state."""
+    start = file.tell()
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(cast(IO[bytes], file))):
+        if opcode.name in _MEMO_OPCODES and cast(int, argument) > count:
+            raise ValueError("its pickle refers to more objects than it has")
+    end = file.tell()
+    file.seek(start)
+    return file.read(end - start)
+
 
 class _Unpickler(pickle.Unpickler):
     """Gives a `_View` for each tensor, and an inert object for anything unknown."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file, encoding="utf-8", errors="replace")
+    def __init__(self, file: io.BytesIO | mmap.mmap) -> None:
+        super().__init__(io.BytesIO(_next_pickle(file)), encoding="utf-8", errors="replace")
         self.storages: dict[str, _Storage] = {}
 
     def find_class(self, module: str, name: str) -> Any:
@@ -103,7 +127,9 @@ def _read_zip(file: IO[bytes]) -> tuple[Any, dict[str, int]]:
     index = next((name for name in archive.namelist() if name.endswith("data.pkl")), None)
     if index is None:
         raise ValueError("it is a zip archive of something else")
-    reader = _Unpickler(archive.open(index))
+    if archive.getinfo(index).file_size > _MAX_PICKLE_BYTES:
+        raise ValueError("its list of tensors is too large")
+    reader = _Unpickler(io.BytesIO(archive.read(index)))
     content = reader.load()
     offsets = {}
     for key, storage in reader.storages.items():
@@ -117,7 +143,7 @@ def _read_zip(file: IO[bytes]) -> tuple[Any, dict[str, int]]:
     return content, offsets
 
 
-def _read_legacy(file: IO[bytes]) -> tuple[Any, dict[str, int]]:
+def _read_legacy(file: mmap.mmap) -> tuple[Any, dict[str, int]]:
     """Do the same for the format before torch 1.6, which the original ESRGAN models have."""
     if _Unpickler(file).load() != _LEGACY_MAGIC:
         raise ValueError("it is a pickle of something else")
@@ -131,7 +157,7 @@ def _read_legacy(file: IO[bytes]) -> tuple[Any, dict[str, int]]:
     for key in keys:
         offsets[key] = position + 8  # each starts with its length
         position = offsets[key] + reader.storages[key].nbytes
-    if position > file.seek(0, os.SEEK_END):
+    if position > len(file):
         raise ValueError("its data is cut short")
     return content, offsets
 
@@ -153,12 +179,15 @@ def _state_dict(content: Any) -> dict[Any, Any]:
 
 def read_pickle(path: Path, *, zipped: bool) -> dict[str, TensorInfo]:
     """Return a checkpoint's tensors by name. A damaged file may raise any exception."""
-    with path.open("rb") as file:
-        content, offsets = _read_zip(file) if zipped else _read_legacy(file)
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+        content, offsets = _read_zip(file) if zipped else _read_legacy(mapped)
+        file_size = len(mapped)
     tensors = {}
     for name, view in _state_dict(content).items():
         if isinstance(name, str) and isinstance(view, _View):
             storage = view.storage
+            if not view.lies_in_its_storage() or offsets[storage.key] + storage.nbytes > file_size:
+                raise ValueError(f"the data of {name!r} is cut short")
             skipped = view.start * storage.itemsize
             size = storage.nbytes - skipped
             extent = Extent(offsets[storage.key] + skipped, size, tuple(view.stride))

@@ -31,7 +31,7 @@ _UNSUPPORTED = {
 def _json_object(content: str | bytes, where: str) -> dict[str, Any]:
     try:
         parsed = json.loads(content)
-    except ValueError:
+    except (ValueError, RecursionError):
         parsed = None
     if not isinstance(parsed, dict):
         raise ModelError(f"{where} is not a JSON object")

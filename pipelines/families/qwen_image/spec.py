@@ -13,6 +13,7 @@ from pipelines.specs.family import FamilySpec, FlowSchedule, SamplingDefaults
 from pipelines.specs.latent_format import LatentFormat
 from pipelines.specs.vae_spec import VaeSpec
 
+_PATCH_WIDTH = 64  # 2x2 cells of 16 channels
 _VERSION_21_LATENT_CHANNELS = 64
 _SYSTEM_PROMPT = (
     "Describe the image by detailing the color, shape, size, texture, quantity, text, "
@@ -25,6 +26,12 @@ def _detect(header: CheckpointIndex, stated: Config | None) -> ComponentSpec | N
         return None
     if stated and stated.get("zero_cond_t"):
         raise ModelError(f"{header.path}: it looks like Qwen-Image-Edit, which is not supported")
+    inputs = header.side("img_in.weight", 1)
+    if inputs != _PATCH_WIDTH:
+        raise ModelError(
+            f"{header.path}: it is a Qwen-Image variant with {inputs} inputs, "
+            "which is not supported"
+        )
     config = {
         "num_layers": header.count("transformer_blocks."),
         "num_attention_heads": header.side("txt_in.weight") // ROTARY_HEAD_WIDTH,
