@@ -78,6 +78,15 @@ def tune_allocator(*, frugal: bool) -> None:
         mallopt(_M_ARENA_MAX, 1)  # other arenas cannot hold a block above 64 MB
 
 
+def never_keep_large_blocks() -> None:
+    """Have glibc return each block of a megabyte or more to the kernel as soon as it is freed.
+
+    By default it keeps those of up to 32 MB, separately for each thread.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+
+
 def return_freed_memory() -> None:
     """Give the kernel back the memory that the allocator has kept."""
     if platform.libc_ver()[0] == "glibc":

@@ -209,6 +209,8 @@ class GenerationRequest:
             self._repeat_tasks_of_older_files()
         if self.finished is None and all(task.outcome.done() for task in self.tasks):
             self.finished = time.time()
+            for task in self.tasks:
+                task.on_progress = None  # or this cycle would keep the images until a collection
             for warning in self.warnings:
                 log.warning("Request %s: %a", self.id[:8], warning)
             self.ended.set()

@@ -26,6 +26,7 @@ from server.pool.tasks import ModelPlan
 from server.registry import model_plans
 from server.registry.model_registry import ModelRegistry, RegistryEntry
 from server.registry.served_model import ServedModel, with_tokenizer
+from server.request_memory import in_admission_thread
 from server.requests import LOCAL_CALLER, Caller, GenerationRequest, ResolvedRequest
 
 T = TypeVar("T")
@@ -53,6 +54,7 @@ class GenerationService:
         pool_config = PoolConfig(
             max_batch=settings.max_batch,
             max_queue=settings.max_queue,
+            max_queue_mb=settings.max_queue_mb,
             model_turn=settings.model_turn,
             idle_unload=settings.idle_unload,
         )
@@ -106,7 +108,7 @@ class GenerationService:
         Without a `file_format`, the request's own is used, or else PNG (MP4 for a video).
         """
         served = await self.served_model(getattr(params, "model", None))
-        return await asyncio.to_thread(admit, params, served, file_format)
+        return await in_admission_thread(admit, params, served, file_format)
 
     def submit(
         self, resolved: ResolvedRequest, caller: Caller = LOCAL_CALLER, *, watched: bool = False

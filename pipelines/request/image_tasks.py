@@ -14,7 +14,7 @@ from pipelines.request.adjustments import (
     warn_if_transparent,
     warn_of_unused_fields,
 )
-from pipelines.request.context import ResolveContext, at_most
+from pipelines.request.context import ResolveContext, at_most, check_total_pixels
 from pipelines.request.infotext import infotext
 from pipelines.request.options import HiresOptions, SkipLayerOptions
 from pipelines.request.output_size import default_side, longest_side, resolve_size
@@ -42,6 +42,7 @@ def resolve_images(
     else:
         first, loras = _base_task(params, context, source=None)
         first = with_adapters(first, params, loras, context)
+    check_total_pixels("count", first.final_size, params.count, context.limits)
     warn_of_unused_fields(params, first, context)
 
     tasks = []

@@ -9,7 +9,7 @@ from pipelines.errors import BadInputError
 from pipelines.media.image_files import remove_alpha
 from pipelines.request import uploads
 from pipelines.request.adjustments import warn_if_reshaped, warn_if_transparent
-from pipelines.request.context import ResolveContext, at_most
+from pipelines.request.context import ResolveContext, at_most, check_total_pixels
 from pipelines.request.infotext import infotext
 from pipelines.request.output_size import check_side
 from pipelines.request.params import Img2Vid
@@ -41,6 +41,7 @@ def resolve_video(params: Img2Vid, context: ResolveContext, file_format: Format)
 
     default_frames = model.diffusion.config.get("num_frames", video.frames)
     fields["frames"] = _check_frames(params.frames or default_frames, context)
+    check_total_pixels("frames", (width, height), fields["frames"], limits)
     if "fps" not in params.model_fields_set:
         fields["fps"] = video.fps
     at_most("steps", fields["steps"], limits.max_steps)

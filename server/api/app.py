@@ -15,6 +15,7 @@ from server.api.compat import openai, sdcpp
 from server.api.compat.a1111 import lists as a1111_lists
 from server.api.compat.a1111 import routes as a1111
 from server.api.errors import error_response, log_refusal
+from server.api.limits import LimitsMiddleware
 from server.api.middleware import AuthMiddleware
 from server.api.routes import generation, jobs, models, status
 from server.jobs.service import JobService
@@ -54,6 +55,7 @@ def create_app(service: JobService) -> FastAPI:
         exception_handlers={HTTPException: _handle_error, Exception: _handle_error},
     )
     app.state.service = service
+    app.add_middleware(LimitsMiddleware, settings=service.settings)
     app.add_middleware(AuthMiddleware, settings=service.settings)
     if origins := service.settings.cors_origins:
         app.add_middleware(

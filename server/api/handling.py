@@ -89,6 +89,13 @@ async def wait_until_done(run: GenerationRequest) -> GenerationRequest:
     return run
 
 
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Free the uploads that an error's frames refer to, which are often part of a cycle."""
+    while error:
+        error.__traceback__ = None
+        error = error.__context__
+
+
 class Route(APIRoute):
     """A route that answers errors in its API's format, and logs each POST and each error."""
 
@@ -108,6 +115,7 @@ class Route(APIRoute):
                     log.exception("%s failed", self.path)
                 response = error_response(self.path, error)
                 reason = loggable_reason(error)  # front ends seldom show it to their users
+                _drop_tracebacks(error)
             if request.method == "POST":
                 service_of(request).metrics.requests.labels(self.path, response.status_code).inc()
             if request.method == "POST" or reason:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from pipelines.request.field_types import Body, image_fields
 from pipelines.request.params import Img2Img
 from pipelines.request.validation import NESTED_FIELDS, validate
 from server.api.handling import service_of
+from server.api.limits import hold_body
 
 B = TypeVar("B", bound=Body)
 
@@ -25,6 +27,7 @@ _MAX_FORM_FIELDS = 64
 # Parsing JSON holds the GIL, so its values are counted first. Two prompts may be all commas.
 _MAX_JSON_VALUES = 120_000
 _SMALL_BODY_BYTES = 4096  # these take less time to validate than to hand to a thread
+_SLOWEST_BYTES_PER_SECOND = 1024
 
 
 async def read_body(request: Request, schema: type[B]) -> B:
@@ -39,32 +42,53 @@ async def read_body(request: Request, schema: type[B]) -> B:
 async def read_fields(request: Request) -> dict[str, Any]:
     """Return the body's fields, not yet validated, or raise `BadInputError`."""
     megabytes = service_of(request).settings.max_body_mb
-    request = _with_body_limit(request, megabytes)
+    request = _with_body_limits(request)
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         return await _read_form(request, megabytes)
     return _parse_json(await request.body())
 
 
-def _with_body_limit(request: Request, megabytes: int) -> Request:
-    """Return a request that raises `BadInputError` as soon as its body passes the limit.
+async def discard_body(request: Request) -> None:
+    """Read a body that the route has no use for."""
+    async for _ in _with_body_limits(request).stream():
+        pass
+
+
+def _with_body_limits(request: Request) -> Request:
+    """Return a request that raises an error as soon as its body is too large or too slow.
 
     Starlette's `max_body_size` answers in plain text, where each API has its own error format.
     """
-    limit = megabytes * 2**20
-    too_large = BadInputError("body", f"must be at most {megabytes} MB", status=413)
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
+    settings = service_of(request).settings
+    _check_length(int(request.headers.get("content-length", 0)), settings.max_body_mb)
     received = 0
+    seconds_left = settings.client_timeout
 
     async def receive() -> Message:
-        nonlocal received
-        message = await request.receive()
-        received += len(message.get("body", b""))
-        if received > limit:
-            raise too_large
+        nonlocal received, seconds_left
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(seconds_left):
+                message = await request.receive()
+        except TimeoutError:
+            raise BadInputError(
+                "body", "stopped arriving, or came too slowly", status=408
+            ) from None
+        length = len(message.get("body", b""))
+        # Data earns time, so that a trickle runs out of it as silence does.
+        seconds_left += length / _SLOWEST_BYTES_PER_SECOND - (time.monotonic() - started)
+        seconds_left = min(seconds_left, settings.client_timeout)
+        received += length
+        _check_length(received, settings.max_body_mb)
+        hold_body(request, received)
         return message
 
     return Request(request.scope, receive)
+
+
+def _check_length(length: int, megabytes: int) -> None:
+    if length > megabytes * 2**20:
+        raise BadInputError("body", f"must be at most {megabytes} MB", status=413)
 
 
 def _has_too_many_values(text: bytes) -> bool:

@@ -9,6 +9,7 @@ from fastapi import Request
 
 from pipelines.errors import BadInputError
 from server.api.handling import caller_of, log_prompt, require_room, service_of, while_connected
+from server.api.limits import hold_reply
 from server.api.parsing import read_fields
 from server.jobs import queries
 from server.jobs.manager import JobManager
@@ -46,6 +47,12 @@ async def find_job(request: Request, job_id: str) -> tuple[JobManager, JobRecord
     """Return the job manager and the caller's job, or raise 404 or 410."""
     manager = service_of(request).job_manager
     return manager, await queries.read_job(manager, job_id, caller_of(request))
+
+
+async def hold_results(request: Request, record: JobRecord, images: int | None = None) -> None:
+    """Wait for room to send a finished job's results, or only so many `images` of them."""
+    if record.state == "done":
+        await hold_reply(request, record.size * (images or record.count) // record.count)
 
 
 def _idempotent_job_id(caller: Caller, key: str) -> str:

@@ -5,13 +5,17 @@ import logging
 import signal
 import socket
 from contextlib import nullcontext
+from functools import partial
 from ipaddress import ip_address
-from typing import Any
+from typing import Any, cast
 
 import uvicorn
+from fastapi import FastAPI
 
+from devices.host import never_keep_large_blocks
 from pipelines.checkpoints import demo
 from server.api.app import create_app
+from server.api.connections import ACCEPT_BATCH, TimedConnection, raise_open_file_limit
 from server.config.settings import Settings
 from server.errors import StartupError
 from server.jobs.service import JobService
@@ -19,6 +23,7 @@ from server.jobs.service import JobService
 log = logging.getLogger(__name__)
 
 _LAST_REPLIES_SECONDS = 2
+_BACKLOG = 2048
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection
 
 
@@ -50,11 +55,41 @@ def _greeting(settings: Settings, port: int) -> str:
     return "\n".join(lines)
 
 
-class _HttpServer(uvicorn.Server):
-    """Leaves signals to us: uvicorn would close the port before the accepted work has drained."""
+class HttpServer(uvicorn.Server):
+    """uvicorn, with our limits and deadlines on its connections."""
+
+    def __init__(self, app: FastAPI, settings: Settings) -> None:
+        config = uvicorn.Config(
+            app,
+            http=cast(Any, partial(TimedConnection, settings=settings)),
+            ws="none",
+            backlog=ACCEPT_BATCH,
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_LAST_REPLIES_SECONDS + 0.5,
+        )
+        super().__init__(config)
 
     def capture_signals(self) -> Any:
+        """Leave signals to us: uvicorn would close the port before accepted work has drained."""
         return nullcontext()
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or []:
+            listener.listen(_BACKLOG)  # asyncio has set it to the number that it accepts at a time
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # A request ends quietly when its connection closes. Cancelled, it would log a traceback.
+        asyncio.get_running_loop().call_later(_LAST_REPLIES_SECONDS, self._abort_connections)
+        await super().shutdown(sockets)
+
+    def _abort_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            if isinstance(connection, TimedConnection):
+                connection.abort()
 
 
 async def _run_service(service: JobService, port: int) -> None:
@@ -85,20 +120,14 @@ def _watch_signals() -> tuple[asyncio.Event, asyncio.Event]:
 
 async def serve(settings: Settings) -> None:
     """Serve until a signal comes, and then drain. A second signal cuts the draining short."""
+    never_keep_large_blocks()
+    raise_open_file_limit(settings)
     listener = _listen(settings.host, settings.port)
     address, port = listener.getsockname()[:2]
     service = JobService(settings)
     if not settings.api_keys and not ip_address(address).is_loopback:
-        log.warning("Anyone who can reach %s may use this server; see --api-keys", settings.host)
-    config = uvicorn.Config(
-        create_app(service),
-        log_config=None,
-        access_log=False,
-        lifespan="off",
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_LAST_REPLIES_SECONDS,
-    )
-    http = _HttpServer(config)
+        log.warning("Anyone who can reach %s may use this server; see --api-keys", address)
+    http = HttpServer(create_app(service), settings)
     stop, stop_now = _watch_signals()
     http_task = asyncio.create_task(http.serve([listener]))
     service_task = asyncio.create_task(_run_service(service, port))

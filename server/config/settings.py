@@ -129,15 +129,21 @@ class Settings(BaseSettings, AnyCaseChoices):
     job_ttl: float = Field(3600, gt=0, description="seconds that a job is kept after it ends")
     job_store_mb: int = Field(2048, ge=1, description="the size of all kept jobs")
     max_queue: int = Field(256, ge=1, description="waiting images at which requests get 429")
+    max_queue_mb: int = Field(256, ge=1, description="the input images of all accepted requests")
     max_count: int = Field(64, ge=1, description="images per request")
     max_steps: int = Field(250, ge=1, description="steps per pass")
     max_size: int = Field(4096, ge=8, le=16376, description="the longest side of a generated image")
     max_megapixels: int = Field(72, ge=1, le=170, description="of an uploaded or upscaled image")
+    max_request_megapixels: int = Field(128, ge=1, description="of all that one request generates")
     max_prompt_chunks: int = Field(128, ge=1, description="75-token chunks per prompt")
     max_loras: int = Field(16, ge=0, description="LoRAs per request")
     max_controlnets: int = Field(3, ge=1, description="ControlNets per request, and kept loaded")
     max_frames: int = Field(50, ge=1, description="frames per video")
     max_body_mb: int = Field(64, ge=1, description="the size of a request's body")
+    max_total_body_mb: int = Field(192, ge=1, description="the bodies of all open requests")
+    max_total_reply_mb: int = Field(64, ge=1, description="jobs' results that are being sent")
+    max_connections: int = Field(1000, ge=10, description="open connections")
+    client_timeout: float = Field(30, gt=0, description="seconds that a client may stall")
 
     @property
     def serves_demo(self) -> bool:

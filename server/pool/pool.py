@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from pipelines.tasks import Task, UpscaleTask
+from server.byte_budget import ByteBudget, Share
 from server.errors import ModelReplacedError, QueueFullError, StartupError, TaskError
 from server.metrics import Metrics
 from server.pool.replanning import Replan, wait_for_new_plan
 from server.pool.scheduler import WaitingTask, decide
 from server.pool.supervisor import Worker
 from server.pool.tasks import Listener, ModelPlan, PoolTask, TaskResult
+from server.request_memory import task_bytes
 
 _MAX_CRASHES = 4  # the first may be a batch-mate's fault, and the next few bad luck
 
@@ -27,6 +29,7 @@ class PoolConfig:
     max_queue: int
     model_turn: float = 0.0  # seconds that a loaded model is kept while another is waited for
     idle_unload: float | None = None  # seconds after which an idle worker unloads its model
+    max_queue_mb: int = 256
 
 
 async def _same_plan(plan: ModelPlan) -> ModelPlan:
@@ -43,6 +46,7 @@ class Pool:
         self.workers: list[Worker] = []
         self.queue: list[PoolTask] = []
         self.closed = False  # to new requests
+        self._task_memory = ByteBudget(config.max_queue_mb)
         self._config = config
         self._metrics = metrics
         self._replan = replan
@@ -127,6 +131,10 @@ class Pool:
             raise TaskError("unavailable", f"no worker can start: {reason}")
         if not accepted:
             self.require_room(caller)
+        memory = Share(self._task_memory)
+        size = task_bytes(tasks)
+        if not accepted and not memory.fits(size):
+            raise QueueFullError("the queue has no room for more images; try again shortly")
         submitted = []
         for index, task in enumerate(tasks):
             pool_task = PoolTask(
@@ -141,6 +149,9 @@ class Pool:
             )
             pool_task.outcome.add_done_callback(partial(self._on_task_end, pool_task))
             submitted.append(pool_task)
+        memory.hold(size)
+        all_ended = asyncio.gather(*(each.outcome for each in submitted), return_exceptions=True)
+        all_ended.add_done_callback(lambda _: memory.release())
         self.queue += submitted
         self._dispatch()
         return submitted

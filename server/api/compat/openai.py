@@ -26,6 +26,7 @@ from server.api.parsing import read_body
 from server.api.responses import as_json
 from server.jobs import queries
 from server.registry.served_model import ServedModel
+from server.request_memory import in_admission_thread
 from server.requests import Caller, GenerationRequest, ResolvedRequest
 from server.service import GenerationService
 
@@ -71,7 +72,7 @@ async def _generate(request: Request, schema: type[Generation], event_prefix: st
 
     async def respond() -> Response:
         served = await _served_model(service_of(request), body.model)
-        resolved = await asyncio.to_thread(admit, body, served)
+        resolved = await in_admission_thread(admit, body, served)
         if body.response_format == "url" and not body.stream:
             return await _reply_with_urls(request, resolved)
         run = start_request(request, resolved, watched=body.stream)

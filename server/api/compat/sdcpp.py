@@ -15,10 +15,11 @@ from server.api.compat.common import admit_leniently, renaming_errors, to_base64
 from server.api.compat.sdcpp_fields import CLIENT_NAMES, Generation, native_fields
 from server.api.handling import Route, service_of
 from server.api.responses import as_json
-from server.api.stored_jobs import find_job, submit_job
+from server.api.stored_jobs import find_job, hold_results, submit_job
 from server.jobs.queries import read_images
 from server.jobs.records import JobRecord
 from server.registry.served_model import ServedModel
+from server.request_memory import in_admission_thread
 from server.requests import ResolvedRequest
 
 router = APIRouter(prefix="/sdcpp/v1", route_class=Route)
@@ -34,7 +35,7 @@ async def submit(request: Request) -> Response:
     async def resolve(fields: Fields) -> ResolvedRequest:
         body = await asyncio.to_thread(validate, Generation, fields)
         served = await service_of(request).served_model(body.model)
-        return await asyncio.to_thread(_admit, body, served)
+        return await in_admission_thread(_admit, body, served)
 
     record = await submit_job(request, resolve)
     accepted = {
@@ -58,6 +59,7 @@ async def refuse_video() -> Response:
 async def status(request: Request, job_id: str) -> Response:
     """Get a job's state, and its images once it is done."""
     manager, record = await find_job(request, job_id)
+    await hold_results(request, record)
     files = await read_images(manager, record)
     return await asyncio.to_thread(_status_reply, record, files)
 

@@ -15,9 +15,10 @@ from pipelines.request.validation import validate
 from server.api import events, openapi
 from server.api.errors import PROBLEM_MEDIA_TYPE
 from server.api.handling import Route, caller_of, service_of, while_connected
+from server.api.parsing import discard_body
 from server.api.responses import as_file, as_json, reply_of
 from server.api.schemas import Reply
-from server.api.stored_jobs import find_job, submit_job
+from server.api.stored_jobs import find_job, hold_results, submit_job
 from server.errors import TaskError
 from server.jobs import queries
 from server.jobs.manager import JobManager
@@ -95,7 +96,7 @@ async def listing(
 async def status(request: Request, job_id: str) -> Response:
     """Get a job's state, and its result once it is done."""
     manager, record = await find_job(request, job_id)
-    body = _summary(record) | {"result": await _result(manager, record)}
+    body = _summary(record) | {"result": await _result(request, manager, record)}
     return await asyncio.to_thread(as_json, body)
 
 
@@ -114,7 +115,7 @@ async def delete(request: Request, job_id: str, forget: bool = True) -> Response
 async def watch(request: Request, job_id: str) -> Response:
     """Stream server-sent events until the job ends. Closing the stream does not cancel the job."""
     manager, record = await find_job(request, job_id)
-    return events.EventStream(_job_events(manager, record))
+    return events.EventStream(_job_events(request, manager, record))
 
 
 @router.get("/jobs/{job_id}/images/{index}", response_class=Response)
@@ -124,8 +125,7 @@ async def image(request: Request, job_id: str, index: int, wait: bool = False) -
     if not 0 <= index < record.count:
         raise HTTPException(404, f"the job's images are numbered 0 to {record.count - 1}")
     if wait:
-        async for _ in request.stream():  # `while_connected` needs the body out of the way
-            pass
+        await discard_body(request)  # `while_connected` needs it out of the way
         record = await while_connected(request, queries.wait_for_job(manager, record))
     if record.error:
         body = json.dumps(record.error)
@@ -133,6 +133,7 @@ async def image(request: Request, job_id: str, index: int, wait: bool = False) -
     if record.state != "done":
         raise HTTPException(409, f"the job is {record.state}")
     info = record.images[index]
+    await hold_results(request, record, images=1)
     data = await queries.read_image(manager, record, index)
     return as_file(data, info.format, info.seed, record.warnings)
 
@@ -157,16 +158,21 @@ def _summary(record: JobRecord) -> dict[str, Any]:
     return stored | {"step": step, "steps": steps, "expires": expires}
 
 
-async def _result(manager: JobManager, record: JobRecord) -> dict[str, Any] | None:
+async def _result(
+    request: Request, manager: JobManager, record: JobRecord
+) -> dict[str, Any] | None:
     if record.state != "done":
         return None
+    await hold_results(request, record)
     files = await queries.read_images(manager, record)
     return await asyncio.to_thread(
         reply_of, record.images, files, record.settings, record.timings, record.warnings
     )
 
 
-async def _job_events(manager: JobManager, record: JobRecord) -> AsyncIterator[bytes]:
+async def _job_events(
+    request: Request, manager: JobManager, record: JobRecord
+) -> AsyncIterator[bytes]:
     try:
         async for change in queries.watch_job(manager, record, events.HEARTBEAT):
             if isinstance(change, JobRecord):
@@ -174,7 +180,9 @@ async def _job_events(manager: JobManager, record: JobRecord) -> AsyncIterator[b
                 yield events.waiting_event(record.position)
             else:
                 yield events.progress_event(*change)
-        data = await _result(manager, record) or record.error or {}
-        yield await asyncio.to_thread(events.event, _FINAL_EVENTS[record.state], data)
+        data = await _result(request, manager, record) or record.error or {}
+        last_event = await asyncio.to_thread(events.event, _FINAL_EVENTS[record.state], data)
+        del data  # a slow client would keep this copy too
+        yield last_event
     except (HTTPException, TaskError) as error:  # the job was deleted, or the store is unreachable
         yield events.error_event(error)

@@ -232,3 +232,11 @@ def test_controlnets_and_tasks_share_one_decoded_control_image():
     params = Txt2Img(prompt="a", count=2, control_image=saved(photo()), controlnets=units)
     tasks = resolve(params, SD1, adapters=ADAPTERS).tasks
     assert len({id(control.image) for task in tasks for control in task.controls}) == 1
+
+
+def test_a_requests_total_pixels_are_bounded():
+    assert len(resolve(Txt2Img(prompt="a", width=1024, height=1024, count=64), SD1).tasks) == 64
+    with pytest.raises(BadInputError, match="count: must be at most 7 at 4096x4096"):
+        resolve(Txt2Img(prompt="a", width=2048, height=2048, hires=True, count=8), SD1)
+    with pytest.raises(BadInputError, match="frames: must be at most 7 at 4096x4096"):
+        resolve(Img2Vid(image=photo(), width=4096, height=4096), VIDEO_MODEL)

@@ -6,8 +6,10 @@ from dataclasses import fields, replace
 from functools import wraps
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
+from pipelines.tasks import UpscaleTask
 from server.errors import QueueFullError, StartupError, TaskError
 from server.ipc import messages
 from server.metrics import Metrics
@@ -60,6 +62,7 @@ def model_plan(name):
 
 
 FIRST, SECOND = model_plan("first"), model_plan("second")
+UPSCALE = UpscaleTask(image=None, upscaler="lanczos", repeats=1, width=1, height=1)
 
 
 async def started(**rules):
@@ -248,3 +251,20 @@ async def test_a_worker_compiles_at_its_start_but_not_while_requests_wait_for_a_
     assert pool.workers[0].child.sizes is None
     await asyncio.gather(*submit(pool, ["a"], SECOND))
     assert pool.workers[0].child.sizes == ()
+
+
+@on_a_pool
+async def test_the_queue_is_bounded_in_bytes_until_a_request_ends(monkeypatch):
+    pool = await started(max_queue_mb=1)
+    monkeypatch.setattr(pool, "_dispatch", lambda: None)
+    image = np.zeros((300, 300, 3), np.uint8)
+    first = submit(pool, [replace(UPSCALE, image=image)] * 4)  # they share their pixels
+    submit(pool, [replace(UPSCALE, image=image.copy())])
+    third = [replace(UPSCALE, image=image.copy())]
+    with pytest.raises(QueueFullError, match="no room for more images"):
+        submit(pool, third)
+    submit(pool, [UPSCALE])
+    for outcome in first:
+        outcome.cancel()
+    await asyncio.sleep(0.01)
+    assert len(submit(pool, third)) == 1

@@ -4,7 +4,7 @@ from pipelines.errors import BadInputError
 from pipelines.media.image_files import remove_alpha
 from pipelines.request import uploads
 from pipelines.request.adjustments import warn_if_transparent
-from pipelines.request.context import at_most
+from pipelines.request.context import at_most, check_total_pixels
 from pipelines.request.field_rules import Fields
 from pipelines.request.options import MIN_HIRES_STRENGTH
 from pipelines.request.output_size import round_down, round_side
@@ -13,7 +13,7 @@ from pipelines.sampling.names import sampler_and_scheduler
 from pipelines.specs.model import ModelSpec
 from pipelines.tasks import Canvas
 from pipelines.warning_log import warn
-from server.admission import default_fields
+from server.admission import default_fields, limits_of
 from server.api.compat.a1111 import scripts, unsupported
 from server.api.compat.a1111.resize_modes import FittedSource, Size, center_crop, fit_source
 from server.api.compat.a1111.schemas import Img2Img, Overrides, Txt2Img
@@ -177,6 +177,8 @@ def _admit_img2img(
         fields["controlnets"] = _controlnets(
             body, size, hires="hires" in fields, source=source, served=served
         )
+        if canvas := source.task_changes.get("canvas"):  # the results have the source's size
+            check_total_pixels("count", canvas.size, fields["count"], limits_of(served))
         resolved = admit_leniently(fields, served, _CLIENT_NAMES)
         by_source.append(with_tasks_changed(resolved, **source.task_changes))
         fields["seed"] = resolved.settings["seed"]  # a random seed is chosen only once

@@ -26,6 +26,7 @@ from server.api.handling import (
 from server.api.parsing import read_body
 from server.api.responses import as_json
 from server.registry.served_model import ServedModel
+from server.request_memory import in_admission_thread, in_upload_thread
 from server.requests import GenerationRequest, ResolvedRequest
 
 router = APIRouter(prefix="/sdapi/v1", route_class=Route)
@@ -78,7 +79,7 @@ async def png_info(request: Request) -> Response:
         text = read_infotext(image)
         return as_json({"info": text, "items": items, "parameters": parse_infotext(text)})
 
-    return await asyncio.to_thread(read)
+    return await in_upload_thread(read)
 
 
 @router.get("/progress")
@@ -122,7 +123,7 @@ async def _run(
     async def admit_and_wait() -> GenerationRequest:
         require_room(request)
         served = await service_of(request).served_model(model)
-        resolved = await asyncio.to_thread(admit, served)
+        resolved = await in_admission_thread(admit, served)
         run = start_request(request, resolved, watched=True)
         OPEN_REQUESTS.append(run)
         try:

@@ -1,0 +1,53 @@
+"""Bounds the bytes that all requests together hold for one purpose. It runs on the event loop."""
+
+import asyncio
+
+_LARGEST_SHARE = 0.4
+
+
+class ByteBudget:
+    """A total that requests take their shares of.
+
+    A share must leave as much room as it takes, so large requests cannot shut out small ones.
+    None counts as more than 40% of the total, so any request fits while the others hold little.
+    """
+
+    def __init__(self, megabytes: int) -> None:
+        self.total = megabytes * 2**20
+        self.held = 0
+        self.released = asyncio.Event()  # set, and then cleared, whenever a share is given back
+
+
+class Share:
+    """The part of a budget that one request holds. It starts empty."""
+
+    def __init__(self, budget: ByteBudget) -> None:
+        self._budget = budget
+        self._size = 0
+
+    def fits(self, size: int) -> bool:
+        """Say whether there is room to hold `size` bytes in all."""
+        held_by_others = self._budget.held - self._size
+        return held_by_others + 2 * self._counted(size) <= self._budget.total
+
+    def hold(self, size: int) -> None:
+        """Hold `size` bytes in all, whether or not they fit."""
+        counted = self._counted(size)
+        self._budget.held += counted - self._size
+        self._size = counted
+
+    async def wait_and_hold(self, size: int) -> None:
+        """Hold `size` bytes in all, as soon as they fit."""
+        while not self.fits(size):
+            await self._budget.released.wait()
+        self.hold(size)
+
+    def release(self) -> None:
+        """Give back all that is held."""
+        if self._size:
+            self.hold(0)
+            self._budget.released.set()
+            self._budget.released.clear()
+
+    def _counted(self, size: int) -> int:
+        return min(size, int(self._budget.total * _LARGEST_SHARE))

@@ -1,0 +1,183 @@
+"""Totals and deadlines, on an HTTP server in this process that never loads a model."""
+
+import asyncio
+import threading
+from contextlib import asynccontextmanager, suppress
+from functools import wraps
+
+import pytest
+from fastapi import Request, Response
+
+from pipelines.request.params import Img2Img, Txt2Img
+from server.api.app import create_app
+from server.api.compat.a1111 import schemas
+from server.api.events import EventStream
+from server.api.limits import hold_reply
+from server.byte_budget import ByteBudget, Share
+from server.cli import serve
+from server.config.settings import load_settings
+from server.jobs.service import JobService
+from server.request_memory import in_admission_thread
+
+MB = 2**20
+
+
+def in_event_loop(test):
+    @wraps(test)
+    def run(**arguments):
+        asyncio.run(asyncio.wait_for(test(**arguments), 60))
+
+    return run
+
+
+class Front:
+    def __init__(self, settings):
+        self.app = create_app(JobService(settings))
+        self.http = serve.HttpServer(self.app, settings)
+        self.listener = serve._listen("127.0.0.1", 0)
+        self.address = self.listener.getsockname()
+        self.writers = []
+
+    async def connect(self, sent=b""):
+        reader, writer = await asyncio.open_connection(*self.address)
+        self.writers.append(writer)
+        writer.write(sent)
+        return reader
+
+    async def get(self, path):
+        return await self.connect(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
+
+    async def post(self, body, missing=0):
+        head = f"POST /txt2img HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body) + missing}"
+        return await self.connect(f"{head}\r\n\r\n".encode() + body)
+
+
+@asynccontextmanager
+async def front(**settings):
+    server = Front(load_settings(settings))
+    serving = asyncio.create_task(server.http.serve([server.listener]))
+    try:
+        yield server
+    finally:
+        for writer in server.writers:
+            writer.transport.abort()
+        server.http.should_exit = True
+        await serving
+
+
+async def status(reader):
+    return int((await reader.readline()).split()[1])
+
+
+async def rest(reader):
+    """Return what arrives before the server closes the connection."""
+    with suppress(ConnectionResetError):
+        return await reader.read()
+    return b""
+
+
+def test_a_share_leaves_room_for_smaller_ones_and_any_size_fits_alone():
+    budget = ByteBudget(10)
+    first, second, third = (Share(budget) for _ in range(3))
+    assert first.fits(1000 * MB)
+    first.hold(3 * MB)
+    second.hold(3 * MB)
+    assert (third.fits(3 * MB), third.fits(2 * MB)) == (False, True)
+    first.release()
+    first.release()
+    assert (third.fits(3 * MB), budget.held) == (True, 3 * MB)
+
+
+@in_event_loop
+async def test_silent_clients_are_closed_and_a_stalled_or_trickling_body_gets_408():
+    async with front(client_timeout=0.3) as server:
+        silent = await server.connect()
+        half_a_header = await server.connect(b"GET /healthz HTTP/1.1\r\n")
+        stalled = await server.post(b"{", missing=1)
+        trickling = asyncio.create_task(status(await server.post(b"{", missing=10_000)))
+        while not trickling.done():
+            server.writers[-1].write(b" ")
+            await asyncio.sleep(0.05)
+        assert (await rest(silent), await rest(half_a_header)) == (b"", b"")
+        assert (await status(stalled), await trickling) == (408, 408)
+
+
+@in_event_loop
+async def test_bodies_have_a_total_that_still_lets_a_small_one_in():
+    async with front(max_total_body_mb=1) as server:
+        stalled = [await server.post(b" " * 400_000, missing=1) for _ in range(3)]
+        replies = [asyncio.create_task(status(reader)) for reader in stalled]
+        done, _ = await asyncio.wait(replies, return_when=asyncio.FIRST_COMPLETED)
+        assert {reply.result() for reply in done} == {429}
+        assert await status(await server.post(b"[]")) == 422
+        for writer in server.writers[:3]:
+            writer.write(b" ")
+        await asyncio.wait(replies)
+        assert await status(await server.post(b" " * 400_000)) == 400
+
+
+@in_event_loop
+async def test_probes_are_answered_however_many_connections_are_open():
+    async with front(max_connections=10) as server:
+        silent = [await server.connect() for _ in range(30)]
+        assert await status(await server.get("/healthz")) == 200
+        assert await rest(silent[0]) == b""
+        assert len(server.http.server_state.connections) <= 10
+
+        for _ in range(9):
+            await server.post(b"{", missing=1)
+        while len(server.http.server_state.tasks) < 9:
+            await asyncio.sleep(0.01)
+        assert await status(await server.get("/devices")) == 429
+        assert await status(await server.get("/healthz")) == 200
+
+
+@in_event_loop
+async def test_a_reply_waits_for_room_until_a_client_that_does_not_read_is_closed():
+    size = 32 * MB
+    open_when_built = []
+    async with front(max_total_reply_mb=1, client_timeout=1) as server:
+
+        @server.app.get("/large")
+        async def large(request: Request):
+            await hold_reply(request, size)
+            open_when_built.append(len(server.http.server_state.connections))
+            return Response(bytes(size))
+
+        stalled = await server.get("/large")
+        assert await status(stalled) == 200
+        reading = await server.get("/large")
+        await reading.readuntil(b"\r\n\r\n")
+        assert await reading.readexactly(size) == bytes(size)
+        assert len(await rest(stalled)) < size
+        assert open_when_built == [1, 1]
+
+
+@in_event_loop
+async def test_an_open_stream_ends_without_a_traceback_when_the_server_stops(caplog, monkeypatch):
+    async def endless():
+        yield b":\n\n"
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(serve, "_LAST_REPLIES_SECONDS", 0.1)
+    async with front() as server:
+        server.app.get("/endless")(lambda: EventStream(endless()))
+        stream = await server.get("/endless")
+        assert await status(stream) == 200
+        server.http.should_exit = True
+        await rest(stream)
+    assert [record.message for record in caplog.records if record.levelname == "ERROR"] == []
+
+
+@pytest.mark.parametrize(
+    ("body", "has_uploads"),
+    [
+        (Txt2Img(prompt="a", controlnets=[{}]), False),
+        (Txt2Img(prompt="a", controlnets=[{"image": b"x"}]), True),
+        (Img2Img(image=b"x"), True),
+        (schemas.Txt2Img(alwayson_scripts={"controlnet": {"args": [{"image": "eA=="}]}}), True),
+    ],
+)
+def test_only_requests_with_uploads_wait_for_the_thread_that_decodes(body, has_uploads):
+    thread = asyncio.run(in_admission_thread(lambda _: threading.current_thread(), body))
+    assert thread.name.startswith("uploads") == has_uploads
