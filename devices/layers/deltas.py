@@ -79,7 +79,40 @@ class Kronecker(_TensorTree):
         return product if self.rows is None else product[self.rows]
 
 
-DeltaKind = Full | LowRank | Hadamard | Kronecker
+@dataclass(frozen=True)
+class Replacement(_TensorTree):
+    """A whole new weight."""
+
+    values: Tensor
+
+    def relative_to(self, weight: Tensor) -> Tensor:
+        return self.values.float() - weight.reshape(self.values.shape)
+
+
+@dataclass(frozen=True)
+class Scaling(_TensorTree):
+    """(IA)^3: a fraction of the weight is added to it, for each row [n, 1] or input [1, n]."""
+
+    fractions: Tensor
+
+    def relative_to(self, weight: Tensor) -> Tensor:
+        by_input = weight.reshape(len(weight), self.fractions.shape[1], -1)
+        return (by_input * self.fractions.float()[..., None]).flatten(1)
+
+
+@dataclass(frozen=True)
+class Rotation(_TensorTree):
+    """OFT: the weight's rows are rotated in groups."""
+
+    blocks: Tensor  # each group's rotation less the identity, as [groups, size, size]
+
+    def relative_to(self, weight: Tensor) -> Tensor:
+        groups = weight.reshape(*self.blocks.shape[:2], -1)
+        return (self.blocks.float() @ groups).flatten(0, 1)
+
+
+RelativeKind = Replacement | Scaling | Rotation  # these need the weight that they change
+DeltaKind = Full | LowRank | Hadamard | Kronecker | RelativeKind
 
 
 @dataclass(frozen=True)
@@ -92,9 +125,12 @@ class WeightDelta(_TensorTree):
     magnitude: Tensor | None = None  # DoRA: the new norms of the rows [n, 1] or the inputs [1, n]
 
     def matrix(self, get_weight: Callable[[], Tensor]) -> Tensor:
-        """Return what is added to the weight. Only DoRA calls `get_weight`, which may be slow."""
+        """Return what is added to the weight. `get_weight` may be slow, and few kinds call it."""
         assert self.form is not None
-        delta = self.form.matrix() * self.scale
+        if isinstance(self.form, RelativeKind):
+            delta = self.form.relative_to(get_weight().float()) * self.scale
+        else:
+            delta = self.form.matrix() * self.scale
         if self.magnitude is None:
             return delta
         base = get_weight().float().reshape(delta.shape)

@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, WeakSet
 
 from torch import Tensor, nn
+from torch.nn import functional
 
 from devices.device import LoraMode
 from devices.layers.deltas import LowRank, WeightDelta
-from devices.layers.modules import Layer, LayerConfig
+from devices.layers.modules import Embedding, Layer, LayerConfig
 
 _PASSES_BEFORE_MERGING = 2  # tasks that take turns with other LoRAs never get this far
 
@@ -47,8 +48,15 @@ class _RowSpan(NamedTuple):
     deltas: _Deltas
 
 
+def _dense_weight(module: Any) -> Tensor:
+    if isinstance(module, Embedding):
+        return module.table.dequantize()
+    weight: Tensor = module.dense_weight() if isinstance(module, Layer) else module.weight
+    return weight
+
+
 def _merged_weight_and_bias(module: Any, deltas: _Deltas) -> tuple[Tensor, Tensor | None]:
-    base: Tensor = module.dense_weight() if isinstance(module, Layer) else module.weight
+    base = _dense_weight(module)
     bias = getattr(module, "bias", None)
     weight = base.float()
     for delta, strength in deltas:
@@ -64,6 +72,8 @@ def _merged_forward(module: nn.Module, deltas: _Deltas) -> _Forward:
     weight, bias = _merged_weight_and_bias(module, deltas)
     if isinstance(module, Layer):
         return module.with_weight(weight, bias)
+    if isinstance(module, Embedding):
+        return partial(functional.embedding, weight=weight)
     clone: Any = copy.copy(module)
     vars(clone).pop("forward", None)
     clone._parameters = {}  # the shallow copy shares the original's
@@ -73,8 +83,20 @@ def _merged_forward(module: nn.Module, deltas: _Deltas) -> _Forward:
     return forward
 
 
+def _add_table_deltas(module: nn.Module, deltas: _Deltas, tokens: Tensor, output: Tensor) -> None:
+    for delta, strength in deltas:
+        if isinstance(delta.form, LowRank) and delta.magnitude is None:
+            rows = functional.embedding(tokens, delta.form.up) @ delta.form.down * delta.scale
+        else:
+            rows = functional.embedding(tokens, delta.matrix(partial(_dense_weight, module)))
+        output.add_(rows.to(output.dtype), alpha=strength)
+
+
 def _add_deltas(module: nn.Module, deltas: _Deltas, x: Tensor, output: Tensor) -> None:
     """Change `output` in place to what the module would give for `x` with these deltas."""
+    if isinstance(module, Embedding | nn.Embedding):
+        _add_table_deltas(module, deltas, x, output)
+        return
     if not isinstance(module, Layer):  # a norm, which is cheap to run again
         output.copy_(_merged_forward(module, deltas)(x))
         return

@@ -67,14 +67,18 @@ def _lora_patches(
 
 
 def _with_embeddings(pipeline: Pipeline, task: ImageTask) -> list[TextEncoder]:
-    """Load the task's textual inversions, and return the encoders with them."""
-    if not task.embeddings:
+    """Return the encoders with the textual inversions that the prompts use."""
+    # Each has a table of vectors for each CLIP. As in A1111, a file wins over a LoRA's own.
+    embeddings = {word: pipeline.aux_models.embeddings.get(file) for word, file in task.embeddings}
+    for lora in task.loras:
+        bundled = pipeline.aux_models.loras.get(lora.file).embeddings
+        for prompt in (task.prompt, task.negative_prompt):
+            for word in prompts.words_in(prompt, bundled):
+                embeddings.setdefault(word, bundled[word])
+    if not embeddings:
         return pipeline.text_encoders
-    # Each file has a table of vectors for each CLIP.
-    files = [pipeline.aux_models.embeddings.get(file) for _, file in task.embeddings]
-    words = prompts.embedding_tokens(
-        words=[word for word, _ in task.embeddings], counts=[len(tables[0]) for tables in files]
-    )
+    files = list(embeddings.values())
+    words = prompts.embedding_tokens(list(embeddings), [len(tables[0]) for tables in files])
     encoders = []
     for index, encoder in enumerate(pipeline.text_encoders):
         if encoder.spec.kind == "clip":

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from devices.errors import OutOfMemoryError
 from devices.placement import DeviceAssignment
-from devices.quant.tensor import to_dense
 from pipelines.checkpoints.diffusers_folder import read_component
 from pipelines.configs import aux_configs, controlnets
 from pipelines.configs.upscalers import identify_upscaler
@@ -23,6 +22,7 @@ from pipelines.formats.reader import read_header
 from pipelines.loading.controlnet_difference import load_difference
 from pipelines.loading.file_cache import FileCache, Load
 from pipelines.loading.stages import input_spec, place_stage
+from pipelines.lora.embeddings import load_embedding
 from pipelines.lora.key_map import LoraKeyMap
 from pipelines.lora.loader import LoadedLora, load_adapter
 from pipelines.models import esrgan
@@ -174,11 +174,7 @@ class AuxModels:
 
     def _load_embedding(self, file: NamedFile) -> list[Tensor]:
         with attributed_to("prompt", file):
-            tables = []
-            for stored in aux_configs.embedding(read_header(file.path), self._model):
-                vectors = to_dense(TensorReader().read(stored))
-                tables.append(vectors.reshape(-1, stored.shape[-1]).float().clone())
-            return tables
+            return load_embedding(read_header(file.path), self._model)
 
     def _load_controlnet(self, file: NamedFile) -> ControlNet:
         family = self._model.family

@@ -6,8 +6,19 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from devices.layers.deltas import DeltaKind, Full, Hadamard, Kronecker, LowRank, WeightDelta
+from devices.layers.deltas import (
+    DeltaKind,
+    Full,
+    Hadamard,
+    Kronecker,
+    LowRank,
+    Replacement,
+    Rotation,
+    Scaling,
+    WeightDelta,
+)
 from pipelines.errors import AdapterError
 from pipelines.formats.index import TensorInfo
 from pipelines.formats.key_map import TensorSource
@@ -41,10 +52,30 @@ def _pop_lokr_factor(tensors: Tensors, number: int) -> Full | LowRank:
     return _pop_lycoris_pair(tensors, role, f"lokr_t{number}")
 
 
+def _pop_rotation(tensors: Tensors) -> Rotation:
+    """Make OFT's rotations by the Cayley transform (Qiu et al. 2023). Alpha bounds their size."""
+    blocks = tensors.pop("oft_blocks").float()
+    if blocks.ndim == 4:
+        raise AdapterError("it is a BOFT, which is not supported")
+    groups, size, _ = blocks.shape
+    skew = blocks - blocks.mT
+    bound = float(tensors.pop("alpha", 0)) * groups * size
+    if 0 < bound < skew.norm():
+        skew *= bound / skew.norm()
+    identity = torch.eye(size)
+    rotations = ((identity + skew) @ (identity - skew).inverse()).mT
+    if "rescale" in tensors:
+        rotations = rotations * tensors.pop("rescale").reshape(groups, size, 1)
+    return Rotation(rotations - identity)
+
+
 def _pop_form(tensors: Tensors) -> tuple[DeltaKind | None, int | None]:
     """Return the weight's delta, and the rank by which alpha is divided, if there is one."""
     if "up" in tensors or "down" in tensors:
         pair = _low_rank(tensors.pop("up"), tensors.pop("down"), tensors.pop("mid", None))
+        return pair, len(pair.down)
+    if "table_rows" in tensors:  # PEFT stores both transposed
+        pair = _low_rank(tensors.pop("table_rows").t(), tensors.pop("table_columns").t(), None)
         return pair, len(pair.down)
     if any(role.startswith("hada") for role in tensors):
         first = _pop_lycoris_pair(tensors, "hada_w1", "hada_t1")
@@ -58,6 +89,14 @@ def _pop_form(tensors: Tensors) -> tuple[DeltaKind | None, int | None]:
     if "diff" in tensors:
         values = tensors.pop("diff")
         return Full(values.reshape(len(values), -1)), None
+    if "set_weight" in tensors:
+        values = tensors.pop("set_weight")
+        return Replacement(values.reshape(len(values), -1)), None
+    if "ia3" in tensors:
+        shape = (1, -1) if tensors.pop("on_input").item() else (-1, 1)
+        return Scaling(tensors.pop("ia3").reshape(shape)), None
+    if "oft_blocks" in tensors:
+        return _pop_rotation(tensors), None
     return None, None
 
 
@@ -65,7 +104,9 @@ def _pop_scale(tensors: Tensors, entry: LoraEntry, rank: float | None) -> float:
     alpha = float(tensors.pop("alpha", entry.alpha or 0))
     scale = float(tensors.pop("scalar", 1))
     rank = entry.rank or rank
-    if rank and alpha and math.isfinite(alpha):
+    if "scale" in tensors:  # A1111 and stable-diffusion.cpp take it in place of alpha / rank
+        scale *= float(tensors.pop("scale"))
+    elif rank and alpha and math.isfinite(alpha):
         scale *= alpha / (math.sqrt(rank) if entry.rank_stabilized else rank)
     return scale
 
@@ -87,10 +128,19 @@ def _pop_magnitude(tensors: Tensors) -> Tensor | None:
     return magnitude.reshape((1, -1) if by_input else (-1, 1))
 
 
-def _matrix_shape(form: DeltaKind) -> tuple[int, int]:
-    """Return a delta's rows and columns. Raise `ValueError` if its factors do not multiply."""
+def _matrix_shape(form: DeltaKind, weight: tuple[int, ...] = (1, 1)) -> tuple[int, int]:
+    """Return a delta's rows and columns. Raise `ValueError` if its factors do not multiply.
+
+    Some kinds fit any number of rows or columns, and take that from the `weight`'s shape.
+    """
     match form:
-        case Full(values):
+        case Scaling(fractions) if len(fractions) == 1:
+            return weight[0], fractions.shape[1] * math.prod(weight[2:])
+        case Scaling(fractions):
+            return len(fractions), math.prod(weight[1:])
+        case Rotation(blocks):
+            return blocks.shape[0] * blocks.shape[1], math.prod(weight[1:])
+        case Full(values) | Replacement(values):
             return values.shape[0], values.shape[1]
         case LowRank(up, down) if up.shape[1] == down.shape[0]:
             return up.shape[0], down.shape[1]
@@ -106,6 +156,8 @@ def _matrix_shape(form: DeltaKind) -> tuple[int, int]:
 def read_delta(entry: LoraEntry, read: Callable[[TensorInfo], Tensor]) -> WeightDelta:
     """Read one layer's delta. Raise `AdapterError` if its tensors do not make one."""
     tensors = {role: read(stored) for role, stored in entry.tensors.items()}
+    if not all(tensor.numel() for tensor in tensors.values()):
+        raise AdapterError(f"one of its tensors for {entry.layer!r} is empty")
     if not all(tensor.isfinite().all() for role, tensor in tensors.items() if role != "alpha"):
         raise AdapterError(f"its tensors for {entry.layer!r} hold NaN or infinite values")
     try:
@@ -138,6 +190,14 @@ def _select_form_rows(form: DeltaKind, source: TensorSource) -> DeltaKind:
     match form:
         case Full(values):
             return Full(_select_rows(values, source))
+        case Replacement(values):
+            return Replacement(_select_rows(values, source))
+        case Scaling(fractions):
+            return form if len(fractions) == 1 else Scaling(_select_rows(fractions, source))
+        case Rotation(blocks):
+            if len(blocks) % (2 if source.swapped else source.rows[2]):
+                raise AdapterError("it is an OFT whose blocks span the parts of a fused layer")
+            return Rotation(_select_rows(blocks, source))
         case LowRank():
             return of_pair(form)
         case Hadamard(first, second):
@@ -145,6 +205,19 @@ def _select_form_rows(form: DeltaKind, source: TensorSource) -> DeltaKind:
         case Kronecker():
             row_count, _ = _matrix_shape(form)
             return replace(form, rows=_select_rows(torch.arange(row_count), source))
+
+
+def widened_for_inpainting(delta: WeightDelta, shape: tuple[int, ...]) -> WeightDelta:
+    """Give a delta for a usual first layer zeros for an inpainting model's further inputs."""
+    columns = math.prod(shape[1:])
+    usual_columns = columns // shape[1] * (shape[1] // 2)  # less the mask and the masked latent
+    padding = (0, columns - usual_columns)
+    match delta.form:
+        case LowRank(up, down) if down.shape[1] == usual_columns:
+            return replace(delta, form=LowRank(up, functional.pad(down, padding)))
+        case Full(values) if values.shape[1] == usual_columns:
+            return replace(delta, form=Full(functional.pad(values, padding)))
+    return delta
 
 
 def fit_to_layer(
@@ -157,7 +230,7 @@ def fit_to_layer(
     start, stop, parts = source.rows
     rows = shape[0] * parts // (stop - start)
     needed = rows, math.prod(shape[1:])
-    found = _matrix_shape(delta.form) if delta.form else needed
+    found = _matrix_shape(delta.form, (rows, *shape[1:])) if delta.form else needed
     if found != needed or (delta.bias is not None and len(delta.bias) != rows):
         raise AdapterError(
             f"it is for another family or variant: it has {layer!r} as {list(found)}, "

@@ -24,10 +24,27 @@ _DENOISER_PREFIXES = (
     "diffusion_model",
     "model.diffusion_model",
     "base_model.model",
+    "unet.base_model.model",
+    "base_model.model.transformer",
     "",
 )
 # What may come between an encoder's prefix and its layers, depending on the class that wrapped it.
 _ENCODER_WRAPPERS = ("", "text_model", "encoder", "model", "model.language_model")
+_ENCODER_NAME = re.compile(r"(lora_)?te[0-9]?_|text_encoder|clip_[lgh]_|t5(xxl)?_")
+# Other spellings within a layer's name, and what each stands for.
+_RESPELLINGS = (
+    (r"(?<=\.)_orig_mod\.|^_orig_mod\.|^module\.", ""),  # left by torch.compile and DDP
+    (r"[._]shared$", ".embed_tokens"),  # T5's vocabulary
+    # XLabs' processors
+    (r"\.processor\.(qkv|proj)_lora1$", r".img_attn.\1"),
+    (r"\.processor\.(qkv|proj)_lora2$", r".txt_attn.\1"),
+    (r"\.processor\.qkv$", ".linear1_qkv"),
+    (r"\.processor\.proj$", ".linear2"),
+    # Older versions of diffusers kept LoRAs in the attention processors.
+    (r"\.processor\.to_out$", ".to_out.0"),
+    (r"\.processor\.", "."),
+)
+_QKV_PARTS = 3
 
 
 @dataclass(frozen=True)
@@ -39,6 +56,8 @@ class LoraTarget:
     parent: nn.Module  # held in place of the layer, which is replaced when it is placed
     source: TensorSource
     shape: tuple[int, ...]  # of its weight
+    is_table: bool = False  # an embedding, whose input need not have a row for each of the batch's
+    takes_mask: bool = False  # an inpainting model's first layer
 
     @property
     def module(self) -> nn.Module:
@@ -50,6 +69,11 @@ def _key(*pieces: str) -> str:
     return "_".join(filter(None, pieces)).replace(".", "_")
 
 
+def names_an_encoder(layer: str) -> bool:
+    """Say whether a file's layer is one of a text encoder's, whichever model it is for."""
+    return bool(_ENCODER_NAME.match(_key(layer)))
+
+
 def _encoder_prefixes(spec: EncoderSpec, position: int) -> list[str]:
     """Return the prefixes that trainers give to a model's first, second or third encoder."""
     folder_number = int(spec.folder[-1]) if spec.folder[-1].isdigit() else 1
@@ -57,7 +81,7 @@ def _encoder_prefixes(spec: EncoderSpec, position: int) -> list[str]:
     if position == 1:
         suffixes.append("")
     prefixes = [stem + suffix for stem in ("lora_te", "te") for suffix in suffixes]
-    prefixes += [*spec.lora_prefixes, spec.folder]
+    prefixes += [*spec.lora_prefixes, spec.folder, spec.slot]
     prefixes += [prefix.removesuffix(".") for prefix in spec.all_prefixes]
     return [_key(prefix, wrapper) for prefix in prefixes for wrapper in _ENCODER_WRAPPERS]
 
@@ -78,6 +102,7 @@ class LoraKeyMap:
     """
 
     def __init__(self, model: ModelSpec, networks: Mapping[str, nn.Module]) -> None:
+        self.model = model
         self._targets: dict[str, list[LoraTarget]] = {}
         self._unused_patterns: list[str] = []
         encoders = zip(text_encoder_names(model), model.encoders, strict=True)
@@ -101,11 +126,19 @@ class LoraKeyMap:
 
         A fused layer stands for several, and one that the model never runs for none.
         """
-        # Older versions of diffusers kept LoRAs in the attention processors.
-        layer = re.sub(r"\.processor\.to_out$", ".to_out.0", layer).replace(".processor.", ".")
+        for pattern, replacement in _RESPELLINGS:
+            layer = re.sub(pattern, replacement, layer)
         key = _key(layer)
         if key in self._targets:
             return self._targets[key]
+        # The first rows of a layer that fuses the query, key and value with something else.
+        fused = self._targets.get(key.removesuffix("_qkv"), [])
+        if any(target.source.rows[2] > _QKV_PARTS for target in fused):
+            return [
+                replace(each, source=replace(each.source, rows=(*each.source.rows[:2], _QKV_PARTS)))
+                for each in fused
+                if each.source.rows[1] <= _QKV_PARTS
+            ]
         is_unused = any(re.fullmatch(pattern, key) for pattern in self._unused_patterns)
         return [] if is_unused else None
 
@@ -122,11 +155,19 @@ class LoraKeyMap:
         namings = [ComponentSpec(config, no_tensors, key_map) for key_map in key_maps]
         for path, module in network.named_modules():
             weight = getattr(module, "weight", None)
-            if weight is None or isinstance(module, nn.Embedding):
+            if weight is None:
                 continue
             parent = network.get_submodule(path.rpartition(".")[0])
             for source in {tensor_source(f"{path}.weight", naming) for naming in namings}:
-                target = LoraTarget(component, path, parent, replace(source, name=""), weight.shape)
+                target = LoraTarget(
+                    component,
+                    path,
+                    parent,
+                    replace(source, name=""),
+                    weight.shape,
+                    is_table=isinstance(module, nn.Embedding),
+                    takes_mask=path == "conv_in" and self.model.inpaints,
+                )
                 layer = source.name.rpartition(".")[0].removeprefix("text_model.")
                 for key in {_key(prefix, layer) for prefix in prefixes}:
                     self._targets.setdefault(key, []).append(target)

@@ -1,8 +1,9 @@
 """Loads a LoRA file as a patch for each component that it changes."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+import torch
 from torch import Tensor, nn
 
 from devices.layers.deltas import LowRank, WeightDelta
@@ -10,11 +11,17 @@ from devices.layers.lora import LoraPatch
 from devices.quant.tensor import to_dense
 from pipelines.errors import AdapterError
 from pipelines.formats.index import CheckpointIndex, TensorInfo
-from pipelines.lora.deltas import fit_to_layer, read_delta
-from pipelines.lora.entries import read_entries
-from pipelines.lora.key_map import LoraKeyMap, LoraTarget
+from pipelines.lora.base_model import base_model
+from pipelines.lora.deltas import fit_to_layer, read_delta, widened_for_inpainting
+from pipelines.lora.embeddings import load_bundled_embeddings
+from pipelines.lora.entries import LoraEntry, read_entries
+from pipelines.lora.key_map import LoraKeyMap, LoraTarget, names_an_encoder
 from pipelines.warning_log import warn
 from pipelines.weights.tensor_reader import TensorReader
+
+# Unrelated families have some names and sizes in common. A model's variants share far more.
+_LEAST_SHARE_OF_LAYERS = 1 / 3
+_INTEGERS = {"I64": torch.int64, "I32": torch.int32, "BOOL": torch.uint8}  # of alphas and flags
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class LoadedLora:
 
     patches: dict[str, LoraPatch]  # by component
     nbytes: int
+    embeddings: dict[str, list[Tensor]] = field(default_factory=dict)  # by their words
 
     def with_max_rank(self, max_rank: int | None) -> "LoadedLora":
         """Return it with only its first ranks. As in A1111, the scale stays the same."""
@@ -42,23 +50,45 @@ def _truncated(delta: WeightDelta, max_rank: int) -> WeightDelta:
     return replace(delta, form=LowRank(delta.form.up[:, :max_rank], delta.form.down[:max_rank]))
 
 
+def _check_coverage(found: dict[str, list[LoraTarget] | None]) -> None:
+    """Warn of the layers that the model lacks, or raise `AdapterError` if they are too many."""
+    unknown = [layer for layer, targets in found.items() if targets is None]
+    if not unknown:
+        return
+    # Families share their text encoders, so those count only if the file has nothing else.
+    counted = [layer for layer in found if not names_an_encoder(layer)] or list(found)
+    fitting = sum(found[layer] is not None for layer in counted)
+    lacking = f"the model lacks {len(unknown)} of its {len(found)} layers, such as {unknown[0]!r}"
+    if fitting < _LEAST_SHARE_OF_LAYERS * len(counted):
+        raise AdapterError(f"it is for another family or variant: {lacking}")
+    warn(f"only part of this LoRA is applied, because {lacking}")
+
+
+def _fit(delta: WeightDelta, entry: LoraEntry, target: LoraTarget) -> WeightDelta:
+    if target.is_table and (delta.form is None or delta.bias is not None):
+        raise AdapterError(f"it has a bias for the embedding {entry.layer!r}")
+    if target.takes_mask:
+        delta = widened_for_inpainting(delta, target.shape)
+    return fit_to_layer(delta, entry.layer, target.source, target.shape)
+
+
 def match_layers(
     header: CheckpointIndex, targets: LoraKeyMap, read: Callable[[TensorInfo], Tensor]
 ) -> list[tuple[LoraTarget, WeightDelta]]:
-    """Return each layer that a file changes, with its delta. Any unknown layer is an error."""
-    entries = [(entry, targets.find(entry.layer)) for entry in read_entries(header)]
-    if unknown := [entry.layer for entry, found in entries if found is None]:
-        raise AdapterError(
-            f"it is for another family or variant: the model lacks {len(unknown)} of its "
-            f"{len(entries)} layers, such as {unknown[0]!r}"
-        )
+    """Return each layer that a file changes, with its delta, and warn of those that it skips."""
+    entries = read_entries(header)
+    found = {entry.layer: targets.find(entry.layer) for entry in entries}
     matched = []
-    for entry, found in entries:
-        delta = read_delta(entry, read)
-        for target in found or ():
-            matched.append((target, fit_to_layer(delta, entry.layer, target.source, target.shape)))
-    if not matched:
-        raise AdapterError("it changes no layer that the model uses")
+    try:
+        _check_coverage(found)
+        for entry in entries:
+            if layers := found[entry.layer]:
+                delta = read_delta(entry, read)
+                matched += [(target, _fit(delta, entry, target)) for target in layers]
+    except AdapterError as error:
+        if label := base_model(header, entries):
+            raise AdapterError(f"{error}; it looks like a LoRA for {label}") from error
+        raise
     return matched
 
 
@@ -73,6 +103,8 @@ def load_adapter(
     reader = TensorReader()
 
     def read(stored: TensorInfo) -> Tensor:
+        if dtype := _INTEGERS.get(stored.dtype):
+            return reader.raw(stored, dtype.itemsize).view(dtype).float().view(stored.shape)
         # Copied out of the mapped file, because people overwrite LoRAs while they train them.
         return to_dense(reader.read(stored)).clone()
 
@@ -85,10 +117,14 @@ def load_adapter(
             raise AdapterError(f"it changes {target.path!r} twice, under two names")
         deltas[target.module] = delta
         nbytes += delta.nbytes
-        if target.path.startswith(tuple(unbatched)):
+        if target.is_table or target.path.startswith(tuple(unbatched)):
             needs_uniform_batch.add(target.component)
     patches = {
         component: LoraPatch(deltas, component in needs_uniform_batch, source)
         for component, deltas in by_component.items()
     }
-    return LoadedLora(patches, nbytes)
+    embeddings = load_bundled_embeddings(header, targets.model)
+    if not patches and not embeddings:
+        raise AdapterError("it changes no layer that the model uses")
+    nbytes += sum(table.nbytes for tables in embeddings.values() for table in tables)
+    return LoadedLora(patches, nbytes, embeddings)

@@ -125,6 +125,8 @@ class FamilySpec:
     checkpoint_prefixes: tuple[str, ...] = ()  # what else its all-in-one files hold
     key_map: KeyMap = same_keys  # its maker's names for the denoiser, which LoRAs use too
     lora_prefixes: tuple[str, ...] = ()  # trainers' names for the denoiser, besides the usual ones
+    # Each a pattern for `layer_name:inputs` in a LoRA, and what to call the model that it is for.
+    lora_markers: tuple[tuple[str, str], ...] = ()
 
     encoders: tuple[EncoderSpec, ...]
     extra_tokenizers: tuple[TokenizerSpec, ...] = ()  # whose ids go to no encoder of their own

@@ -5,7 +5,8 @@ import math
 import torch
 
 KINDS = ["lora", "tucker", "loha", "loha_tucker", "lokr", "lokr_low_rank", "lokr_tucker", "dora",
-         "dora_by_input", "loha_dora", "diff", "lora_bias"]  # fmt: skip
+         "dora_by_input", "loha_dora", "diff", "lora_bias", "set_weight", "ia3", "ia3_by_input",
+         "oft"]  # fmt: skip
 RANK, ALPHA = 3, 2.0
 
 
@@ -60,12 +61,33 @@ def _lokr(kind, out, inputs, window):
     return tensors, product * (1 if kind == "lokr" else ALPHA / RANK)
 
 
+def _oft(weight):
+    """Qiu et al. 2023, with LyCORIS's bound on the skew-symmetric matrix and its rescaling."""
+    out = len(weight)
+    blocks, rescale = torch.randn(out // 4, 4, 4), 0.5 + torch.rand(out, 1)
+    skew = torch.block_diag(*(blocks - blocks.mT))
+    skew *= 0.05 * out / skew.norm()
+    rotation = (torch.eye(out) + skew) @ (torch.eye(out) - skew).inverse()
+    rotated = (rescale * rotation.T @ weight.flatten(1)).view(weight.shape)
+    return {"oft_blocks": blocks, "rescale": rescale, "alpha": torch.tensor(0.05)}, rotated - weight
+
+
 def adapter_for(kind, weight):
     """The tensors by their endings, what they add to the weight, and what to the bias."""
     (out, inputs, *window), tucker = weight.shape, "tucker" in kind
     if kind == "diff":
         delta, bias = torch.randn(weight.shape) * weight.std() / 2, torch.randn(out) / 4
         return {"diff": delta, "diff_b": bias}, delta, bias
+    if kind == "set_weight":
+        delta = torch.randn(weight.shape) * weight.std()
+        return {"set_weight": weight + delta}, delta, 0
+    if kind.startswith("ia3"):
+        on_input = "input" in kind
+        fractions = torch.randn(*((1, inputs) if on_input else (out, 1)), *[1] * len(window))
+        tensors = {"weight": fractions, "on_input": torch.tensor(int(on_input))}
+        return tensors, weight * fractions, 0
+    if kind == "oft":
+        return *_oft(weight), 0
     if kind.startswith("lokr"):
         return *_lokr(kind, out, inputs, window), 0
     tensors, delta = (_loha if kind.startswith("loha") else _lora)(out, inputs, window, tucker)

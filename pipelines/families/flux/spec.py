@@ -96,6 +96,10 @@ _T5 = replace(T5_XXL, folder="text_encoder_2", context_key="joint_attention_dim"
 FLUX_DEV = FamilySpec(
     name="flux",
     label="FLUX.1 dev",
+    lora_markers=(
+        (r"(img_in|x_embedder):128", "FLUX.1 Canny or Depth, whose input is wider"),
+        (r"(double|single|single_transformer)_blocks_.*:3072", "FLUX.1 or Chroma"),
+    ),
     model_module="pipelines.families.flux.model",
     detect=_detect_dev,
     lookalikes=(

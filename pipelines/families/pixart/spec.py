@@ -95,6 +95,7 @@ def _activations(config: Config, cells: int) -> int:
 PIXART_SIGMA = FamilySpec(
     name="pixart",
     label="PixArt-Sigma",
+    lora_markers=((r"(attn2_to_k|cross_attn_kv_linear):1152", "PixArt"),),
     model_module="pipelines.families.pixart.model",
     detect=_detect_sigma,
     lookalikes=((r"^patchify_proj\.", "an LTX video model"),),

@@ -57,6 +57,9 @@ def _activations(config: Config, cells: int) -> int:
 QWEN_IMAGE = FamilySpec(
     name="qwen_image",
     label="Qwen-Image",
+    lora_markers=(
+        (r"transformer_blocks_[2-5][0-9]_attn_add_k_proj:3072|_mlp_net_2:12288", "Qwen-Image"),
+    ),
     model_module="pipelines.families.qwen_image.model",
     detect=_detect,
     lookalikes=(

@@ -42,6 +42,7 @@ def _detect_sd2(header: CheckpointIndex, stated: Config | None) -> ComponentSpec
 SD1 = FamilySpec(
     name="sd1",
     label="SD 1.x",
+    lora_markers=((r"attn2_(processor_)?to_k:768", "SD 1.x"),),
     model_module="pipelines.families.sd.model",
     detect=_detect_sd1,
     key_map=ldm_unet_keys,
@@ -70,6 +71,7 @@ SD2 = replace(
     SD1,
     name="sd2",
     label="SD 2.x",
+    lora_markers=((r"attn2_(processor_)?to_k:1024", "SD 2.x"),),
     detect=_detect_sd2,
     encoders=(_CLIP_H,),
     v_prediction_size=768,

@@ -55,6 +55,7 @@ def _max_patches(config: Config) -> int | None:
 SD3 = FamilySpec(
     name="sd3",
     label="SD3",
+    lora_markers=((r"joint_blocks_.*|attn_to_k:(1536|2432)", "SD3"),),
     model_module="pipelines.families.sd3.model",
     detect=_detect,
     key_map=sd3_keys,

@@ -71,6 +71,7 @@ SDXL = replace(
     SD1,
     name="sdxl",
     label="SDXL",
+    lora_markers=((r"attn2_(processor_)?to_k:2048", "SDXL"),),
     model_module="pipelines.families.sdxl.model",
     detect=_detect_base,
     lookalikes=((r"^encoder_hid_proj\.weight", "Kolors"),),

@@ -52,6 +52,7 @@ def _max_patches(config: Config) -> int:
 Z_IMAGE = FamilySpec(
     name="z_image",
     label="Z-Image",
+    lora_markers=((r"layers_[0-9]+_attention_(to_k|qkv):3840", "Z-Image"),),
     model_module="pipelines.families.z_image.model",
     detect=_detect,
     lookalikes=((r"^siglip_embedder\.", "Z-Image Omni"),),

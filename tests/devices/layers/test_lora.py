@@ -22,7 +22,7 @@ from tests.support.adapters import KINDS, adapter_for
 from tests.support.generation import CPU
 
 ROLES = {"lora_up.weight": "up", "lora_down.weight": "down", "lora_mid.weight": "mid"}
-ROLES |= {"dora_scale": "magnitude", "lora_B.bias": "up_bias"}
+ROLES |= {"dora_scale": "magnitude", "lora_B.bias": "up_bias", "weight": "ia3"}
 KERNELS = {  # the layer, its input, and whether the tuned kernels are on
     "linear": (partial(nn.Linear, 64, 64), (3, 5, 64), True),
     "direct": (partial(nn.Conv2d, 64, 64, 3, padding=1), (3, 64, 4, 4), False),

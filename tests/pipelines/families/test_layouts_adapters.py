@@ -17,6 +17,7 @@ from pipelines.lora.loader import match_layers
 from pipelines.models.controlnets import UNetControlNet
 from pipelines.models.vision import IdentityEncoder
 from pipelines.specs.model import components
+from pipelines.warning_log import collect_warnings
 from pipelines.weights.state_dict import build_empty
 from tests.pipelines.families.test_layouts import MODELS, assert_agrees, assert_fills
 from tests.support.shared import config, layout, shared, source
@@ -28,6 +29,14 @@ BASES = {  # by a word in the adapter's name
     "sd35": "sd35_medium_single_file",
     "qwen": "qwen_image_transformer",
     "z_image": "z_image_single_file",
+}
+LABELS = {
+    "flux": "FLUX.1",
+    "sd15": "SD 1.x",
+    "sdxl": "SDXL",
+    "sd35": "SD3",
+    "qwen": "Qwen-Image",
+    "z_image": "Z-Image",
 }
 
 
@@ -52,13 +61,15 @@ def test_every_layer_of_every_lora_lands_and_on_no_other_family(word):
     assert names
     for name in names:
         if name == "lora_flux_bfl_control":  # it turns the model into FLUX.1 Depth
-            with pytest.raises(AdapterError, match=r"norm\.scale"):
+            with pytest.raises(AdapterError, match=r"for FLUX\.1 Canny or Depth"):
                 match_layers(layout(name), targets_for(word), ones)
             continue
         header = layout(name)
         layers = {key.partition(".")[0] for key in header.tensors}
-        assert len(match_layers(header, targets_for(word), ones)) >= len(layers)
-        with pytest.raises(AdapterError, match="another family"):
+        with collect_warnings() as warnings:
+            assert len(match_layers(header, targets_for(word), ones)) >= len(layers)
+        assert not warnings
+        with pytest.raises(AdapterError, match=f"another family.*a LoRA for {LABELS[word]}"):
             match_layers(header, targets_for("sdxl" if word == "sd15" else "sd15"), ones)
 
 

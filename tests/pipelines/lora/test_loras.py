@@ -110,6 +110,8 @@ def test_a_kohya_file_and_its_weight_against_diffusers(zoo, tmp_path):
         ("flux_schnell", "lokr", {"diffusion_model": "diffusion_model.", "t5xxl": "lora_te2_"}),
         ("chroma", "loha", {"diffusion_model": "lora_unet_", "t5xxl": "text_encoder."}),
         ("sd35", "dora", {"diffusion_model": "lora_unet_", "clip_g": "lora_te2_"}),
+        ("flux_schnell", "oft", {"diffusion_model": "lora_unet_"}),
+        ("flux_schnell", "ia3", {"diffusion_model": "lora_unet_"}),
         ("pixart_alpha", "diff", {"diffusion_model": "diffusion_model."}),
         ("qwen_image", "lora", {"diffusion_model": "transformer."}),
         ("z_image", "lora", {"diffusion_model": "diffusion_model.", "llm": "lora_te_"}),
@@ -207,7 +209,8 @@ def for_one_layer(tensors, layer=LAYER):
     ("tensors", "message"),
     [
         (
-            for_one_layer(PAIR) | for_one_layer(PAIR, "lora_unet_x"),
+            for_one_layer(PAIR, "lora_te_text_model_encoder_layers_0_self_attn_q_proj")
+            | for_one_layer(PAIR, "lora_unet_x"),
             "lacks 1 of its 2 layers, such as 'lora_unet_x'",
         ),
         (
@@ -219,7 +222,9 @@ def for_one_layer(tensors, layer=LAYER):
         (for_one_layer(PAIR | {"hada_w1_a": torch.ones(1)}), "do not make one adapter"),
         (for_one_layer(PAIR | {"dora_scale": torch.ones(5, 1)}), "magnitudes"),
         (for_one_layer(PAIR | {"lora_up.weight": torch.full((64, 2), torch.nan)}), "NaN"),
-        (for_one_layer({"oft_blocks": torch.ones(1)}), "no kind of adapter that is supported"),
+        (for_one_layer({"oft_blocks": torch.ones(1, 1, 2, 2)}), "it is a BOFT"),
+        (for_one_layer({"a1.weight": torch.ones(1)}), "it is a GLoRA"),
+        (for_one_layer({"unheard_of": torch.ones(1)}), "no kind of adapter that is supported"),
         (for_one_layer(PAIR) | for_one_layer(PAIR, "lycoris" + LAYER[9:]), "twice"),
         (for_one_layer(PAIR, "lora_te_text_projection"), "changes no layer that the model uses"),
         ({}, "no tensors"),
