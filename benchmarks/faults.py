@@ -1,7 +1,8 @@
-"""Submits jobs to two replicas while they are killed: `python -m benchmarks.faults`."""
+"""Submits jobs to two replicas while things go wrong: `python -m benchmarks.faults`."""
 
 import argparse
 import io
+import shutil
 import sys
 import tempfile
 import time
@@ -12,15 +13,18 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import redis
 from PIL import Image
 
 from benchmarks.reference import psnr
 from benchmarks.replicas import Replica
 from benchmarks.services import nginx, redis_server
+from pipelines.checkpoints import demo
 
 _SAME_IMAGE_DB = 45
 _PROMPTS = ("a red circle", "a blue square", "a green triangle <lora:hollow>")
 _PAGE_SIZE = 1000
+_SQLITE_JOBS = 11
 
 
 def _request_for(seed: int) -> dict[str, Any]:
@@ -55,21 +59,52 @@ class _Client:
             time.sleep(0.5)
 
 
-def _inject_faults(first: Replica, second: Replica, client: _Client, jobs: int) -> None:
+def _overwrite_and_restore(file: Path) -> None:
+    """Keep writing zeros over half of a file for two seconds, then put its weights back."""
+    content = file.read_bytes()
+    middle = len(content) // 2
+    with file.open("r+b", buffering=0) as opened:
+        for half in [bytes(len(content) - middle)] * 10 + [content[middle:]]:
+            opened.seek(middle)
+            opened.write(half)
+            time.sleep(0.2)
+
+
+def _fill_redis(url: str) -> None:
+    """Put Redis above its `maxmemory` for five seconds."""
+    with redis.Redis.from_url(url) as client:
+        client.config_set("maxmemory", 1)
+        time.sleep(5)
+        client.config_set("maxmemory", 0)
+
+
+def _inject_faults(
+    replicas: tuple[Replica, Replica], weights: Path, redis_url: str, client: _Client, jobs: int
+) -> None:
+    first, second = replicas
+
     def wait_until(fraction_done: float, next_fault: str) -> None:
         while len(client.image_replies) < fraction_done * jobs:
             time.sleep(0.05)
         print(f"{next_fault}, with {len(client.image_replies)} done", flush=True)
 
-    wait_until(0.1, "Killing the first replica's worker")
+    wait_until(0.05, "Overwriting the model's file in place")
+    _overwrite_and_restore(weights)
+    wait_until(0.15, "Copying the same bytes over it")
+    weights.write_bytes(weights.read_bytes())
+    wait_until(0.25, "Touching it")
+    weights.touch()
+    wait_until(0.35, "Putting Redis above maxmemory")
+    _fill_redis(redis_url)
+    wait_until(0.4, "Killing the first replica's worker")
     first.kill_worker()
-    wait_until(0.25, "Killing the second replica's worker")
-    second.kill_worker()
-    wait_until(0.4, "Killing the first replica")
+    wait_until(0.45, "Killing the second replica's worker, and stopping the next as it loads")
+    second.stall_next_load()
+    wait_until(0.65, "Killing the first replica")
     first.kill()
     first.start()
     first.wait_for()
-    wait_until(0.65, "Restarting the second replica")
+    wait_until(0.85, "Restarting the second replica")
     second.stop()
     second.start()
 
@@ -91,6 +126,28 @@ def _is_correct(http: httpx.Client, seed: int, reply: httpx.Response) -> bool:
     return psnr(image, expected) >= _SAME_IMAGE_DB
 
 
+def _survives_deleted_store(folder: Path) -> bool:
+    """Delete a lone server's SQLite file, kill the server, and say if its jobs still end right."""
+    print(f"Deleting a third server's SQLite file and killing it, with {_SQLITE_JOBS} jobs")
+    with ExitStack() as stack:
+        server = Replica(folder, "--threads=1", "--lease-seconds=3")
+        stack.callback(server.kill)
+        server.wait_for()
+        http = stack.enter_context(httpx.Client(base_url=server.url, timeout=300, trust_env=False))
+        jobs = []
+        for seed in range(_SQLITE_JOBS):
+            if seed == _SQLITE_JOBS // 2:
+                (folder / f"jobs-{server.port}.sqlite3").unlink()
+            jobs.append(http.post("/jobs", json=_request_for(seed)).headers["Location"])
+        server.kill()
+        server.start()
+        server.wait_for()
+        replies = [http.get(f"{job}/images/0?wait=1") for job in jobs]
+        correct = sum(_is_correct(http, seed, reply) for seed, reply in enumerate(replies))
+    print(f"With the image that their seed gives alone: {correct}.")
+    return correct == _SQLITE_JOBS
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=2000)
@@ -99,9 +156,13 @@ def main() -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         redis_url = stack.enter_context(redis_server())
-        first = Replica(folder, "--threads=1", f"--redis-url={redis_url}")
+        model = Path(shutil.copytree(demo.FOLDER, folder / "model"))
+        weights = next(model.glob("unet/*.safetensors"))
+        flags = ["--threads=1", "--hang-seconds=10", f"--redis-url={redis_url}"]
+        flags += [f"--model={model}", f"--lora-dir={model / 'loras'}"]
+        first = Replica(folder, *flags)
         stack.callback(first.kill)
-        second = Replica(folder, "--threads=1", f"--redis-url={redis_url}")
+        second = Replica(folder, *flags)
         stack.callback(second.kill)
         first.wait_for()
         second.wait_for()
@@ -112,7 +173,7 @@ def main() -> None:
         started = time.perf_counter()
         with ThreadPoolExecutor(args.clients) as threads:
             jobs = threads.map(client.run_job, range(args.jobs))
-            _inject_faults(first, second, client, args.jobs)
+            _inject_faults((first, second), weights, redis_url, client, args.jobs)
             list(jobs)
         seconds = time.perf_counter() - started
 
@@ -128,7 +189,9 @@ def main() -> None:
     print(f"\n{len(replies)} jobs were answered 202 in {seconds:.0f} s, and {stored} stored.")
     print(f"Taken over: {taken_over}. Ended twice: {ended_twice}.")
     print(f"With the image that their seed gives alone: {correct}. Retries: {dict(client.retries)}")
-    if ended_twice or correct != args.jobs or stored != args.jobs:
+    with tempfile.TemporaryDirectory() as state_dir:
+        survived = _survives_deleted_store(Path(state_dir))
+    if not survived or ended_twice or correct != args.jobs or stored != args.jobs:
         sys.exit(1)
 
 

@@ -42,8 +42,26 @@ class Replica:
     def kill_worker(self) -> None:
         """Kill its first worker, once that is ready."""
         self.wait_for()
-        workers = httpx.get(f"{self.url}/devices", trust_env=False).json()["workers"]
-        psutil.Process(workers[0]["pid"]).kill()
+        self._worker().kill()
+
+    def stall_next_load(self) -> None:
+        """Kill its first worker, stop the next one as it loads, and wait for that to be ended."""
+        self.wait_for()
+        old = self._worker()
+        old.kill()
+        while (new := self._worker()).pid == old.pid:
+            time.sleep(0.05)
+        new.suspend()
+        new.wait(timeout=120)
+
+    def _worker(self) -> psutil.Process:
+        """Return the first worker's process, waiting until there is one."""
+        while True:
+            workers = httpx.get(f"{self.url}/devices", trust_env=False).json()["workers"]
+            if pid := workers[0]["pid"]:
+                with suppress(psutil.NoSuchProcess):
+                    return psutil.Process(pid)
+            time.sleep(0.05)
 
     def stop(self) -> None:
         """Stop it with SIGTERM, which lets it finish its work."""
