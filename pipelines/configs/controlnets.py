@@ -13,10 +13,9 @@ from pipelines.specs.model import ModelSpec
 _UNET_MARKERS = ("zero_convs.", "controlnet_down_blocks.")
 _TRANSFORMER_MARKER = "controlnet_blocks."
 _DIFFERENCE_MARKER = "difference"
+_CONTROL_LORA_MARKER = "lora_controlnet"
 # Other files that people keep among their ControlNets, by how one of their tensors' names starts.
 _UNSUPPORTED = {
-    "one of Stability's control-LoRAs": r"lora_controlnet$",
-    "a union ControlNet for a UNet": r"task_embedding$|control_add_embedding\.",
     "a T2I-Adapter": r"(adapter\.)?body\.0\.(block1|in_conv|resnets)\.|style_embedding$",
     "a ControlNet-LLLite": r"lllite_",
     "an IP-Adapter": r"ip_adapter[._]|image_proj\.",
@@ -38,6 +37,26 @@ _DIFFUSERS_HINT_LAYERS = [
 ]
 
 
+def _union_config(header: CheckpointIndex) -> Config:
+    return {
+        "num_control_type": header.side("task_embedding"),
+        "num_trans_channel": header.side("task_embedding", 1),
+        "num_trans_layer": header.count("transformer_layes."),  # its makers' spelling
+        "num_trans_head": 1,  # with one control image, the heads make no difference
+        "num_proj_channel": header.side("spatial_ch_projs.weight"),
+    }
+
+
+def _control_lora_config(header: CheckpointIndex, unet: ComponentSpec) -> Config | None:
+    """Return the config of the UNet's encoder, or None if the file is for another UNet."""
+    config = encoder_config(unet.header)
+    text_widths = {header.side(name, 1) for name in header.tensors if ".attn2.to_k.down" in name}
+    if text_widths - {config["cross_attention_dim"]} or "mid_block_type" in config:
+        return None
+    taken = {key: unet.config[key] for key in _TAKEN_FROM_UNET if key in unet.config}
+    return config | taken | {"in_channels": 4}
+
+
 def _read_for_unet(
     header: CheckpointIndex, stated: Config | None, unet: Config
 ) -> ComponentSpec | None:
@@ -56,6 +75,8 @@ def _read_for_unet(
     config = config | {"conditioning_embedding_out_channels": hint_widths}
     if not stated and re.search(r"_shuffle(_fp16)?$", header.path.stem):
         config["global_pool_conditions"] = True  # only its name tells, as in ComfyUI
+    if "task_embedding" in header:
+        config |= _union_config(header)
     if any(config.get(key) != unet.get(key) for key in _MUST_EQUAL_UNETS):
         return None
     if config.get("in_channels", 4) != 4 or header.side(f"{hint_layers[0]}.weight", 1) != 3:
@@ -71,6 +92,11 @@ def is_difference(header: CheckpointIndex) -> bool:
     return _DIFFERENCE_MARKER in header or f"control_model.{_DIFFERENCE_MARKER}" in header
 
 
+def is_control_lora(header: CheckpointIndex) -> bool:
+    """Say whether a ControlNet is stored as a LoRA for the UNet that it copies."""
+    return _CONTROL_LORA_MARKER in header
+
+
 def _refuse_unsupported(header: CheckpointIndex) -> None:
     for label, pattern in _UNSUPPORTED.items():
         if any(map(re.compile(pattern).match, header.tensors)):
@@ -82,6 +108,11 @@ def controlnet(header: CheckpointIndex, stated: Config | None, model: ModelSpec)
     header = header.inside(["control_model."]).without(f"{_DIFFERENCE_MARKER}$")
     _refuse_unsupported(header)
     spec = model.family.controlnet
+    if is_control_lora(header):
+        stated = _control_lora_config(header, model.diffusion) if spec == UNET_CONTROLNET else None
+        if stated is None:
+            raise AdapterError(f"it is a control-LoRA for another family than {model.family.label}")
+        header = header.without(f"{_CONTROL_LORA_MARKER}$")
     if spec and (part := spec.read(header, stated, model.diffusion.config)):
         return part
     if any(map(header.has, (*_UNET_MARKERS, _TRANSFORMER_MARKER))):

@@ -19,8 +19,8 @@ from pipelines.engine.remote import ComponentDevices, RemoteDevice
 from pipelines.errors import attributed_to
 from pipelines.families.base import family_model
 from pipelines.formats.reader import read_header
-from pipelines.loading.controlnet_difference import load_difference
 from pipelines.loading.file_cache import FileCache, Load
+from pipelines.loading.partial_controlnets import load_control_lora, load_difference
 from pipelines.loading.stages import input_spec, place_stage
 from pipelines.lora.embeddings import load_embedding
 from pipelines.lora.key_map import LoraKeyMap
@@ -37,6 +37,9 @@ from pipelines.weights.tensor_reader import TensorReader
 _CACHED_EMBEDDINGS = 256
 _CACHED_DECODERS = 2
 _CACHED_UPSCALERS = 2
+
+# Fills an empty network from its own file and from the model's UNet.
+LoadOnUNet = Callable[[nn.Module, ComponentSpec, ComponentSpec], nn.Module]
 
 
 @dataclass(frozen=True)
@@ -144,7 +147,7 @@ class AuxModels:
         stage_name: str | None = None,
         wrapper: type[nn.Module] | None = None,
         overflows_fp16: bool = False,
-        is_difference: bool = False,
+        load_on_unet: LoadOnUNet | None = None,
     ) -> Stage:
         """Load a network onto a component's device. With a `stage_name`, it only borrows that."""
         name = stage_name or component
@@ -153,8 +156,8 @@ class AuxModels:
             inputs = input_spec(wrapper) if wrapper else InputSpec()
             return assignments.remote_stage(name, inputs, file)
         assignment = replace(assignments[0], residency="device") if stage_name else assignments[0]
-        if is_difference:
-            network = load_difference(build_empty(build), part, self._model.diffusion)
+        if load_on_unet:
+            network = load_on_unet(build_empty(build), part, self._model.diffusion)
         else:
             network = load_weights(build_empty(build), part, TensorReader().read)
         with _reporting_out_of_memory(assignment), assignment.runtime.lock:
@@ -183,6 +186,11 @@ class AuxModels:
             part = controlnets.controlnet(header, stated, self._model)
             module_class = family_model(family).controlnet
             assert module_class is not None  # or the line above would have refused the file
+            load_on_unet: LoadOnUNet | None = None
+            if controlnets.is_control_lora(header):
+                load_on_unet = load_control_lora
+            elif controlnets.is_difference(header):
+                load_on_unet = load_difference
             stage = self._load_stage(
                 file,
                 part,
@@ -190,7 +198,7 @@ class AuxModels:
                 component="controlnet",
                 wrapper=module_class,
                 overflows_fp16=family.overflows_fp16,
-                is_difference=controlnets.is_difference(header),
+                load_on_unet=load_on_unet,
             )
             return ControlNet(stage, part.config, module_class)
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from pipelines.configs.controlnets import is_control_lora
 from pipelines.errors import AdapterError
 from pipelines.formats.index import CheckpointIndex, TensorInfo
 from pipelines.lora.peft_config import NetworkConfig, read_config
@@ -43,7 +44,6 @@ _UNSUPPORTED = {
     "an OFT in PEFT's or an early LyCORIS form": re.compile(r"\.oft_(diag|[rR])\b"),
     "a BOFT": re.compile(r"\.boft_[Rs]\b"),
     "a control LoRA that widens the model's input": re.compile(r"\.reshape_weight$"),
-    "one of Stability's control-LoRAs": re.compile(r"^lora_controlnet$"),
 }
 
 
@@ -82,6 +82,8 @@ def read_entries(header: CheckpointIndex) -> list[LoraEntry]:
     """
     if not header.tensors:
         raise AdapterError("it holds no tensors")
+    if is_control_lora(header):
+        raise AdapterError("it is one of Stability's control-LoRAs, which go with the ControlNets")
     by_layer: dict[str, dict[str, TensorInfo]] = {}
     unknown = []
     for name, stored in header.without(re.escape(BUNDLED_EMBEDDINGS)).tensors.items():

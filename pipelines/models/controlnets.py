@@ -1,9 +1,13 @@
 """ControlNets. Each takes its denoiser's inputs and a `hint`, and returns residuals for it."""
 
+from contextlib import ExitStack
+from types import MethodType
 from typing import Any, ClassVar, Literal
 
 import diffusers
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from pipelines.engine.calls import InputSpec
 from pipelines.specs.component import Config
@@ -39,10 +43,33 @@ class ControlNetModule(nn.Module):
         self.network = network
 
 
+def _attend_to_itself(block: Any, x: Tensor) -> Tensor:
+    """Return what a union ControlNet's attention gives for a batch of one row.
+
+    Its makers' code attends along the batch, which here would mix different requests.
+    """
+    width = x.shape[-1]
+    attention = block.attn
+    values = functional.linear(
+        x, attention.in_proj_weight[-width:], attention.in_proj_bias[-width:]
+    )
+    output: Tensor = attention.out_proj(values)
+    return output
+
+
 class UNetControlNet(ControlNetModule):
     """A copy of a UNet's encoder, with a residual for each skip connection and for the middle."""
 
     LIBRARY_CLASS = "ControlNetModel"
+
+    @classmethod
+    def build(cls, config: Config) -> Any:
+        if "num_trans_layer" not in config:
+            return super().build(config)
+        network = diffusers.ControlNetUnionModel.from_config(config)
+        for block in network.transformer_layes:
+            block.attention = MethodType(_attend_to_itself, block)
+        return network
 
     def forward(
         self,
@@ -53,9 +80,32 @@ class UNetControlNet(ControlNetModule):
         pooled: Tensor | None = None,
         sizes: Tensor | None = None,
         guidance: Tensor | None = None,  # only a consistency model's own UNet reads it
+        mode: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         added = {"text_embeds": pooled, "time_ids": sizes}
+        if isinstance(self.network, diffusers.ControlNetUnionModel):
+            return self._forward_union((latent, timestep, context), hint, mode, added)
         down, middle = self.network(
             latent, timestep, context, hint, added_cond_kwargs=added, return_dict=False
         )
+        return *down, middle
+
+    def _forward_union(
+        self, inputs: tuple[Tensor, ...], hint: Tensor, mode: Tensor | None, added: Config
+    ) -> tuple[Tensor, ...]:
+        network = self.network
+        all_modes = torch.arange(network.config.num_control_type, device=hint.device)
+        with ExitStack() as hooks:
+            if mode is None:  # as in ComfyUI, no mode is flagged, and the hint gets no offset
+                mode = all_modes.new_full((len(hint), 1), -1)
+                offset = network.spatial_ch_projs
+                hooks.enter_context(offset.register_forward_hook(lambda _, __, output: output * 0))
+            down, middle = network(
+                *inputs,
+                controlnet_cond=[hint],
+                control_type=(mode == all_modes).float(),
+                control_type_idx=[mode[:, 0]],
+                added_cond_kwargs=added,
+                return_dict=False,
+            )
         return *down, middle

@@ -23,6 +23,7 @@ from pipelines.request.options import ControlOptions, PhotoMakerOptions
 from pipelines.request.params import Img2Img, Txt2Img
 from pipelines.request.prompt_checks import RequestedLoras
 from pipelines.request.uploads import ImageSource
+from pipelines.specs.component import Config
 from pipelines.tasks import WHEN_CHEAP, Control, ImageTask, Lora, NamedFile, PhotoMakerInput, Pixels
 from pipelines.text import prompts
 from pipelines.warning_log import warn
@@ -79,7 +80,11 @@ def _find_embeddings(task: ImageTask, context: ResolveContext) -> tuple[tuple[st
     return tuple(found)
 
 
-def _check_union_mode(field: str, mode: int | None, mode_count: int | None) -> None:
+def _check_union_mode(field: str, mode: int | None, config: Config) -> None:
+    if mode is None and "num_control_type" in config:
+        warn(f"{field} is not given, so this union ControlNet is not told what its image shows")
+        return
+    mode_count = config.get("num_mode") or config.get("num_control_type")
     if mode_count is None:
         if mode is not None:
             raise BadInputError(field, "is only for a union ControlNet")
@@ -98,7 +103,7 @@ def _find_control(
         file = context.adapters.controlnets.find(options.name, "ControlNet")
         with attributed_to(field, file):
             component = controlnets.controlnet(*read_component(file.path), context.model)
-    _check_union_mode(f"{field}.mode", options.mode, component.config.get("num_mode"))
+    _check_union_mode(f"{field}.mode", options.mode, component.config)
     if options.start >= options.end:
         raise BadInputError(f"{field}.end", f"must be above the start, which is {options.start}")
     source = options.image or default_image

@@ -21,10 +21,12 @@ from benchmarks.reference import psnr
 from devices.placement import DeviceAssignment
 from devices.runtime import Runtime
 from pipelines.checkpoints.identify import identify
+from pipelines.configs.unet_keys import ldm_controlnet_keys
 from pipelines.engine.calls import run_alone
 from pipelines.errors import AdapterError
 from pipelines.generate.dispatch import run_task
 from pipelines.loading.pipeline import load_pipeline
+from pipelines.specs.component import ComponentSpec
 from pipelines.tasks import Control, Lora, PhotoMakerInput
 from pipelines.text import prompts
 from tests.support import aux_files, tiny, tiny_dits
@@ -80,6 +82,50 @@ def test_a_difference_controlnet_gets_the_unets_weights(zoo, tmp_path):
     assert psnr(pixels(difference, "unmarked", {}), expected) < SAME
 
 
+def test_a_control_lora_is_the_unets_encoder_plus_its_products(zoo, tmp_path):
+    torch.manual_seed(0)
+    whole = copy.deepcopy(controlnet("sdxl"))
+    unet = tiny.networks("sdxl")["unet"].state_dict()
+    part = ComponentSpec(dict(whole.config), {}, ldm_controlnet_keys)
+    tensors = {"lora_controlnet": torch.empty(0)}
+    for name, weight in whole.state_dict().items():
+        stored = ldm_controlnet_keys(name, part)
+        if name in unet and weight.ndim > 1 and name != "conv_in.weight":
+            up = torch.randn(len(weight), 2, *[1] * (weight.ndim - 2)) / 4
+            down = torch.randn(2, *weight.shape[1:]) * weight.std()
+            weight.copy_(unet[name] + torch.tensordot(up.flatten(1), down, 1))
+            tensors |= {stored[:-6] + "up": up, stored[:-6] + "down": down}
+        else:
+            tensors[stored] = weight
+    work = task(steps=2, controls=(control(saved(tensors, tmp_path / "a")),))
+    theirs = their_pipeline("sdxl", "ControlNet", controlnet=whole)
+    expected = their_image(theirs, work, image=HINTS[0])
+    assert psnr(generate_pixels(zoo.pipeline("sdxl"), work), expected) >= SAME
+    assert psnr(generate_pixels(zoo.pipeline("sdxl"), task(steps=2)), expected) < SAME
+
+
+def test_a_union_controlnet_and_its_modes_which_share_a_batch(zoo, tmp_path):
+    config = {"num_trans_channel": 64, "num_proj_channel": 64, "num_control_type": 8}
+    network = diffusers.ControlNetUnionModel.from_config(controlnet("sdxl").config, **config)
+    network = weights.randomize(network, "union")
+    network.task_embedding.data.normal_()
+    file = saved(network.state_dict(), tmp_path / "a")
+    theirs = their_pipeline("sdxl", "ControlNetUnion", controlnet=network)
+    expected = their_image(theirs, task(steps=2), control_image=[HINTS[0]], control_mode=[3])
+    pipeline = zoo.pipeline("sdxl")
+    for mode in (3, 1, None):
+        pixels = generate_pixels(pipeline, task(steps=2, controls=(control(file, mode=mode),)))
+        assert (psnr(pixels, expected) >= SAME) == (mode == 3)
+
+    shapes = {"latent": (4, 8, 8), "timestep": (), "context": (5, 192), "hint": (3, 64, 64)}
+    shapes |= {"pooled": (128,), "sizes": (6,)}
+    rows = {name: torch.rand(2, *shape) for name, shape in shapes.items()}
+    rows["mode"] = torch.tensor([[3], [1]])
+    run = pipeline.aux_models.controlnets.get(file).stage.run
+    alone = run(**{name: value[:1] for name, value in rows.items()})
+    torch.testing.assert_close(run(**rows)[-1][:1], alone[-1], atol=1e-4, rtol=1e-4)
+
+
 def test_the_shuffle_controlnet_is_known_by_its_name_and_pools_its_residuals(zoo, tmp_path):
     pooling = copy.deepcopy(controlnet("sd1"))
     pooling.register_to_config(global_pool_conditions=True)
@@ -92,28 +138,24 @@ def test_the_shuffle_controlnet_is_known_by_its_name_and_pools_its_residuals(zoo
     assert psnr(shuffle, stated) >= SAME > psnr(tile, stated)
 
 
-def tensor_names(build, **config):
+def tensor_names(build):
     with torch.device("meta"):
-        return list(build(**config).state_dict())
+        return list(build().state_dict())
 
 
 @pytest.mark.parametrize(
     ("names", "label"),
     [
-        (
-            partial(tensor_names, diffusers.ControlNetUnionModel, addition_time_embed_dim=8),
-            "a union ControlNet",
-        ),
         (partial(tensor_names, diffusers.T2IAdapter), "a T2I-Adapter"),
         (partial(tensor_names, diffusers.ControlNetXSAdapter), "a ControlNet-XS"),
         (lambda: ["body.0.block1.weight", "conv_in.weight"], "a T2I-Adapter"),
-        (lambda: ["lora_controlnet", "zero_convs.0.0.weight"], "one of Stability's control-LoRAs"),
+        (lambda: ["lora_controlnet", "a.attn2.to_k.down"], "a control-LoRA for another family"),
         (lambda: ["image_proj.proj.weight"], "an IP-Adapter"),
         (lambda: ["controlnet_down_blocks.0.weight"], "a reduced ControlNet"),
     ],
 )
 def test_other_kinds_of_control_are_refused_by_name(zoo, names, label, tmp_path):
-    file = saved({name: torch.ones(1) for name in names()}, tmp_path / "a")
+    file = saved({name: torch.ones(1, 1) for name in names()}, tmp_path / "a")
     with pytest.raises(AdapterError, match=f"'a' cannot be used: it is {label}"):
         zoo.pipeline("sdxl").aux_models.controlnets.get(file)
 

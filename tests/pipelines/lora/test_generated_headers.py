@@ -102,7 +102,7 @@ def test_controlnets_embeddings_decoders_and_upscalers(zoo):
     cases = [
         (network.state_dict(), lambda header: controlnets.controlnet(header, None, model)),
         (
-            weights.renamed(network, dict(network.config), "ldm_controlnet"),
+            weights.export_tensors(network, dict(network.config), "ldm_controlnet"),
             lambda header: controlnets.controlnet(header, None, model),
         ),
         ({"clip_l": torch.ones(2, 64)}, lambda header: aux_configs.embedding(header, model)),

@@ -8,6 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from pipelines.checkpoints import demo
+from pipelines.checkpoints.diffusers_folder import read_component
 from pipelines.checkpoints.file_index import FileIndex
 from pipelines.checkpoints.identify import identify
 from pipelines.errors import BadInputError
@@ -16,6 +17,8 @@ from pipelines.request.infotext import infotext_to_fields
 from pipelines.request.params import Txt2Img
 from pipelines.request.resolve import resolve
 from pipelines.request.upscalers import find_upscaler, list_upscalers
+from tests.support.generation import photo
+from tests.support.running import encoded
 
 MODEL = identify(demo.FOLDER)
 [(CLIP, CLIP_PART)] = MODEL.encoders
@@ -30,7 +33,7 @@ def write(path, shapes=None, **metadata):
 
 def resolved(folder, kind="loras", **fields):
     adapters = AdapterFiles(**{kind: FileIndex("--folder", (folder,))})
-    return resolve(Txt2Img(**fields), MODEL, adapters=adapters)
+    return resolve(Txt2Img(**{"prompt": ""} | fields), MODEL, adapters=adapters)
 
 
 @pytest.fixture
@@ -148,3 +151,16 @@ def test_other_upscalers_are_not_offered_and_are_refused_by_name(tmp_path, tenso
     assert list_upscalers(adapters) == ["lanczos", "nearest", "good"]
     with pytest.raises(BadInputError, match=f"'other' cannot be used: .* {label} architecture"):
         find_upscaler("upscaler", "other", adapters)
+
+
+def test_a_union_controlnets_mode_is_checked_and_may_be_left_out(tmp_path):
+    plain, _ = read_component(FileIndex("", (demo.FOLDER / "controlnets",)).find(None).path)
+    shapes = {name: stored.shape for name, stored in plain.tensors.items()}
+    union = {"task_embedding": (6, 8), "spatial_ch_projs.weight": (8, 8)}
+    write(tmp_path / "union.safetensors", shapes | union)
+    unit = {"image": encoded(photo())}
+    assert not resolved(tmp_path, "controlnets", controlnets=[unit | {"mode": 5}]).warnings
+    [warning] = resolved(tmp_path, "controlnets", controlnets=[unit]).warnings
+    assert warning.startswith("controlnets.0.mode is not given")
+    with pytest.raises(BadInputError, match="between 0 and 5"):
+        resolved(tmp_path, "controlnets", controlnets=[unit | {"mode": 6}])
