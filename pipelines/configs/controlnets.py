@@ -2,6 +2,7 @@
 
 import re
 
+from pipelines.configs.t2i_adapters import is_t2i_adapter, read_t2i_adapter
 from pipelines.configs.unet_keys import ldm_controlnet_keys
 from pipelines.configs.unets import encoder_config
 from pipelines.errors import AdapterError
@@ -16,7 +17,9 @@ _DIFFERENCE_MARKER = "difference"
 _CONTROL_LORA_MARKER = "lora_controlnet"
 # Other files that people keep among their ControlNets, by how one of their tensors' names starts.
 _UNSUPPORTED = {
-    "a T2I-Adapter": r"(adapter\.)?body\.0\.(block1|in_conv|resnets)\.|style_embedding$",
+    "a light T2I-Adapter": r"(adapter\.)?body\.0\.in_conv\.",
+    "a style T2I-Adapter": r"style_embedding$",
+    "a T2I-Adapter that downsamples by convolution": r"body\.[0-9]+\.down_opt\.",
     "a ControlNet-LLLite": r"lllite_",
     "an IP-Adapter": r"ip_adapter[._]|image_proj\.",
     "a ControlNet-XS": r"(down_blocks\.0\.)?(base_to_ctrl|ctrl_to_base)\.",
@@ -108,6 +111,10 @@ def controlnet(header: CheckpointIndex, stated: Config | None, model: ModelSpec)
     header = header.inside(["control_model."]).without(f"{_DIFFERENCE_MARKER}$")
     _refuse_unsupported(header)
     spec = model.family.controlnet
+    if is_t2i_adapter(header):
+        if spec == UNET_CONTROLNET and (part := read_t2i_adapter(header, model.diffusion.config)):
+            return part
+        raise AdapterError(f"it is a T2I-Adapter for another family than {model.family.label}")
     if is_control_lora(header):
         stated = _control_lora_config(header, model.diffusion) if spec == UNET_CONTROLNET else None
         if stated is None:

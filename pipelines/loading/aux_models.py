@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from devices.errors import OutOfMemoryError
 from devices.placement import DeviceAssignment
 from pipelines.checkpoints.diffusers_folder import read_component
-from pipelines.configs import aux_configs, controlnets
+from pipelines.configs import aux_configs, controlnets, t2i_adapters
 from pipelines.configs.upscalers import identify_upscaler
 from pipelines.engine.calls import InputSpec, Stage, WaitFor, Work
 from pipelines.engine.remote import ComponentDevices, RemoteDevice
@@ -26,7 +26,7 @@ from pipelines.lora.embeddings import load_embedding
 from pipelines.lora.key_map import LoraKeyMap
 from pipelines.lora.loader import LoadedLora, load_adapter
 from pipelines.models import esrgan
-from pipelines.models.controlnets import ControlNetModule, UNetControlNet
+from pipelines.models.controlnets import ControlNetModule, T2IAdapter, UNetControlNet
 from pipelines.models.vaes import TinyDecoder
 from pipelines.models.vision import IdentityEncoder
 from pipelines.specs.model import ComponentSpec, Config, ModelSpec
@@ -185,7 +185,9 @@ class AuxModels:
             header, stated = read_component(file.path)
             part = controlnets.controlnet(header, stated, self._model)
             module_class = family_model(family).controlnet
-            assert module_class is not None  # or the line above would have refused the file
+            if part.kind == t2i_adapters.KIND:
+                module_class = T2IAdapter
+            assert module_class is not None  # or the file would have been refused
             load_on_unet: LoadOnUNet | None = None
             if controlnets.is_control_lora(header):
                 load_on_unet = load_control_lora

@@ -109,3 +109,20 @@ class UNetControlNet(ControlNetModule):
                 return_dict=False,
             )
         return *down, middle
+
+
+class T2IAdapter(ControlNetModule):
+    """A small network that sees only the hint, with a residual for each level of a UNet."""
+
+    LIBRARY_CLASS = "T2IAdapter"
+
+    @staticmethod
+    def residual_targets(config: Config, denoiser: Config, count: int) -> list[tuple[int, ...]]:
+        return [(-1 - level,) for level in range(count)]
+
+    def forward(self, hint: Tensor, **denoiser_inputs: Any) -> tuple[Tensor, ...]:
+        config = self.network.config
+        if config.in_channels == 1:
+            hint = hint.mean(1, keepdim=True)
+        height, width = (-side % config.downscale_factor for side in hint.shape[2:])
+        return tuple(self.network(functional.pad(hint, (0, width, 0, height))))

@@ -88,6 +88,10 @@ class UNet(Denoiser):
         **given: Tensor,
     ) -> tuple[Tensor, ...]:
         *down, middle = self.residuals(residual_to, given) or [None]
+        # A T2I-Adapter's places are negative, and its residuals go inside the levels, in order.
+        in_levels = [
+            given[f"residual_{index}"] for index, (place,) in enumerate(residual_to) if place < 0
+        ]
         output: tuple[Tensor, ...] = self.network(
             latent,
             timestep,
@@ -97,6 +101,7 @@ class UNet(Denoiser):
             timestep_cond=guidance,
             down_block_additional_residuals=down or None,
             mid_block_additional_residual=middle,
+            down_intrablock_additional_residuals=in_levels or None,
             return_dict=False,
         )
         return output

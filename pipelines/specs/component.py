@@ -20,7 +20,7 @@ class ComponentSpec:
     config: Config
     header: CheckpointIndex
     key_map: KeyMap
-    kind: str = ""  # of a VAE: its architecture
+    kind: str = ""  # of a VAE or a ControlNet: its architecture
 
 
 def same_keys(name: str, part: ComponentSpec) -> str:

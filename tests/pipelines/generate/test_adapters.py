@@ -1,6 +1,7 @@
 """ControlNets, embeddings, tiny decoders and PhotoMaker, against diffusers."""
 
 import copy
+import re
 import sys
 from collections import defaultdict
 from dataclasses import replace
@@ -126,6 +127,49 @@ def test_a_union_controlnet_and_its_modes_which_share_a_batch(zoo, tmp_path):
     torch.testing.assert_close(run(**rows)[-1][:1], alone[-1], atol=1e-4, rtol=1e-4)
 
 
+def adapter_pipeline_parts(name):
+    parts = their_pipeline(name).components
+    if name == "sd1":
+        del parts["image_encoder"]
+    return parts
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("sd1", {"channels": [32, 64, 64], "in_channels": 1}),
+        (
+            "sdxl",
+            {"channels": [64, 128], "adapter_type": "full_adapter_xl", "downscale_factor": 16},
+        ),
+    ],
+)
+def test_a_t2i_adapter(zoo, name, config, tmp_path):
+    adapter = weights.randomize(diffusers.T2IAdapter(**config), "t2i")
+    hint = HINTS[0].convert("L" if name == "sd1" else "RGB")
+    kind = "StableDiffusionAdapterPipeline" if name == "sd1" else "StableDiffusionXLAdapterPipeline"
+    theirs = getattr(diffusers, kind)(**adapter_pipeline_parts(name), adapter=adapter)
+    expected = their_image(theirs, task(steps=2), image=hint, adapter_conditioning_scale=0.7)
+
+    def original_name(key):
+        def numbered(match):
+            return f"body.{2 * int(match[1]) + int(match[2] or 0)}."
+
+        return re.sub(r"body\.(\d)\.(?:resnets\.(\d)\.)?", numbered, key.removeprefix("adapter."))
+
+    state = adapter.state_dict()
+    file = saved({original_name(k): v for k, v in state.items()}, tmp_path / "original")
+    own = Control(file, np.asarray(hint.convert("RGB")), strength=0.7)
+    silent = control(saved(controlnet(name).state_dict(), tmp_path / "silent"), strength=0)
+    pipeline = zoo.pipeline(name)
+    for controls in ((own,), (silent, replace(own, file=saved(state, tmp_path / "diffusers")))):
+        assert psnr(generate_pixels(pipeline, task(steps=2, controls=controls)), expected) >= SAME
+    assert psnr(generate_pixels(pipeline, task(steps=2)), expected) < SAME
+    assert generate_pixels(pipeline, task(steps=1, width=72, controls=(own,))).shape == (64, 72, 3)
+    with pytest.raises(AdapterError, match="a T2I-Adapter for another family"):
+        zoo.pipeline("sdxl" if name == "sd1" else "sd1").aux_models.controlnets.get(file)
+
+
 def test_the_shuffle_controlnet_is_known_by_its_name_and_pools_its_residuals(zoo, tmp_path):
     pooling = copy.deepcopy(controlnet("sd1"))
     pooling.register_to_config(global_pool_conditions=True)
@@ -146,9 +190,12 @@ def tensor_names(build):
 @pytest.mark.parametrize(
     ("names", "label"),
     [
-        (partial(tensor_names, diffusers.T2IAdapter), "a T2I-Adapter"),
+        (
+            partial(tensor_names, partial(diffusers.T2IAdapter, adapter_type="light_adapter")),
+            "a light T2I-Adapter",
+        ),
         (partial(tensor_names, diffusers.ControlNetXSAdapter), "a ControlNet-XS"),
-        (lambda: ["body.0.block1.weight", "conv_in.weight"], "a T2I-Adapter"),
+        (lambda: ["style_embedding"], "a style T2I-Adapter"),
         (lambda: ["lora_controlnet", "a.attn2.to_k.down"], "a control-LoRA for another family"),
         (lambda: ["image_proj.proj.weight"], "an IP-Adapter"),
         (lambda: ["controlnet_down_blocks.0.weight"], "a reduced ControlNet"),

@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+import diffusers
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -97,6 +98,7 @@ def test_controlnets_embeddings_decoders_and_upscalers(zoo):
     rng = random.Random(0)
     model, sdxl = zoo.pipeline("sd1").model, zoo.pipeline("sdxl").model
     network = controlnet("sd1")
+    adapter = diffusers.T2IAdapter(channels=[32, 64, 64])
     encoder, lora, _ = photomaker()
     compact = {"body.0.weight": torch.ones(8, 3, 3, 3), "body.2.weight": torch.ones(12, 8, 3, 3)}
     cases = [
@@ -105,6 +107,7 @@ def test_controlnets_embeddings_decoders_and_upscalers(zoo):
             weights.export_tensors(network, dict(network.config), "ldm_controlnet"),
             lambda header: controlnets.controlnet(header, None, model),
         ),
+        (adapter.state_dict(), lambda header: controlnets.controlnet(header, None, model)),
         ({"clip_l": torch.ones(2, 64)}, lambda header: aux_configs.embedding(header, model)),
         (makers_decoder(), lambda header: aux_configs.tiny_decoder(header, model)),
         (encoder | lora, lambda header: aux_configs.photomaker(header, sdxl)),
