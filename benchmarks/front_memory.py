@@ -35,9 +35,9 @@ _DEADLINE_SECONDS = Settings.model_fields["client_timeout"].default + 15
 _PROMPT = {"prompt": "a red circle", "steps": 1}
 
 
-def _encoded(image: Image.Image, file_format: str = "png") -> str:
+def _encoded(image: Image.Image, file_format: str = "png", **options: Any) -> str:
     file = io.BytesIO()
-    image.save(file, file_format)
+    image.save(file, file_format, **options)
     return base64.b64encode(file.getvalue()).decode()
 
 
@@ -118,6 +118,13 @@ def large_sources(client: Client) -> None:
     _expect("the requests", _statuses(client.post_all("/img2img", [body] * 4)), {200: 4})
 
 
+def largest_webp(client: Client) -> None:
+    """A transparent 7000x7000 WebP"""
+    image = _encoded(Image.new("RGBA", (7000, 7000)), "webp", lossless=True, method=0)
+    body = _PROMPT | {"image": image, "width": 64, "height": 64}
+    _expect("the request", _statuses(client.post_all("/img2img", [body])), {200: 1})
+
+
 def thin_image(client: Client) -> None:
     """A PNG of 1x40,000,000"""
     body = _PROMPT | {"image": _encoded(Image.new("1", (1, 40_000_000)))}
@@ -168,6 +175,7 @@ _CASES = (
     queued_photos,
     shared_control_image,
     large_sources,
+    largest_webp,
     thin_image,
     full_queue,
     stalled_uploads,
@@ -214,7 +222,7 @@ def main() -> int:
     has_failed = False
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         replica = Replica(Path(folder), "--threads=1")
-        stack.callback(replica.stop, gently=False)
+        stack.callback(replica.kill)
         psutil.Process(replica.process.pid).rlimit(psutil.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
         replica.wait_for()
         print("| Case | Peak, MB | Unanswered probes |\n|---|---|---|")
@@ -224,7 +232,7 @@ def main() -> int:
             has_failed |= peak > _MAX_BYTES or unanswered > 0
 
         _listen_without_reading(Client(replica), stack)
-        replica.stop(gently=True)
+        replica.stop()
         log = "".join(path.read_text() for path in Path(folder).glob("*.log"))
     print(f"The log has {len(log) / 1000:.0f} kB, and {log.count('Traceback')} tracebacks.")
     return int(has_failed or len(log) > _MAX_LOG_BYTES or "Traceback" in log)

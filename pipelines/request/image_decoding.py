@@ -19,6 +19,9 @@ PngImagePlugin.MAX_TEXT_MEMORY = 32 * 2**20
 
 # Resizing takes memory for each row and column, however few pixels they have.
 MAX_SIDE = 16_384
+# These decoders hold up to four copies of an image, so they get a part of `max_megapixels`.
+_COSTLY_FORMATS = ("WEBP", "AVIF")
+_COSTLY_FRACTION = 0.7
 
 # Pillow opens more, but some formats run other programs (EPS) or are rarely exercised.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
@@ -61,6 +64,8 @@ def decode_file(data: bytes, field: str, megapixels: int) -> Image.Image:
     try:
         image = open_header(data)
         check_size(image, field, megapixels)
+        if image.format in _COSTLY_FORMATS:
+            _check_costly_size(image, field, megapixels * _COSTLY_FRACTION)
         try:
             image.load()
         except OSError:
@@ -92,6 +97,12 @@ def upright(image: Image.Image) -> Image.Image:
         orientation = image.getexif()[ExifTags.Base.Orientation]
         return image.transpose(_TRANSPOSE_BY_ORIENTATION[orientation])
     return image
+
+
+def _check_costly_size(image: Image.Image, field: str, megapixels: float) -> None:
+    if image.width * image.height > megapixels * 10**6:
+        limit = f"{megapixels:g} megapixels as {image.format}"
+        raise BadInputError(field, f"must have at most {limit}; send it as JPEG or PNG")
 
 
 def _too_many_pixels(field: str, megapixels: int) -> BadInputError:

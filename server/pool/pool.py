@@ -70,6 +70,11 @@ class Pool:
         return any(worker.state in ("ready", "idle") or worker.swapping for worker in self.workers)
 
     @property
+    def is_out_of_room(self) -> bool:
+        """Whether the tasks that it has hold all of `max_queue_mb`."""
+        return self._task_memory.held >= self._task_memory.total
+
+    @property
     def tasks(self) -> list[PoolTask]:
         """The queued tasks, and then the running ones."""
         return self.queue + self._running_tasks()

@@ -1,31 +1,17 @@
 import { fieldProblem } from "./api.js";
-import { element, find, findAll, pngOf } from "./dom.js";
+import { element, find, findAll } from "./dom.js";
 import { onChoice, onDrop } from "./dropping.js";
 import { clearProblems, showProblem } from "./problems.js";
+import { uprightWebp } from "./webp.js";
 
-const WEBP_EXIF_FLAG = 0x08;
-
-async function isWebpWithExif(file) {
-  const head = new Uint8Array(await file.slice(0, 21).arrayBuffer());
-  const signature = String.fromCharCode(...head.slice(8, 16));
-  return signature === "WEBPVP8X" && Boolean(head[20] & WEBP_EXIF_FLAG);
-}
-
-function asShown(image, name) {
-  const canvas = element("canvas", { width: image.naturalWidth, height: image.naturalHeight });
-  canvas.getContext("2d").drawImage(image, 0, 0);
-  return pngOf(canvas, name.replace(/(\.webp)?$/i, ".png"));
-}
-
-async function opened(file) {
+async function opened(chosen) {
+  const file = await uprightWebp(chosen);
   const image = element("img", { src: URL.createObjectURL(file) });
   await image.decode().catch((error) => {
     URL.revokeObjectURL(image.src);
     throw error;
   });
-  // Browsers differ on a WebP's EXIF rotation, so the server gets the pixels that were painted on.
-  const sent = (await isWebpWithExif(file)) ? asShown(image, file.name) : file;
-  return { file: sent, url: image.src, width: image.naturalWidth, height: image.naturalHeight };
+  return { file, url: image.src, width: image.naturalWidth, height: image.naturalHeight };
 }
 
 /** A place to choose or drop one picture. */

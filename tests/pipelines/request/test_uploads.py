@@ -156,3 +156,10 @@ def test_an_image_of_several_strips_keeps_every_row():
     image = photo(2048, 1100)
     image.putalpha(255)
     assert np.array_equal(open_image(saved(image, "tiff", icc_profile=SRGB), 3), image)
+
+
+def test_a_format_whose_decoder_needs_more_memory_has_a_lower_limit():
+    image = Image.new("RGB", (900, 900))
+    assert open_image(saved(image), 1).size == image.size
+    with pytest.raises(BadInputError, match=r"at most 0\.7 megapixels as WEBP"):
+        open_image(saved(image, "webp", lossless=True), 1)

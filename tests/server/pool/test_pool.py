@@ -258,12 +258,16 @@ async def test_the_queue_is_bounded_in_bytes_until_a_request_ends(monkeypatch):
     pool = await started(max_queue_mb=1)
     monkeypatch.setattr(pool, "_dispatch", lambda: None)
     image = np.zeros((300, 300, 3), np.uint8)
-    first = submit(pool, [replace(UPSCALE, image=image)] * 4)  # they share their pixels
+    first = submit(pool, [replace(UPSCALE, image=image)] * 2)  # they share their pixels
     submit(pool, [replace(UPSCALE, image=image.copy())])
     third = [replace(UPSCALE, image=image.copy())]
     with pytest.raises(QueueFullError, match="no room for more images"):
         submit(pool, third)
     submit(pool, [UPSCALE])
+    assert not pool.is_out_of_room
+    for _ in range(2):
+        first += [task.outcome for task in pool.submit(FIRST, third, accepted=True)]
+    assert pool.is_out_of_room
     for outcome in first:
         outcome.cancel()
     await asyncio.sleep(0.01)

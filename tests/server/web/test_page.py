@@ -224,6 +224,8 @@ def test_the_brush_agrees_with_the_server_on_a_rotated_photo(page, tmp_path, suf
     stored.save(path := tmp_path / f"photo.{suffix}", exif=exif)
     choose_source(page, path)
     shown = opened(page.locator("#source img").screenshot()).convert("RGB")
+    assert shown.height > shown.width
+    assert shown.resize((1, 4)).getpixel((0, 0))[2] < 60  # yellow is on top
     box = page.locator("#mask").bounding_box()
     page.mouse.move(box["x"] + 0.2 * box["width"], box["y"] + 0.75 * box["height"])
     page.mouse.down()
