@@ -57,6 +57,8 @@ def _pop_rotation(tensors: Tensors) -> Rotation:
     blocks = tensors.pop("oft_blocks").float()
     if blocks.ndim == 4:
         raise AdapterError("it is a BOFT, which is not supported")
+    if blocks.ndim != 3 or blocks.shape[1] != blocks.shape[2]:
+        raise ValueError("OFT blocks of that shape belong to no kind of adapter that is supported")
     groups, size, _ = blocks.shape
     skew = blocks - blocks.mT
     bound = float(tensors.pop("alpha", 0)) * groups * size

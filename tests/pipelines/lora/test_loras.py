@@ -223,6 +223,7 @@ def for_one_layer(tensors, layer=LAYER):
         (for_one_layer(PAIR | {"dora_scale": torch.ones(5, 1)}), "magnitudes"),
         (for_one_layer(PAIR | {"lora_up.weight": torch.full((64, 2), torch.nan)}), "NaN"),
         (for_one_layer({"oft_blocks": torch.ones(1, 1, 2, 2)}), "it is a BOFT"),
+        (for_one_layer({"oft_blocks": torch.ones(1)}), "OFT blocks of that shape"),
         (for_one_layer({"a1.weight": torch.ones(1)}), "it is a GLoRA"),
         (for_one_layer({"unheard_of": torch.ones(1)}), "no kind of adapter that is supported"),
         (for_one_layer(PAIR) | for_one_layer(PAIR, "lycoris" + LAYER[9:]), "twice"),
