@@ -68,7 +68,7 @@ class HttpServer(uvicorn.Server):
             access_log=False,
             lifespan="off",
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_LAST_REPLIES_SECONDS + 0.5,
+            timeout_graceful_shutdown=_LAST_REPLIES_SECONDS + 1,
         )
         super().__init__(config)
 

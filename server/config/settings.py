@@ -243,7 +243,8 @@ def load_settings(flags: dict[str, Any], config: Path | None = None) -> Settings
             values |= source
         settings = Settings(**values)
         if not settings.api_keys and (key := os.environ.get(API_KEY_VARIABLE)):
-            return Settings(**values | {"api_keys": key})
+            values["api_keys"] = key
+            return Settings(**values)
         return settings
     except SettingsError as error:
         raise StartupError(f"{error}: it must be JSON") from error

@@ -254,7 +254,7 @@ class JobManager:
         is_here = job_id in self.leased or job_id in self._takeovers
         is_backed_up = (
             len(pool.queue) >= 2 * self._settings.max_queue
-            or pool.is_out_of_room
+            or (len(pool.queue) > 0 and pool.is_out_of_room)
             or len(self._takeovers) >= _MAX_TAKEOVERS
         )
         return pool.accepts_tasks and not (pool.closed or is_backed_up or is_here)

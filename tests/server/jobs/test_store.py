@@ -39,9 +39,7 @@ def open_store(request, tmp_path):
 class Replica(JobManager):
     def __init__(self, store, **settings):
         self.jobs, self.requests = [], []
-        pool = SimpleNamespace(
-            submit=self.play, queue=[], accepts_tasks=True, is_out_of_room=False, closed=False
-        )
+        pool = SimpleNamespace(submit=self.play, queue=[], accepts_tasks=True, closed=False)
         super().__init__(store, pool, Settings(**{"lease_seconds": 0.9} | settings), Metrics())
         self.sweeping = asyncio.create_task(self.sweep_forever(self.readmit))
 
