@@ -1,13 +1,13 @@
 """Reads a GGUF file's header. The `gguf` package's reader takes seconds over a vocabulary."""
 
 import math
-import mmap
+import os
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from gguf import GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
 
@@ -48,16 +48,18 @@ class _TensorEntry(NamedTuple):
 class _Cursor:
     """Reads a header's items in order."""
 
-    def __init__(self, content: mmap.mmap) -> None:
-        self.content = content
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self.file_size = os.fstat(file.fileno()).st_size
         self.position = 0
 
     def numbers(self, code: str, count: int) -> tuple[Any, ...]:
-        start = self.position
-        self.position += count * struct.calcsize(f"<{code}")
-        if self.position > len(self.content):
+        size = count * struct.calcsize(f"<{code}")
+        self.position += size
+        # The first test keeps a damaged count from being allocated.
+        if self.position > self.file_size or len(content := self._file.read(size)) < size:
             raise ValueError("its header ends early")
-        return struct.unpack_from(f"<{count}{code}", self.content, start)
+        return struct.unpack(f"<{count}{code}", content)
 
     def number(self, code: str) -> int:
         return int(self.numbers(code, 1)[0])
@@ -87,8 +89,8 @@ class _Cursor:
 @contextmanager
 def _open_header(path: Path) -> Iterator[tuple[_Cursor, dict[str, Field], int]]:
     """Give a cursor at the list of tensors, the fields before it, and the number of tensors."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        cursor = _Cursor(content)
+    with path.open("rb") as file:
+        cursor = _Cursor(file)
         _magic, version = cursor.numbers("I", 2)
         if version not in (2, 3):
             raise ValueError(f"GGUF version {version}; little-endian 2 and 3 are supported")
@@ -107,7 +109,6 @@ def read_gguf(path: Path) -> CheckpointIndex:
     """Return a file's index. Raise `ValueError` if the file is damaged."""
     with _open_header(path) as (cursor, fields, tensor_count):
         entries = [cursor.tensor_entry() for _ in range(tensor_count)]
-        file_size = len(cursor.content)
     settings = {key: field.value for key, field in fields.items()}
     padding = -cursor.position % settings.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
     data_start = cursor.position + padding
@@ -120,7 +121,7 @@ def read_gguf(path: Path) -> CheckpointIndex:
         if not is_shape or math.prod(shape) != values or values % block_layout(dtype)[0]:
             raise ValueError(f"the shape of {name!r} does not fit its data")
         extent = Extent(data_start + offset, byte_size(dtype, values))
-        if extent.size and extent.offset + extent.size > file_size:
+        if extent.size and extent.offset + extent.size > cursor.file_size:
             raise ValueError(f"it ends before {name!r} does")
         tensors[name] = TensorInfo(path, name, shape, dtype, extent)
     metadata = {key: str(value) for key, value in settings.items() if not isinstance(value, list)}

@@ -5,7 +5,7 @@ training checkpoints carry. Here each class or function that a file names is an 
 """
 
 import io
-import mmap
+import os
 import pickle
 import pickletools
 import struct
@@ -34,6 +34,17 @@ _STORAGES = {
     "ByteStorage": ("U8", 1),
     "BoolStorage": ("BOOL", 1),
 }
+
+
+class _BoundedReader(io.BufferedReader):
+    """A file whose `read` allocates no more than the file's size, whatever a pickle asks for."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path))
+        self.size = os.fstat(self.fileno()).st_size
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return super().read(size and min(size, self.size))
 
 
 class _Inert:
@@ -82,10 +93,10 @@ class _View:
         return self.start + span < self.storage.length
 
 
-def _next_pickle(file: io.BytesIO | mmap.mmap) -> bytes:
+def _next_pickle(file: IO[bytes]) -> bytes:
     """Read one pickle's bytes. `Unpickler` would allocate whatever length or index they state."""
     start = file.tell()
-    for count, (opcode, argument, _) in enumerate(pickletools.genops(cast(IO[bytes], file))):
+    for count, (opcode, argument, _) in enumerate(pickletools.genops(file)):
         if opcode.name in _MEMO_OPCODES and cast(int, argument) > count:
             raise ValueError("its pickle refers to more objects than it has")
     end = file.tell()
@@ -96,7 +107,7 @@ def _next_pickle(file: io.BytesIO | mmap.mmap) -> bytes:
 class _Unpickler(pickle.Unpickler):
     """Gives a `_View` for each tensor, and an inert object for anything unknown."""
 
-    def __init__(self, file: io.BytesIO | mmap.mmap) -> None:
+    def __init__(self, file: IO[bytes]) -> None:
         super().__init__(io.BytesIO(_next_pickle(file)), encoding="utf-8", errors="replace")
         self.storages: dict[str, _Storage] = {}
 
@@ -143,7 +154,7 @@ def _read_zip(file: IO[bytes]) -> tuple[Any, dict[str, int]]:
     return content, offsets
 
 
-def _read_legacy(file: mmap.mmap) -> tuple[Any, dict[str, int]]:
+def _read_legacy(file: _BoundedReader) -> tuple[Any, dict[str, int]]:
     """Do the same for the format before torch 1.6, which the original ESRGAN models have."""
     if _Unpickler(file).load() != _LEGACY_MAGIC:
         raise ValueError("it is a pickle of something else")
@@ -157,7 +168,7 @@ def _read_legacy(file: mmap.mmap) -> tuple[Any, dict[str, int]]:
     for key in keys:
         offsets[key] = position + 8  # each starts with its length
         position = offsets[key] + reader.storages[key].nbytes
-    if position > len(file):
+    if position > file.size:
         raise ValueError("its data is cut short")
     return content, offsets
 
@@ -179,14 +190,13 @@ def _state_dict(content: Any) -> dict[Any, Any]:
 
 def read_pickle(path: Path, *, zipped: bool) -> dict[str, TensorInfo]:
     """Return a checkpoint's tensors by name. A damaged file may raise any exception."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-        content, offsets = _read_zip(file) if zipped else _read_legacy(mapped)
-        file_size = len(mapped)
+    with _BoundedReader(path) as file:
+        content, offsets = _read_zip(file) if zipped else _read_legacy(file)
     tensors = {}
     for name, view in _state_dict(content).items():
         if isinstance(name, str) and isinstance(view, _View):
             storage = view.storage
-            if not view.lies_in_its_storage() or offsets[storage.key] + storage.nbytes > file_size:
+            if not view.lies_in_its_storage() or offsets[storage.key] + storage.nbytes > file.size:
                 raise ValueError(f"the data of {name!r} is cut short")
             skipped = view.start * storage.itemsize
             size = storage.nbytes - skipped

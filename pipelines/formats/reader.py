@@ -1,21 +1,23 @@
-"""Opens a weights file by its content, whatever it is called, and says what is wrong with it."""
+"""Opens a weights file by its content, whatever it is called, and says what is wrong with it.
 
-import json
+Headers are read, never mapped: a mapped file that `cp` truncates kills the process with SIGBUS.
+"""
+
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from safetensors import safe_open
 
 from pipelines.errors import DownloadingError, ModelError, one_line
 from pipelines.formats.config_file import read_json as read_json
 from pipelines.formats.downloads import download_marker
 from pipelines.formats.gguf_file import read_gguf
-from pipelines.formats.index import FLOATS, CheckpointIndex, Extent, TensorInfo
+from pipelines.formats.index import FLOATS, CheckpointIndex, TensorInfo
 from pipelines.formats.pickle_file import read_pickle
 from pipelines.formats.quantization import detect_quantization
+from pipelines.formats.safetensors_file import read_safetensors
 
 # What people often have in place of a model, by its first bytes.
 _WRONG_FILES = {
@@ -24,21 +26,6 @@ _WRONG_FILES = {
     b"<html": "it is a web page, probably saved in place of the download",
 }
 _SHARD = re.compile(r"(?P<stem>.*-)[0-9]{5}(?P<ending>-of-(?P<count>[0-9]{5})\..+)", re.IGNORECASE)
-
-
-def _read_safetensors(path: Path) -> CheckpointIndex:
-    # The library checks the file, but does not tell where its tensors lie.
-    with safe_open(path, framework="numpy"), path.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        entries = json.loads(file.read(header_size))
-        data_start = file.tell()
-    metadata = entries.pop("__metadata__", None) or {}
-    tensors = {}
-    for name, entry in entries.items():
-        start, end = entry["data_offsets"]
-        extent = Extent(data_start + start, end - start)
-        tensors[name] = TensorInfo(path, name, tuple(entry["shape"]), entry["dtype"], extent)
-    return CheckpointIndex(path, tensors, metadata)
 
 
 def _read_file(path: Path) -> CheckpointIndex:
@@ -57,7 +44,7 @@ def _read_file(path: Path) -> CheckpointIndex:
         if start.startswith(b"GGUF"):
             return read_gguf(path)
         if start[8:9] == b"{" and start[5:8] == bytes(3):  # a length, then a JSON object
-            return _read_safetensors(path)
+            return read_safetensors(path)
         if zipped or start.startswith(b"\x80"):
             return CheckpointIndex(path, read_pickle(path, zipped=zipped))
     except Exception as error:  # a damaged pickle can raise nearly anything

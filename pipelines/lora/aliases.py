@@ -1,13 +1,13 @@
 """Finds a LoRA by its alias: the name that its trainer saved in it, which A1111 puts in prompts."""
 
 import json
-import mmap
 import re
 from functools import lru_cache
 
 from pipelines.checkpoints.file_index import FileIndex, matching_names
 from pipelines.checkpoints.suggestions import quoted
 from pipelines.errors import AdapterError
+from pipelines.formats.safetensors_file import read_header_bytes
 from pipelines.tasks import NamedFile
 
 _CACHED_ALIASES = 2**16
@@ -21,11 +21,9 @@ def _read_alias(file: NamedFile) -> str | None:
         return None
     try:
         with file.path.open("rb") as stream:
-            header_end = 8 + int.from_bytes(stream.read(8), "little")
-            with mmap.mmap(stream.fileno(), header_end, access=mmap.ACCESS_READ) as header:
-                match = _ALIAS.search(header)
-                return str(json.loads(match[1])) if match else None
-    except (OSError, ValueError, OverflowError):  # a damaged file has no alias
+            match = _ALIAS.search(read_header_bytes(stream))
+        return str(json.loads(match[1])) if match else None
+    except (OSError, ValueError):  # a damaged file has no alias
         return None
 
 
