@@ -2,6 +2,7 @@
 
 import io
 from importlib import import_module
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -71,3 +72,10 @@ def test_a_patch_of_an_old_name_reaches_the_new_one_and_is_undone():
             assert supervisor.ChildProcess == "inner"
         assert supervisor.ChildProcess == "outer"
     assert supervisor.ChildProcess is original
+
+
+@pytest.mark.parametrize("takes_jobs", [True, False])
+def test_a_keeper_takes_a_stand_in_for_the_pool(takes_jobs):
+    pool = SimpleNamespace(queue=[], takes_jobs=takes_jobs, closed=False)
+    keeper = import_module("server.jobs.keeper").Keeper(mock.Mock(), pool, Settings(), mock.Mock())
+    assert keeper._can_take_over("a") == takes_jobs
