@@ -21,6 +21,7 @@ Fingerprints = dict[Path, tuple[int, int]]
 # Each a parent folder, and the lower-case names of the children to search.
 ModelFolders = tuple[tuple[Path, tuple[str, ...]], ...]
 
+SETTLE_SECONDS = 2.0  # without a write, after which a copy counts as complete
 _NAMES_SHOWN = 5
 # File systems round a folder's time, by up to this much, so a second change may leave it the same.
 _TIME_RESOLUTION_NS = 2 * 10**9
@@ -126,6 +127,12 @@ def fingerprint(path: Path) -> tuple[int, int]:
             stats.append(each.stat())
     modified = max((stat.st_mtime_ns for stat in stats), default=0)
     return modified, sum(stat.st_size for stat in stats)
+
+
+def seconds_since_write(path: Path) -> float:
+    """Return how long ago a file, its shards or a folder's files were last written."""
+    modified, _ = fingerprint(path)
+    return abs(time.time() - modified / 1e9)  # a file server's clock may be ahead
 
 
 def changed(fingerprints: Fingerprints) -> Path | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import diffusers
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from pipelines.families.base import family_model
 from pipelines.formats.reader import read_header
 from pipelines.loading.file_cache import FileCache, Load
 from pipelines.loading.partial_controlnets import load_control_lora, load_difference
+from pipelines.loading.settled_files import load_settled
 from pipelines.loading.stages import input_spec, place_stage
 from pipelines.lora.embeddings import load_embedding
 from pipelines.lora.key_map import LoraKeyMap
@@ -32,7 +33,9 @@ from pipelines.models.vision import IdentityEncoder
 from pipelines.specs.model import ComponentSpec, Config, ModelSpec
 from pipelines.tasks import CacheLimits, NamedFile, Task, UpscaleTask
 from pipelines.weights.state_dict import build_empty, load_weights
-from pipelines.weights.tensor_reader import TensorReader
+from pipelines.weights.tensor_reader import CopyingReader
+
+T = TypeVar("T")
 
 _CACHED_EMBEDDINGS = 256
 _CACHED_DECODERS = 2
@@ -80,6 +83,13 @@ def _reporting_out_of_memory(assignment: DeviceAssignment) -> Iterator[None]:
         raise
 
 
+def _cache(
+    load: Callable[[NamedFile], T], field: str, limit: int, size: Callable[[T], int] = lambda _: 1
+) -> FileCache[T]:
+    """Return a cache for the files that requests name in `field`."""
+    return FileCache(lambda file: load_settled(load, field, file), limit, size)
+
+
 class AuxModels:
     """A cache for each kind of file. Each cache's `get` loads a file that it does not hold."""
 
@@ -95,13 +105,13 @@ class AuxModels:
         self._devices = devices
         self._lora_keys = lora_keys
         self._unbatched = unbatched
-        self.loras = FileCache(self._load_lora, caches.lora_bytes, lambda lora: lora.nbytes)
-        self.embeddings = FileCache(self._load_embedding, _CACHED_EMBEDDINGS)
-        self.controlnets = FileCache(self._load_controlnet, caches.controlnets)
-        self.decoders = FileCache(self._load_decoder, _CACHED_DECODERS)
-        self.upscalers = FileCache(self._load_upscaler, _CACHED_UPSCALERS)
-        self.photomakers = FileCache(self._load_photomaker, 1)
-        self._photomaker_loras = FileCache(self._load_photomaker_lora, 1)
+        self.loras = _cache(self._load_lora, "loras", caches.lora_bytes, lambda lora: lora.nbytes)
+        self.embeddings = _cache(self._load_embedding, "prompt", _CACHED_EMBEDDINGS)
+        self.controlnets = _cache(self._load_controlnet, "controlnets", caches.controlnets)
+        self.decoders = _cache(self._load_decoder, "decoder", _CACHED_DECODERS)
+        self.upscalers = _cache(self._load_upscaler, "upscaler", _CACHED_UPSCALERS)
+        self.photomakers = _cache(self._load_photomaker, "photomaker", 1)
+        self._photomaker_loras = _cache(self._load_photomaker_lora, "photomaker", 1)
 
     def preload(self, task: Task) -> Work[list[Load[Any]]]:
         """Load a task's files without holding a thread. They stay while the result is kept."""
@@ -159,7 +169,7 @@ class AuxModels:
         if load_on_unet:
             network = load_on_unet(build_empty(build), part, self._model.diffusion)
         else:
-            network = load_weights(build_empty(build), part, TensorReader().read)
+            network = load_weights(build_empty(build), part, CopyingReader().read)
         with _reporting_out_of_memory(assignment), assignment.runtime.lock:
             return place_stage(
                 name,
@@ -225,7 +235,7 @@ class AuxModels:
     def _load_photomaker(self, file: NamedFile) -> PhotoMaker:
         with attributed_to("photomaker", file):
             part = aux_configs.photomaker(read_header(file.path), self._model).encoder
-            lora = self._photomaker_loras.get(file)
+            lora = self._load_photomaker_lora(file)  # a cached one may be of an older file
             build = partial(IdentityEncoder, **part.config)
             stage = self._load_stage(file, part, build, component="clip_vision")
             return PhotoMaker(stage, part.config["image_size"], lora)

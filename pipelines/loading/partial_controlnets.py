@@ -7,7 +7,7 @@ from pipelines.errors import AdapterError
 from pipelines.specs.component import ComponentSpec
 from pipelines.weights.key_maps import tensor_source
 from pipelines.weights.state_dict import load_weights
-from pipelines.weights.tensor_reader import TensorReader
+from pipelines.weights.tensor_reader import CopyingReader, TensorReader
 
 _OWN_LAYERS = "controlnet_"  # the prefix of those that the UNet does not have
 
@@ -27,7 +27,7 @@ def _unet_weight(name: str, parameter: Tensor, unet: ComponentSpec, reader: Tens
 
 def load_difference(network: nn.Module, part: ComponentSpec, unet: ComponentSpec) -> nn.Module:
     """Fill an empty ControlNet, adding the UNet's weights in the layers that both have."""
-    reader = TensorReader()
+    reader = CopyingReader()
     load_weights(network, part, lambda stored: to_dense(reader.read(stored)))
     for name, parameter in network.named_parameters():
         if not name.startswith(_OWN_LAYERS):
@@ -40,7 +40,7 @@ def load_control_lora(network: nn.Module, part: ComponentSpec, unet: ComponentSp
 
     Each weight is in the file, or is the UNet's plus the product of the file's `up` and `down`.
     """
-    reader = TensorReader()
+    reader = CopyingReader()
     unused = set(part.header.tensors)
 
     def take(stored_name: str) -> Tensor:

@@ -13,7 +13,7 @@ from pipelines.formats.index import CheckpointIndex, TensorInfo
 from pipelines.lora.entries import BUNDLED_EMBEDDINGS
 from pipelines.specs.model import ModelSpec
 from pipelines.warning_log import warn
-from pipelines.weights.tensor_reader import TensorReader
+from pipelines.weights.tensor_reader import CopyingReader
 
 _BUNDLED_NAME = re.compile(r"(?P<word>.+?)\.(?P<tensor>(string_to_param\.)?[^.]+)")
 
@@ -22,8 +22,8 @@ def load_embedding(header: CheckpointIndex, model: ModelSpec) -> list[Tensor]:
     """Return a textual inversion's table of vectors for each of the model's CLIPs."""
     tables = []
     for stored in aux_configs.embedding(header, model):
-        vectors = to_dense(TensorReader().read(stored))
-        tables.append(vectors.reshape(-1, stored.shape[-1]).float().clone())
+        vectors = to_dense(CopyingReader().read(stored))
+        tables.append(vectors.reshape(-1, stored.shape[-1]).float())
     return tables
 
 

@@ -17,7 +17,7 @@ from pipelines.lora.embeddings import load_bundled_embeddings
 from pipelines.lora.entries import LoraEntry, read_entries
 from pipelines.lora.key_map import LoraKeyMap, LoraTarget, names_an_encoder
 from pipelines.warning_log import warn
-from pipelines.weights.tensor_reader import TensorReader
+from pipelines.weights.tensor_reader import CopyingReader
 
 # Unrelated families have some names and sizes in common. A model's variants share far more.
 _LEAST_SHARE_OF_LAYERS = 1 / 3
@@ -100,13 +100,12 @@ def load_adapter(
     `unbatched` has the prefixes of the denoiser's layers whose input mixes the batch's rows.
     `source` is kept in each patch, so that another process can load the same one.
     """
-    reader = TensorReader()
+    reader = CopyingReader()  # people overwrite LoRAs while they train them
 
     def read(stored: TensorInfo) -> Tensor:
         if dtype := _INTEGERS.get(stored.dtype):
             return reader.raw(stored, dtype.itemsize).view(dtype).float().view(stored.shape)
-        # Copied out of the mapped file, because people overwrite LoRAs while they train them.
-        return to_dense(reader.read(stored)).clone()
+        return to_dense(reader.read(stored))
 
     by_component: dict[str, dict[nn.Module, WeightDelta]] = {}
     needs_uniform_batch = set()

@@ -8,6 +8,7 @@ from torch import Tensor
 from devices.layers.mmap_files import map_file
 from devices.quant.method import QuantMethod
 from devices.quant.tensor import QuantizedTensor, WeightData, to_dense
+from pipelines.errors import ModelError
 from pipelines.formats.index import TensorInfo
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -65,3 +66,21 @@ class TensorReader:
         }
         scale = self._read_row_scale(stored)
         return QuantizedTensor(method.name, blocks, shape, scale, method.prepare(aux, shape))
+
+
+class CopyingReader(TensorReader):
+    """Reads tensors into memory of their own, so that their file may be overwritten afterwards."""
+
+    def raw(self, stored: TensorInfo, itemsize: int = 1) -> Tensor:
+        size = stored.extent.size
+        # A pickled tensor's extent runs to the end of its storage, which others may share.
+        if stored.extent.stride is not None and stored.method is None:
+            sides = zip(stored.shape, stored.extent.stride, strict=True)
+            span = 1 + sum((side - 1) * step for side, step in sides)
+            size = min(size, max(0, span) * itemsize)
+        data = torch.empty(size, dtype=torch.uint8)
+        with stored.path.open("rb") as file:
+            file.seek(stored.extent.offset)
+            if file.readinto(data.numpy().data) < size:
+                raise ModelError(f"{stored.path}: truncated, since it ends in {stored.name!r}")
+        return data

@@ -5,15 +5,13 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
-from pipelines.checkpoints.file_index import fingerprint
+from pipelines.checkpoints.file_index import SETTLE_SECONDS, fingerprint
 from server.pool.tasks import ModelPlan
 
 log = logging.getLogger(__name__)
 
 # Plans a model again from the files that are there now, or raises why they cannot be used.
 Replan = Callable[[ModelPlan], Awaitable[ModelPlan]]
-
-_SETTLE_SECONDS = 2.0  # without a write, after which a copy counts as complete
 
 
 async def wait_for_new_plan(
@@ -47,4 +45,4 @@ async def wait_for_new_plan(
                         log.error("A model's files have changed: %s", error)
                     plan.problem = "the model's files have gone, or are no longer usable"
                     on_unusable()
-        await asyncio.sleep(_SETTLE_SECONDS)
+        await asyncio.sleep(SETTLE_SECONDS)

@@ -48,7 +48,7 @@ async def start_pool(monkeypatch, plan, new_plans):
         return new_plans[0]
 
     monkeypatch.setattr(supervisor, "ChildProcess", NamingWorker)
-    monkeypatch.setattr(replanning, "_SETTLE_SECONDS", 0.001)
+    monkeypatch.setattr(replanning, "SETTLE_SECONDS", 0.001)
     pool = Pool(PoolConfig(4, 16), Metrics(), replan)
     await pool.start(plan)
     return pool
