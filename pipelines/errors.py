@@ -4,9 +4,10 @@ An error's type says what to do next. After one of `RECOVERABLE_ERRORS`, only th
 caused it fails. After `devices.errors.DeviceError`, the worker ends and is replaced.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -28,11 +29,15 @@ class DownloadingError(ModelError):
 
 
 class AdapterError(ModelError):
-    """A file that a request names cannot be used with the model. `field` is where it names it."""
+    """A file that a request names cannot be used with the model. `field` is where it names it.
 
-    def __init__(self, message: str, field: str = "") -> None:
+    `paths` are the files that may be at fault, and are never shown to a client.
+    """
+
+    def __init__(self, message: str, field: str = "", paths: Sequence[Path] = ()) -> None:
         super().__init__(message)
         self.field = field
+        self.paths = paths
 
 
 class NotFiniteError(RequestError, ArithmeticError):
@@ -78,4 +83,4 @@ def attributed_to(field: str, file: NamedFile) -> Iterator[None]:
     except (ModelError, OSError) as error:
         cause = getattr(error, "strerror", None) or str(error).removeprefix(f"{file.path}: ")
         cause = cause.replace(str(file.path.parent), "")
-        raise AdapterError(f"{file.name!r} cannot be used: {cause}", field) from error
+        raise AdapterError(f"{file.name!r} cannot be used: {cause}", field, [file.path]) from error

@@ -3,12 +3,15 @@
 import asyncio
 from typing import Any
 
+from pipelines.errors import BadInputError
 from pipelines.request.validation import validate
 from pipelines.warning_log import collect_warnings
 from server.config.settings import Settings
+from server.errors import TaskError
 from server.jobs.manager import JobManager
 from server.jobs.snapshots import REQUEST_KINDS
 from server.jobs.store.factory import open_store
+from server.jobs.takeover import awaits_file
 from server.requests import ResolvedRequest
 from server.service import GenerationService
 
@@ -27,8 +30,14 @@ class JobService(GenerationService):
     async def resolve_stored(self, stored: dict[str, Any]) -> ResolvedRequest:
         """Resolve a request that `snapshots.request_file` wrote, perhaps on another replica."""
         params = await asyncio.to_thread(validate, REQUEST_KINDS[stored["kind"]], stored["fields"])
-        with collect_warnings(list(stored.get("warnings", ()))):
-            resolved = await self.resolve(params)
+        try:
+            with collect_warnings(list(stored.get("warnings", ()))):
+                resolved = await self.resolve(params)
+        except (TaskError, BadInputError) as error:
+            if await asyncio.to_thread(awaits_file, error, self.settings.hang_seconds):
+                message = f"a file that the job needs is still being written ({error})"
+                raise TaskError("unavailable", message) from error
+            raise
         return resolved if stored["labelled"] else resolved.without_parameters()
 
     def _is_busy(self) -> bool:

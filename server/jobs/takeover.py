@@ -7,6 +7,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
+from pipelines.checkpoints.file_index import seconds_since_write
+from pipelines.errors import AdapterError
 from server.errors import TaskError
 from server.jobs import transitions
 from server.jobs.records import JobRecord
@@ -29,6 +31,18 @@ async def resolve_again(
     stored = await asyncio.to_thread(json.loads, request_file or b"")
     resolved = await resolve_stored(stored)
     return replace(resolved, warnings=(*record.warnings, *resolved.warnings))
+
+
+def awaits_file(error: BaseException | None, patience: float) -> bool:
+    """Say whether an error comes from a file that was written in the last `patience` seconds.
+
+    The job was accepted with that file, so it is probably being copied over.
+    """
+    while error is not None:
+        if isinstance(error, AdapterError) and error.paths:
+            return any(seconds_since_write(path) < patience for path in error.paths)
+        error = error.__cause__
+    return False
 
 
 def after_failure(record: JobRecord, error: Exception, delay: float, ttl: float) -> JobRecord:

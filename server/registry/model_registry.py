@@ -150,8 +150,19 @@ class ModelRegistry:
         file = self._pick(files, given, default)
         entry = default if file.name == default.name else self._entry(file, self._part_files())
         if entry.error:
-            raise AdapterError(f"{entry.name!r} cannot be used: {entry.error}")
+            message = f"{entry.name!r} cannot be used: {entry.error}"
+            raise AdapterError(message, paths=self._possible_paths(file))
         return entry
+
+    def _possible_paths(self, file: NamedFile) -> list[Path]:
+        """Return the files that a model may be made of.
+
+        That includes the whole folder, since a part that is half copied cannot be recognized.
+        """
+        table = self._settings.models.get(file.name)
+        sources = [getattr(table, slot) for slot in ("model", *PARTS)] if table else []
+        named = [self._path_of(source) for source in sources if source]
+        return named + [each.path for each in self._all_files()]
 
     def _pick(self, files: dict[str, NamedFile], given: str, default: RegistryEntry) -> NamedFile:
         """Return the file that a name, an A1111 title or a hash means."""
