@@ -1,7 +1,6 @@
 """Submits jobs to two replicas while things go wrong: `python -m benchmarks.faults`."""
 
 import argparse
-import io
 import shutil
 import sys
 import tempfile
@@ -14,22 +13,14 @@ from typing import Any
 
 import httpx
 import redis
-from PIL import Image
 
-from benchmarks.reference import psnr
+from benchmarks.fault_jobs import is_correct, request_for
+from benchmarks.lone_faults import survives_faults
 from benchmarks.replicas import Replica
 from benchmarks.services import nginx, redis_server
 from pipelines.checkpoints import demo
 
-_SAME_IMAGE_DB = 45
-_PROMPTS = ("a red circle", "a blue square", "a green triangle <lora:hollow>")
 _PAGE_SIZE = 1000
-_SQLITE_JOBS = 11
-
-
-def _request_for(seed: int) -> dict[str, Any]:
-    prompt = _PROMPTS[seed % len(_PROMPTS)]
-    return {"prompt": prompt, "width": 64, "height": 64, "steps": 2 + seed % 2, "seed": seed}
 
 
 class _Client:
@@ -42,7 +33,7 @@ class _Client:
 
     def run_job(self, seed: int) -> None:
         headers = {"Idempotency-Key": str(seed)}
-        submitted = self._send("POST", "/jobs", json=_request_for(seed), headers=headers)
+        submitted = self._send("POST", "/jobs", json=request_for(seed), headers=headers)
         job_id = submitted.raise_for_status().json()["id"]
         self.image_replies[seed] = self._send("GET", f"/jobs/{job_id}/images/0?wait=1")
 
@@ -116,38 +107,6 @@ def _count_stored_jobs(http: httpx.Client, at_most: int) -> int:
     return count
 
 
-def _is_correct(http: httpx.Client, seed: int, reply: httpx.Response) -> bool:
-    """Return whether a job's image is the one that its request gives on an idle server."""
-    if not reply.is_success:
-        return False
-    alone = http.post("/txt2img", json=_request_for(seed), headers={"Accept": "image/png"})
-    image = Image.open(io.BytesIO(reply.content))
-    expected = Image.open(io.BytesIO(alone.content))
-    return psnr(image, expected) >= _SAME_IMAGE_DB
-
-
-def _survives_deleted_store(folder: Path) -> bool:
-    """Delete a lone server's SQLite file, kill the server, and say if its jobs still end right."""
-    print(f"Deleting a third server's SQLite file and killing it, with {_SQLITE_JOBS} jobs")
-    with ExitStack() as stack:
-        server = Replica(folder, "--threads=1", "--lease-seconds=3")
-        stack.callback(server.kill)
-        server.wait_for()
-        http = stack.enter_context(httpx.Client(base_url=server.url, timeout=300, trust_env=False))
-        jobs = []
-        for seed in range(_SQLITE_JOBS):
-            if seed == _SQLITE_JOBS // 2:
-                (folder / f"jobs-{server.port}.sqlite3").unlink()
-            jobs.append(http.post("/jobs", json=_request_for(seed)).headers["Location"])
-        server.kill()
-        server.start()
-        server.wait_for()
-        replies = [http.get(f"{job}/images/0?wait=1") for job in jobs]
-        correct = sum(_is_correct(http, seed, reply) for seed, reply in enumerate(replies))
-    print(f"With the image that their seed gives alone: {correct}.")
-    return correct == _SQLITE_JOBS
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=2000)
@@ -181,7 +140,7 @@ def main() -> None:
         stored = _count_stored_jobs(http, at_most=2 * args.jobs)
         second.kill()
         replies = client.image_replies
-        correct = sum(_is_correct(http, seed, reply) for seed, reply in replies.items())
+        correct = sum(is_correct(http, seed, reply) for seed, reply in replies.items())
 
     endings = Counter(entry["job"] for entry in log if "state" in entry)
     ended_twice = sum(count > 1 for count in endings.values())
@@ -189,8 +148,9 @@ def main() -> None:
     print(f"\n{len(replies)} jobs were answered 202 in {seconds:.0f} s, and {stored} stored.")
     print(f"Taken over: {taken_over}. Ended twice: {ended_twice}.")
     print(f"With the image that their seed gives alone: {correct}. Retries: {dict(client.retries)}")
+    print("\nOne server on SQLite:")
     with tempfile.TemporaryDirectory() as state_dir:
-        survived = _survives_deleted_store(Path(state_dir))
+        survived = survives_faults(Path(state_dir))
     if not survived or ended_twice or correct != args.jobs or stored != args.jobs:
         sys.exit(1)
 

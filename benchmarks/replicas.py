@@ -17,18 +17,27 @@ from benchmarks.services import free_port
 class Replica:
     """A latentd process on a free port. Its log and its job store go in `folder`."""
 
-    def __init__(self, folder: Path, *flags: str) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        *flags: str,
+        device: str = "cpu",
+        environment: dict[str, str] | None = None,
+    ) -> None:
+        self._environment = environment
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._log_path = folder / f"{self.port}.log"
         self._command = [sys.executable, "-m", "server", "serve", f"--port={self.port}", *flags]
-        self._command += ["--device=cpu", "--log-format=json", f"--state-dir={folder}"]
+        self._command += [f"--device={device}", "--log-format=json", f"--state-dir={folder}"]
         self.start()
 
-    def start(self) -> None:
+    def start(self, *extra_flags: str) -> None:
         """Start the process, without waiting for it."""
         with self._log_path.open("a") as log:
-            self.process = subprocess.Popen(self._command, stdout=log, stderr=log)
+            self.process = subprocess.Popen(
+                [*self._command, *extra_flags], stdout=log, stderr=log, env=self._environment
+            )
 
     def wait_for(self, probe: str = "/readyz") -> None:
         """Wait until a probe answers 200."""
