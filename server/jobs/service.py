@@ -1,17 +1,21 @@
 """The generation service with stored jobs added, which is what the HTTP API runs on."""
 
 import asyncio
+import sys
+from dataclasses import replace
 from typing import Any
 
 from pipelines.errors import BadInputError
 from pipelines.request.validation import validate
 from pipelines.warning_log import collect_warnings
+from server.admission import admit
 from server.config.settings import Settings
 from server.errors import TaskError
 from server.jobs.manager import JobManager
 from server.jobs.snapshots import REQUEST_KINDS
 from server.jobs.store.factory import open_store
 from server.jobs.takeover import awaits_file
+from server.request_memory import in_admission_thread
 from server.requests import ResolvedRequest
 from server.service import GenerationService
 
@@ -32,7 +36,10 @@ class JobService(GenerationService):
         params = await asyncio.to_thread(validate, REQUEST_KINDS[stored["kind"]], stored["fields"])
         try:
             with collect_warnings(list(stored.get("warnings", ()))):
-                resolved = await self.resolve(params)
+                served = await self.served_model(getattr(params, "model", None))
+            # The job was accepted, perhaps by a release or a replica that allowed more pixels.
+            settings = served.settings.model_copy(update={"max_request_megapixels": sys.maxsize})
+            resolved = await in_admission_thread(admit, params, replace(served, settings=settings))
         except (TaskError, BadInputError) as error:
             if await asyncio.to_thread(awaits_file, error, self.settings.hang_seconds):
                 message = f"a file that the job needs is still being written ({error})"

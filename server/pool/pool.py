@@ -315,6 +315,7 @@ class Pool:
                 message = f"the worker died {task.crashes} times while making this image"
                 task.fail("crashed", message)
         self.queue = orphans + self.queue
+        self._follow_changed_files()  # first, or a worker that waited for them looks unable
         for task in self.queue:
             if reason := self._why_unavailable(task.model_plan.latest):
                 task.fail("unavailable", f"no worker can start: {reason}")

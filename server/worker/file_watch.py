@@ -1,5 +1,6 @@
 """Notices when a model's file is written to while this process has it mapped into memory."""
 
+import os
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -28,8 +29,17 @@ class FileWatch:
         for file, before in self._stats.items():
             with suppress(OSError):
                 now = file.stat()
-                # `cp -p` sets the modification time back, but nothing can set the ctime.
-                times_differ = (now.st_mtime, now.st_ctime) != (before.st_mtime, before.st_ctime)
-                if now.st_ino == before.st_ino and (times_differ or now.st_size != before.st_size):
+                if now.st_ino != before.st_ino:
+                    continue
+                if (now.st_mtime, now.st_size) != (before.st_mtime, before.st_size):
+                    return True
+                if _metadata(now) != _metadata(before):  # which explains a new ctime
+                    self._stats[file] = now
+                elif now.st_ctime != before.st_ctime:  # `cp -p` sets the mtime back, but not this
                     return True
         return False
+
+
+def _metadata(stat: os.stat_result) -> tuple[int, ...]:
+    """Return what `chmod`, `chown` and `ln` change."""
+    return stat.st_mode, stat.st_uid, stat.st_gid, stat.st_nlink

@@ -1,7 +1,9 @@
 """Opens the job store that the settings name."""
 
+import fcntl
 import os
 import sqlite3
+import weakref
 from pathlib import Path
 from urllib.parse import quote
 
@@ -33,16 +35,31 @@ def open_store(settings: Settings) -> JobStore:
 def _open_sqlite(folder: Path, host: str, port: int) -> SqliteStore:
     """Open a file that no other server on this machine uses, as it would take over the jobs.
 
-    The first server on a port gets `jobs-PORT`. One on another address gets a file of its own.
+    A server gets `jobs-PORT`, unless one on another address is using it at that moment.
     """
     host = _HOST_ALIASES.get(host, host)
     own_path = folder / f"jobs-{port}-{quote(host, safe='')}.sqlite3"
-    if not own_path.exists():
-        store = SqliteStore(folder / f"jobs-{port}.sqlite3")
-        if store.claim(host, lambda last: _overlap(host, last)):
-            return store
-        store.close()
+    if own_path.exists():
+        return SqliteStore(own_path)
+    store = SqliteStore(folder / f"jobs-{port}.sqlite3")
+    # Each user of the file holds a shared lock, which ends with its store or its process.
+    lock = os.open(folder / f"jobs-{port}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+    is_unused = _try_exclusive_lock(lock)
+    if store.claim(host, lambda last: is_unused or _overlap(host, last)):
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        weakref.finalize(store, os.close, lock)
+        return store
+    os.close(lock)
+    store.close()
     return SqliteStore(own_path)
+
+
+def _try_exclusive_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _overlap(host: str, other: str) -> bool:

@@ -6,22 +6,26 @@ import sqlite3
 from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 import redis
 
 from benchmarks.services import redis_server
 from pipelines.errors import BadInputError
+from pipelines.request.params import Txt2Img
 from pipelines.tasks import EncodedImage
 from server.config.settings import Settings
 from server.errors import ModelReplacedError, QueueFullError, TaskError
 from server.jobs import manager, queries
 from server.jobs.records import JobRecord
+from server.jobs.service import JobService
 from server.jobs.store import base
 from server.jobs.store.factory import open_store as open_configured_store
 from server.jobs.store.redis_store import RedisStore
 from server.jobs.store.sqlite_store import SqliteStore
 from server.pool.tasks import TaskResult
+from server.registry.served_model import find_models
 from tests.server.jobs.test_store import ME, WORK, Replica, soon
 from tests.server.jobs.test_store import open_store as open_store
 
@@ -231,12 +235,34 @@ def test_servers_on_one_port_and_different_hosts_keep_their_jobs_apart(tmp_path)
         return open_configured_store(Settings(host=host, port=7860, state_dir=tmp_path))
 
     put(SqliteStore(tmp_path / "jobs-7860.sqlite3"))
-    assert store_of("127.0.0.2").read("a")
+    first = store_of("127.0.0.2")
+    assert first.read("a")
     for host in ("127.0.0.1", "::"):
         assert not store_of(host).read("a")
         put(store_of(host), id=host)
     assert store_of("localhost").read("127.0.0.1") and not store_of("::").read("127.0.0.1")
     assert store_of("127.0.0.2").read("a") and store_of("0.0.0.0").read("a")
+
+
+def test_a_server_that_comes_back_on_another_address_keeps_its_jobs(tmp_path):
+    put(SqliteStore(tmp_path / "jobs-7860.sqlite3"))
+    for host in ("127.0.0.1", "192.168.1.5", "::", "10.1.0.7"):
+        assert open_configured_store(Settings(host=host, port=7860, state_dir=tmp_path)).read("a")
+
+
+def test_an_accepted_job_is_not_refused_for_its_pixels_when_it_is_taken_over(tmp_path):
+    settings = Settings(state_dir=tmp_path, max_request_megapixels=1)
+    fields = {"prompt": "a", "width": 1024, "height": 1024, "count": 8}
+
+    async def play():
+        service = JobService(settings)
+        service.served_model = AsyncMock(return_value=find_models(settings))
+        with pytest.raises(BadInputError, match="megapixels"):
+            await service.resolve(Txt2Img(**fields))
+        stored = {"kind": "txt2img", "fields": fields, "labelled": True}
+        assert len((await service.resolve_stored(stored)).tasks) == 8
+
+    asyncio.run(play())
 
 
 def write_as_release_1(store, record):

@@ -77,6 +77,16 @@ async def test_all_images_of_a_request_come_from_the_new_file(monkeypatch):
 
 
 @on_a_pool
+async def test_no_task_fails_when_the_changed_files_give_the_same_plan(monkeypatch):
+    plan = plan_of("same")
+    pool = await start_pool(monkeypatch, plan, [plan])
+    change_files(pool)
+    await soon(lambda: plan.outdated)
+    results = await asyncio.gather(*submit(pool, ["fine"] * 6, plan))
+    assert [result.image.data for result in results] == ["same"] * 6
+
+
+@on_a_pool
 async def test_tasks_do_not_run_on_a_model_of_another_architecture(monkeypatch):
     old = plan_of("old")
     pool = await start_pool(monkeypatch, old, [plan_of("new", architecture="another")])
@@ -160,6 +170,11 @@ def test_only_a_write_in_place_spoils_a_mapped_file(tmp_path):
     log.write_text("a line")
     other.replace(file)
     assert not watch.overwritten()
+
+    watch = FileWatch([file])
+    file.chmod(0o640)
+    (tmp_path / "link").hardlink_to(file)
+    assert not watch.overwritten() and not watch.overwritten()
 
     watch, before = FileWatch([file]), file.stat()
     while file.stat().st_ctime == before.st_ctime:  # the clock of a file system is coarse
