@@ -4,7 +4,12 @@ uvicorn's only timeout is for a connection that has had a reply and has sent not
 """
 
 import asyncio
+import fcntl
 import resource
+import socket
+import sys
+import termios
+from contextlib import suppress
 from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
@@ -14,6 +19,8 @@ from server.config.settings import Settings
 # asyncio accepts this many at a time, before any of them can be counted.
 ACCEPT_BATCH = 32
 _OTHER_FILES = 256  # for those connections, and for pipes, model files and the job store
+_CHECKS_PER_TIMEOUT = 5
+_SO_NWRITE = 0x1024  # macOS
 
 
 def raise_open_file_limit(settings: Settings) -> None:
@@ -34,8 +41,21 @@ def connection_limit(settings: Settings) -> int:
     return min(settings.max_connections, max(files - _OTHER_FILES, files // 4))
 
 
+def _unsent_bytes(transport: asyncio.Transport) -> int:
+    """Return how much the client has yet to receive, in asyncio's buffer and in the kernel's."""
+    connection = transport.get_extra_info("socket")
+    in_kernel = 0
+    with suppress(OSError):
+        if sys.platform == "darwin":
+            in_kernel = connection.getsockopt(socket.SOL_SOCKET, _SO_NWRITE)
+        else:
+            count = fcntl.ioctl(connection.fileno(), termios.TIOCOUTQ, bytes(4))
+            in_kernel = int.from_bytes(count, sys.byteorder)
+    return transport.get_write_buffer_size() + in_kernel
+
+
 class TimedConnection(H11Protocol):
-    """An HTTP connection with deadlines for a request's headers, and for each write.
+    """An HTTP connection with deadlines for a request's headers, and for progress on its reply.
 
     Above the connection limit, the one that has waited longest for a request is closed.
     """
@@ -82,12 +102,26 @@ class TimedConnection(H11Protocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._write_timer = self.loop.call_later(self._timeout, self.abort)
+        self._watch_reading(_unsent_bytes(self.transport), self.loop.time())
 
     def resume_writing(self) -> None:
         super().resume_writing()
         if self._write_timer:
             self._write_timer.cancel()
+
+    def _watch_reading(self, unsent_before: int, last_progress: float) -> None:
+        """Close the connection once the client has read nothing for the timeout.
+
+        `resume_writing` is no measure of that: it comes only after megabytes have been read.
+        """
+        unsent = _unsent_bytes(self.transport)
+        if unsent < unsent_before:
+            last_progress = self.loop.time()
+        if self.loop.time() - last_progress >= self._timeout:
+            self.abort()
+            return
+        delay = self._timeout / _CHECKS_PER_TIMEOUT
+        self._write_timer = self.loop.call_later(delay, self._watch_reading, unsent, last_progress)
 
     def _expect_headers(self, seconds: float) -> None:
         if self._headers_timer:
@@ -96,5 +130,7 @@ class TimedConnection(H11Protocol):
         self._headers_timer = self.loop.call_later(seconds, self._abort_if_idle)
 
     def _abort_if_idle(self) -> None:
-        if self.is_idle:
+        if self.transport.get_write_buffer_size():  # the end of a reply is still being read
+            self._expect_headers(self._timeout)
+        elif self.is_idle:
             self.abort()

@@ -1,6 +1,7 @@
 """Totals and deadlines, on an HTTP server in this process that never loads a model."""
 
 import asyncio
+import socket
 import threading
 from contextlib import asynccontextmanager, suppress
 from functools import wraps
@@ -130,6 +131,26 @@ async def test_probes_are_answered_however_many_connections_are_open():
             await asyncio.sleep(0.01)
         assert await status(await server.get("/devices")) == 429
         assert await status(await server.get("/healthz")) == 200
+
+
+@in_event_loop
+async def test_a_client_that_reads_slowly_but_steadily_gets_the_whole_reply():
+    size = 8 * MB
+    loop = asyncio.get_running_loop()
+    async with front(client_timeout=0.5) as server:
+        server.app.get("/large")(lambda: Response(bytes(size)))
+        with socket.socket() as client:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
+            client.connect(server.address)
+            client.sendall(b"GET /large HTTP/1.0\r\n\r\n")
+            client.setblocking(False)
+            received = 0
+            for _ in range(75):
+                received += len(await loop.sock_recv(client, 4096))
+                await asyncio.sleep(0.02)
+            while data := await loop.sock_recv(client, MB):
+                received += len(data)
+    assert received > size
 
 
 @in_event_loop
