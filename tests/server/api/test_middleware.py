@@ -127,8 +127,10 @@ def test_a_request_id_is_echoed_only_if_it_is_plain():
         (
             {},
             "localhost:7860 127.0.0.1 [::1]:7860 latentd-1:7860 host.docker.internal:7860 "
-            "latentd.default.svc latentd.default.svc.cluster.local. app.localhost",
-            "evil.example evil.example.:7860 localhost.evil.example 127.0.0.1.evil.example [a.b",
+            "latentd.default.svc latentd.default.svc.cluster.local. app.localhost "
+            "latentd.default:7860 latentd.myproj_default gpu.lan nas.home.arpa",
+            "evil.example evil.example.:7860 localhost.evil.example 127.0.0.1.evil.example "
+            "EVIL.com. latentd.dev evil.xn--p1ai 1.in-addr.arpa gpu.lan.evil.io",
         ),
         (
             {"allowed_hosts": "Images.example:443, *.corp.example", "host": "0.0.0.0"},
@@ -146,6 +148,17 @@ def test_a_keyless_server_on_loopback_answers_to_no_public_name(settings, allowe
             headers = {"Host": host, "Origin": f"http://{host}", "Authorization": "Bearer one"}
             assert http.get("/devices", headers=headers).status_code == status, host
             assert http.get("/healthz", headers=headers).status_code == 200
+
+
+def test_a_namespace_that_is_a_top_level_domain_admits_only_its_services(tmp_path, monkeypatch):
+    resolver = tmp_path / "resolv.conf"
+    resolver.write_text("search dev.svc.cluster.local svc.cluster.local cluster.local\n")
+    monkeypatch.setattr("server.api.hosts._RESOLVER_FILE", resolver)
+    monkeypatch.setenv("MY_IMAGES_SERVICE_HOST", "10.0.0.5")
+    http = client()
+    expected = {"latentd.dev": 200, "my-images.dev:80": 200, "evil.dev": 403, "latentd.app": 403}
+    for host, status in expected.items():
+        assert http.get("/devices", headers={"Host": host}).status_code == status, host
 
 
 def test_the_log_has_the_field_and_reason_of_a_refusal_but_not_the_prompt(caplog):
