@@ -10,6 +10,7 @@ from pipelines.errors import AdapterError, ModelError
 from pipelines.formats.reader import read_header
 from pipelines.loading import settled_files
 from pipelines.loading.settled_files import load_settled
+from pipelines.models import esrgan
 from pipelines.tasks import Control, NamedFile
 from pipelines.warning_log import collect_warnings
 from pipelines.weights.tensor_reader import CopyingReader
@@ -40,10 +41,11 @@ def test_a_loaded_network_keeps_its_weights(zoo, kind, tmp_path):
     assert np.array_equal(generate_pixels(zoo.pipeline("sd1"), work), before)
 
 
-def test_a_photomaker_is_not_left_mapped(zoo, tmp_path):
-    file = aux_files.photomaker_file(tmp_path / "a.bin")
-    zoo.pipeline("sdxl").aux_models.photomakers.get(file)
-    assert str(file.path) not in {each.path for each in psutil.Process().memory_maps()}
+def test_a_photomaker_and_an_upscaler_are_not_left_mapped(zoo, tmp_path):
+    aux_models = zoo.pipeline("sdxl").aux_models
+    aux_models.photomakers.get(aux_files.photomaker_file(tmp_path / "a.bin"))
+    aux_models.upscalers.get(saved(esrgan.Compact(16, 2, 2).state_dict(), tmp_path / "b"))
+    assert not [each for each in psutil.Process().memory_maps() if str(tmp_path) in each.path]
 
 
 def test_only_a_tensors_own_part_of_a_shared_storage_is_copied(tmp_path):
