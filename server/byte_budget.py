@@ -23,18 +23,18 @@ class Share:
 
     def __init__(self, budget: ByteBudget) -> None:
         self._budget = budget
-        self._size = 0
+        self.size = 0
 
     def fits(self, size: int) -> bool:
         """Say whether there is room to hold `size` bytes in all."""
-        held_by_others = self._budget.held - self._size
+        held_by_others = self._budget.held - self.size
         return held_by_others + 2 * self._counted(size) <= self._budget.total
 
     def hold(self, size: int) -> None:
         """Hold `size` bytes in all, whether or not they fit."""
         counted = self._counted(size)
-        self._budget.held += counted - self._size
-        self._size = counted
+        self._budget.held += counted - self.size
+        self.size = counted
 
     async def wait_and_hold(self, size: int) -> None:
         """Hold `size` bytes in all, as soon as they fit."""
@@ -44,7 +44,7 @@ class Share:
 
     def release(self) -> None:
         """Give back all that is held."""
-        if self._size:
+        if self.size:
             self.hold(0)
             self._budget.released.set()
             self._budget.released.clear()

@@ -6,11 +6,13 @@ import json
 from collections.abc import AsyncIterator
 from typing import Any
 
+from fastapi import Request
 from fastapi.sse import EventSourceResponse, format_sse_event
 from starlette.types import Receive, Scope, Send
 
 from pipelines.tasks import Progress
 from server.api.errors import problem_of
+from server.api.limits import hold_images
 from server.api.responses import result_of
 from server.requests import GenerationRequest
 
@@ -65,12 +67,19 @@ def error_event(error: BaseException) -> bytes:
     return event("error", problem.as_dict())
 
 
-async def request_events(run: GenerationRequest) -> AsyncIterator[bytes]:
-    """Yield the events of a request, ending with its result or its error."""
+async def request_events(
+    run: GenerationRequest, request: Request | None = None
+) -> AsyncIterator[bytes]:
+    """Yield the events of a request, ending with its result or its error.
+
+    The result counts toward the total of replies, as the share of the HTTP `request`.
+    """
     yield waiting_event(run.position)
     async for change in run.changes(HEARTBEAT):
         yield progress_event(*change) if change else waiting_event(run.position)
     if run.error:
         yield error_event(run.error)
     else:
+        if request:
+            await hold_images(request, run)
         yield await asyncio.to_thread(lambda: event("result", result_of(run)))

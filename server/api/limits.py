@@ -1,17 +1,19 @@
 """Bounds what all open requests hold together: connections, bodies and replies."""
 
 from fastapi import Request
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from server.api.connections import connection_limit
 from server.api.errors import error_response, log_refusal
+from server.api.reply_sender import ReplySender
 from server.byte_budget import ByteBudget, Share
 from server.config.settings import Settings
 from server.errors import QueueFullError
+from server.requests import GenerationRequest
 
 _PROBES = ("/healthz", "/readyz", "/metrics")
 _BUSY_FRACTION = 0.9  # the other connections are kept for probes, and for saying no
-_PIECE_BYTES = 64 * 2**10
+_REPLY_FILES_FACTOR = 8  # the replies that wait in files, as a multiple of `max_total_reply_mb`
 
 
 class LimitsMiddleware:
@@ -21,6 +23,8 @@ class LimitsMiddleware:
         self._app = app
         self._bodies = ByteBudget(settings.max_total_body_mb)
         self._replies = ByteBudget(settings.max_total_reply_mb)
+        self._reply_files = ByteBudget(settings.max_total_reply_mb * _REPLY_FILES_FACTOR)
+        self._folder = settings.state_folder
         self._max_open = int(connection_limit(settings) * _BUSY_FRACTION)
         self._open = 0
 
@@ -29,16 +33,23 @@ class LimitsMiddleware:
             await self._app(scope, receive, send)
             return
         if self._open >= self._max_open:
-            error = QueueFullError("too many requests are open; try again shortly")
+            error = QueueFullError(
+                "too many requests are open (max_connections); try again shortly"
+            )
             log_refusal(scope["path"], error)
             await error_response(scope["path"], error)(scope, receive, send)
             return
         body = scope["body_share"] = Share(self._bodies)
         reply = scope["reply_share"] = Share(self._replies)
+        sender = ReplySender(send, reply, Share(self._reply_files), self._folder)
         self._open += 1
         try:
-            await self._app(scope, receive, _in_pieces(send))
+            await self._app(scope, receive, sender)
+            body.release()
+            reply.release()
+            await sender.send_file()
         finally:
+            sender.close()
             self._open -= 1
             body.release()
             reply.release()
@@ -49,7 +60,9 @@ def hold_body(request: Request, size: int) -> None:
     share: Share = request.scope["body_share"]
     if not share.fits(size):
         share.release()  # at once, or other uploads would be refused for this one's sake
-        raise QueueFullError("the server holds too many uploads; try again shortly")
+        raise QueueFullError(
+            "the server holds too many uploads (max_total_body_mb); try again shortly"
+        )
     share.hold(size)
 
 
@@ -59,20 +72,6 @@ async def hold_reply(request: Request, size: int) -> None:
     await share.wait_and_hold(size)
 
 
-def _in_pieces(send: Send) -> Send:
-    """Return a `send` that passes on a long body only as fast as the client reads it.
-
-    Otherwise the connection would buffer a copy of it, which no share counts.
-    """
-
-    async def send_pieces(message: Message) -> None:
-        body = message.get("body", b"")
-        if len(body) <= _PIECE_BYTES:
-            await send(message)
-            return
-        for start in range(0, len(body), _PIECE_BYTES):
-            end = start + _PIECE_BYTES
-            has_more = end < len(body) or message.get("more_body", False)
-            await send({**message, "body": body[start:end], "more_body": has_more})
-
-    return send_pieces
+async def hold_images(request: Request, run: GenerationRequest) -> None:
+    """Wait for room to send the images of a request that has ended."""
+    await hold_reply(request, sum(len(result.image.data) for _, result in run.results))

@@ -11,6 +11,7 @@ from pipelines.errors import BadInputError
 from server.api.handling import caller_of, log_prompt, require_room, service_of, while_connected
 from server.api.limits import hold_reply
 from server.api.parsing import read_fields
+from server.errors import QueueFullError
 from server.jobs import queries
 from server.jobs.manager import JobManager
 from server.jobs.records import JobRecord
@@ -50,9 +51,18 @@ async def find_job(request: Request, job_id: str) -> tuple[JobManager, JobRecord
 
 
 async def hold_results(request: Request, record: JobRecord, images: int | None = None) -> None:
-    """Wait for room to send a finished job's results, or only so many `images` of them."""
-    if record.state == "done":
-        await hold_reply(request, record.size * (images or record.count) // record.count)
+    """Wait for room to send a finished job's results, or only so many `images` of them.
+
+    After `client_timeout` this raises `QueueFullError`. The client can ask for them again.
+    """
+    if record.state != "done":
+        return
+    try:
+        async with asyncio.timeout(service_of(request).settings.client_timeout):
+            await hold_reply(request, record.size * (images or record.count) // record.count)
+    except TimeoutError:
+        message = "too many results are being sent (max_total_reply_mb); try again shortly"
+        raise QueueFullError(message) from None
 
 
 def _idempotent_job_id(caller: Caller, key: str) -> str:

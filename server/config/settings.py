@@ -141,9 +141,15 @@ class Settings(BaseSettings, AnyCaseChoices):
     max_frames: int = Field(50, ge=1, description="frames per video")
     max_body_mb: int = Field(64, ge=1, description="the size of a request's body")
     max_total_body_mb: int = Field(192, ge=1, description="the bodies of all open requests")
-    max_total_reply_mb: int = Field(64, ge=1, description="jobs' results that are being sent")
+    max_total_reply_mb: int = Field(64, ge=1, description="results that are in memory to be sent")
     max_connections: int = Field(1000, ge=10, description="open connections")
     client_timeout: float = Field(30, gt=0, description="seconds that a client may stall")
+
+    @property
+    def state_folder(self) -> Path:
+        """`state_dir`, or its default."""
+        default = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "latentd"
+        return (self.state_dir or default).expanduser()
 
     @property
     def serves_demo(self) -> bool:

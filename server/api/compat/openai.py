@@ -22,6 +22,7 @@ from server.api.handling import (
     wait_until_done,
     while_connected,
 )
+from server.api.limits import hold_images
 from server.api.parsing import read_body
 from server.api.responses import as_json
 from server.jobs import queries
@@ -77,8 +78,9 @@ async def _generate(request: Request, schema: type[Generation], event_prefix: st
             return await _reply_with_urls(request, resolved)
         run = start_request(request, resolved, watched=body.stream)
         if body.stream:
-            return EventStream(_events(run, event_prefix, body.partial_images), owned=run)
+            return EventStream(_events(request, run, event_prefix, body.partial_images), owned=run)
         await wait_until_done(run)
+        await hold_images(request, run)
         images = ({"b64_json": to_base64(result.image.data)} for _, result in run.results)
         return await asyncio.to_thread(_reply, resolved, images, run.warnings)
 
@@ -132,7 +134,9 @@ def _image_event(name: str, task: Task, data: bytes, **more: Any) -> bytes:
     return event(name, fields | _image_properties(task) | more)
 
 
-async def _events(run: GenerationRequest, prefix: str, partial_images: int) -> AsyncIterator[bytes]:
+async def _events(
+    request: Request, run: GenerationRequest, prefix: str, partial_images: int
+) -> AsyncIterator[bytes]:
     sent = 0
     async for change in run.changes(HEARTBEAT):
         if change is None:
@@ -149,6 +153,7 @@ async def _events(run: GenerationRequest, prefix: str, partial_images: int) -> A
         problem, _ = problem_of(run.error)
         yield event("error", openai_error(problem))
         return
+    await hold_images(request, run)
     for task, result in run.results:
         yield _image_event(
             f"{prefix}.completed", task, result.image.data, usage=_ZERO_USAGE, warnings=run.warnings

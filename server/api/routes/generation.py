@@ -15,6 +15,7 @@ from server.api.handling import (
     wait_until_done,
     while_connected,
 )
+from server.api.limits import hold_images
 from server.api.parsing import read_body
 from server.api.responses import as_file, as_json, negotiate, result_of
 
@@ -55,8 +56,9 @@ async def _generate(request: Request, schema: type[MediaRequest]) -> Response:
         resolved = await service_of(request).resolve(params, file_format)
         run = start_request(request, resolved, watched=mode == "events")
         if mode == "events":
-            return EventStream(request_events(run), owned=run)
+            return EventStream(request_events(run, request), owned=run)
         await wait_until_done(run)
+        await hold_images(request, run)
         if mode == "bare":
             [(task, result)] = run.results
             seed = getattr(task, "seed", None)

@@ -15,6 +15,7 @@ from pipelines.request.validation import validate
 from server.api import events, openapi
 from server.api.errors import PROBLEM_MEDIA_TYPE
 from server.api.handling import Route, caller_of, service_of, while_connected
+from server.api.limits import hold_reply
 from server.api.parsing import discard_body
 from server.api.responses import as_file, as_json, reply_of
 from server.api.schemas import Reply
@@ -96,7 +97,8 @@ async def listing(
 async def status(request: Request, job_id: str) -> Response:
     """Get a job's state, and its result once it is done."""
     manager, record = await find_job(request, job_id)
-    body = _summary(record) | {"result": await _result(request, manager, record)}
+    await hold_results(request, record)
+    body = _summary(record) | {"result": await _result(manager, record)}
     return await asyncio.to_thread(as_json, body)
 
 
@@ -158,12 +160,9 @@ def _summary(record: JobRecord) -> dict[str, Any]:
     return stored | {"step": step, "steps": steps, "expires": expires}
 
 
-async def _result(
-    request: Request, manager: JobManager, record: JobRecord
-) -> dict[str, Any] | None:
+async def _result(manager: JobManager, record: JobRecord) -> dict[str, Any] | None:
     if record.state != "done":
         return None
-    await hold_results(request, record)
     files = await queries.read_images(manager, record)
     return await asyncio.to_thread(
         reply_of, record.images, files, record.settings, record.timings, record.warnings
@@ -180,7 +179,9 @@ async def _job_events(
                 yield events.waiting_event(record.position)
             else:
                 yield events.progress_event(*change)
-        data = await _result(request, manager, record) or record.error or {}
+        if record.state == "done":  # with no deadline: an error event would mean that it failed
+            await hold_reply(request, record.size)
+        data = await _result(manager, record) or record.error or {}
         last_event = await asyncio.to_thread(events.event, _FINAL_EVENTS[record.state], data)
         del data  # a slow client would keep this copy too
         yield last_event

@@ -1,10 +1,12 @@
 """Totals and deadlines, on an HTTP server in this process that never loads a model."""
 
 import asyncio
+import random
 import socket
 import threading
 from contextlib import asynccontextmanager, suppress
 from functools import wraps
+from unittest.mock import Mock
 
 import pytest
 from fastapi import Request, Response
@@ -153,9 +155,35 @@ async def test_a_client_that_reads_slowly_but_steadily_gets_the_whole_reply():
     assert received > size
 
 
+@pytest.mark.parametrize("as_events", [False, True])
 @in_event_loop
-async def test_a_reply_waits_for_room_until_a_client_that_does_not_read_is_closed():
+async def test_clients_that_do_not_read_hold_up_no_other_reply(as_events, tmp_path):
+    data = random.Random(0).randbytes(12 * MB)
+
+    async def events():
+        yield data
+        yield b"end"
+
+    async with front(max_total_reply_mb=16, client_timeout=600, state_dir=tmp_path) as server:
+
+        @server.app.get("/large")
+        async def large(request: Request):
+            await hold_reply(request, len(data))
+            return EventStream(events()) if as_events else Response(data + b"end")
+
+        readers = []
+        for _ in range(4):
+            readers.append(await server.connect(b"GET /large HTTP/1.0\r\n\r\n"))
+            assert await status(readers[-1]) == 200
+        for reader in reversed(readers):
+            await reader.readuntil(b"\r\n\r\n")
+            assert await rest(reader) == data + b"end"
+
+
+@in_event_loop
+async def test_a_reply_waits_for_room_until_a_client_that_does_not_read_is_closed(monkeypatch):
     size = 32 * MB
+    monkeypatch.setattr("tempfile.TemporaryFile", Mock(side_effect=OSError("the disk is full")))
     open_when_built = []
     async with front(max_total_reply_mb=1, client_timeout=1) as server:
 

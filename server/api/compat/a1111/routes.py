@@ -23,6 +23,7 @@ from server.api.handling import (
     wait_until_done,
     while_connected,
 )
+from server.api.limits import hold_images
 from server.api.parsing import read_body
 from server.api.responses import as_json
 from server.registry.served_model import ServedModel
@@ -127,9 +128,11 @@ async def _run(
         run = start_request(request, resolved, watched=True)
         OPEN_REQUESTS.append(run)
         try:
-            return await wait_until_done(run)
+            await wait_until_done(run)
         finally:
             OPEN_REQUESTS.remove(run)
+        await hold_images(request, run)
+        return run
 
     try:
         return await while_connected(request, admit_and_wait())

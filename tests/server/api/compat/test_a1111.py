@@ -234,6 +234,18 @@ def test_info_has_the_size_of_a_masked_result(front):
     assert "32x32" in info["warnings"][0]
 
 
+def test_a_reply_that_waits_in_a_file_is_whole_in_every_api(front):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (700, 700, 3), np.uint8))
+    fields = {"image": encoded(noise), "scale": 1, "upscaler": "nearest"}
+    [native] = reply_images(front.post("/upscale", **fields))
+    stream = front.http.post("/upscale", json=fields, headers={"Accept": "text/event-stream"})
+    streamed = json.loads(stream.text.rpartition("data: ")[2])["images"][0]["data"]
+    extras = {"image": fields["image"], "upscaling_resize": 1, "upscaler_1": "Nearest"}
+    a1111 = front.post("/sdapi/v1/extra-single-image", **extras).json()["image"]
+    for image in (native, *(opened(base64.b64decode(data)) for data in (streamed, a1111))):
+        assert np.array_equal(image, noise)
+
+
 def test_webuiapis_defaults_get_no_warning(api):
     assert api.txt2img(**QUICK, sampler_name="Euler").info["warnings"] == []
     assert api.img2img([photo()], **QUICK).info["warnings"] == []
