@@ -3,16 +3,24 @@
 The rules are in `pipelines.request`. This module only hands them the server's settings.
 """
 
+import asyncio
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+from pipelines.lora import aliases
 from pipelines.request.context import AdapterFiles, Limits
+from pipelines.request.field_types import Body
 from pipelines.request.params import MediaRequest
+from pipelines.request.prompt_checks import lora_tag_names
 from pipelines.request.resolve import FieldOverrides, effective_defaults, resolve
 from pipelines.request.upscalers import list_upscalers
 from pipelines.tasks import Format
 from server.registry.served_model import ServedModel
+from server.request_memory import in_admission_thread
 from server.requests import ResolvedRequest
+
+B = TypeVar("B", bound=Body)
 
 
 def admit(
@@ -37,6 +45,23 @@ def admit(
         resolution.params,
         warnings=resolution.warnings,
     )
+
+
+async def admit_in_thread(
+    admit_body: Callable[[B, ServedModel], ResolvedRequest], body: B, served: ServedModel
+) -> ResolvedRequest:
+    """Call `admit_body(body, served)` off the event loop, for a body of any API.
+
+    Its LoRAs are looked up first, since all uploads would wait for a search in their thread.
+    """
+    declared = vars(body)  # without the unknown fields that some APIs let through unchecked
+    names = lora_tag_names(declared.get("prompt") or "")
+    names += [lora.name for lora in declared.get("loras") or ()]
+    names += [lora.path for lora in declared.get("lora") or ()]
+    names = names[: served.settings.max_loras]
+    lookups = await asyncio.to_thread(aliases.look_up, served.loras, names) if names else {}
+    with aliases.using(lookups):
+        return await in_admission_thread(admit_body, body, served)
 
 
 def default_fields(served: ServedModel) -> dict[str, Any]:

@@ -43,8 +43,7 @@ async def in_upload_thread(function: Callable[..., T], *arguments: Any) -> T:
 
 async def in_admission_thread(function: Callable[..., T], *arguments: Any) -> T:
     """Call a function in a thread: the one for uploads, if it is given a body that has some."""
-    given = [*arguments, *(function.args if isinstance(function, partial) else ())]
-    bodies = [each for each in given if isinstance(each, Body)]
+    bodies = [each for each in arguments if isinstance(each, Body)]
     if any(map(_is_upload, _nested_values(bodies))):
         return await in_upload_thread(function, *arguments)
     return await asyncio.to_thread(function, *arguments)

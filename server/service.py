@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -15,7 +16,7 @@ from pipelines.checkpoints.file_index import changed
 from pipelines.errors import ModelError
 from pipelines.request.params import MediaRequest
 from pipelines.tasks import LANCZOS, Format, UpscaleTask
-from server.admission import admit
+from server.admission import admit, admit_in_thread
 from server.config.settings import Settings
 from server.errors import QueueFullError, StartupError, TaskError
 from server.metrics import Metrics
@@ -26,7 +27,6 @@ from server.pool.tasks import ModelPlan
 from server.registry import model_plans
 from server.registry.model_registry import ModelRegistry, RegistryEntry
 from server.registry.served_model import ServedModel, with_tokenizer
-from server.request_memory import in_admission_thread
 from server.requests import LOCAL_CALLER, Caller, GenerationRequest, ResolvedRequest
 
 T = TypeVar("T")
@@ -108,7 +108,7 @@ class GenerationService:
         Without a `file_format`, the request's own is used, or else PNG (MP4 for a video).
         """
         served = await self.served_model(getattr(params, "model", None))
-        return await in_admission_thread(admit, params, served, file_format)
+        return await admit_in_thread(partial(admit, file_format=file_format), params, served)
 
     def submit(
         self, resolved: ResolvedRequest, caller: Caller = LOCAL_CALLER, *, watched: bool = False

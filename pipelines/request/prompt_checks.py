@@ -59,6 +59,11 @@ def split_lora_tags(params: Txt2Img) -> tuple[str, RequestedLoras]:
     return _LORA_TAG.sub("", params.prompt), loras
 
 
+def lora_tag_names(prompt: str) -> list[str]:
+    """Return the names in a prompt's LoRA tags, without checking the rest of them."""
+    return [tag.partition(":")[0].strip() for tag in _LORA_TAG.findall(prompt)]
+
+
 def refuse_lora_tags(field: str, prompt: str) -> None:
     """Raise `BadInputError` if a prompt that takes no LoRA tags holds one."""
     if _LORA_TAG.search(prompt):

@@ -9,6 +9,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 
 from pipelines.request.field_rules import Fields
 from pipelines.tasks import ImageTask, Task
+from server.admission import admit_in_thread
 from server.api.compat.common import full_size_preview, to_base64
 from server.api.compat.openai_fields import Edit, Generation, admit
 from server.api.errors import openai_error, problem_of
@@ -27,7 +28,6 @@ from server.api.parsing import read_body
 from server.api.responses import as_json
 from server.jobs import queries
 from server.registry.served_model import ServedModel
-from server.request_memory import in_admission_thread
 from server.requests import Caller, GenerationRequest, ResolvedRequest
 from server.service import GenerationService
 
@@ -73,7 +73,7 @@ async def _generate(request: Request, schema: type[Generation], event_prefix: st
 
     async def respond() -> Response:
         served = await _served_model(service_of(request), body.model)
-        resolved = await in_admission_thread(admit, body, served)
+        resolved = await admit_in_thread(admit, body, served)
         if body.response_format == "url" and not body.stream:
             return await _reply_with_urls(request, resolved)
         run = start_request(request, resolved, watched=body.stream)

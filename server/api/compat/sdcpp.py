@@ -10,7 +10,7 @@ from pipelines.request.params import DEFAULT_STRENGTH
 from pipelines.request.upscalers import LATENT_LABELS
 from pipelines.request.validation import validate
 from pipelines.sampling.names import SAMPLERS, SCHEDULERS
-from server.admission import default_fields, upscaler_names
+from server.admission import admit_in_thread, default_fields, upscaler_names
 from server.api.compat.common import admit_leniently, renaming_errors, to_base64
 from server.api.compat.sdcpp_fields import CLIENT_NAMES, Generation, native_fields
 from server.api.handling import Route, service_of
@@ -19,7 +19,6 @@ from server.api.stored_jobs import find_job, hold_results, submit_job
 from server.jobs.queries import read_images
 from server.jobs.records import JobRecord
 from server.registry.served_model import ServedModel
-from server.request_memory import in_admission_thread
 from server.requests import ResolvedRequest
 
 router = APIRouter(prefix="/sdcpp/v1", route_class=Route)
@@ -35,7 +34,7 @@ async def submit(request: Request) -> Response:
     async def resolve(fields: Fields) -> ResolvedRequest:
         body = await asyncio.to_thread(validate, Generation, fields)
         served = await service_of(request).served_model(body.model)
-        return await in_admission_thread(_admit, body, served)
+        return await admit_in_thread(_admit, body, served)
 
     record = await submit_job(request, resolve)
     accepted = {

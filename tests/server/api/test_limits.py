@@ -11,7 +11,11 @@ from unittest.mock import Mock
 import pytest
 from fastapi import Request, Response
 
+from pipelines.checkpoints.file_index import FileIndex
+from pipelines.errors import AdapterError
+from pipelines.lora import aliases
 from pipelines.request.params import Img2Img, Txt2Img
+from server.admission import admit_in_thread
 from server.api.app import create_app
 from server.api.compat.a1111 import schemas
 from server.api.events import EventStream
@@ -230,3 +234,25 @@ async def test_an_open_stream_ends_without_a_traceback_when_the_server_stops(cap
 def test_only_requests_with_uploads_wait_for_the_thread_that_decodes(body, has_uploads):
     thread = asyncio.run(in_admission_thread(lambda _: threading.current_thread(), body))
     assert thread.name.startswith("uploads") == has_uploads
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        Img2Img(image=b"x", prompt="a <lora:typo:0.5>"),
+        Img2Img(image=b"x", loras=[{"name": "typo"}]),
+        schemas.Img2Img(init_images=["eA=="], lora=[{"path": "typo"}]),
+    ],
+)
+def test_no_lora_is_searched_for_in_the_thread_that_decodes(body, tmp_path, monkeypatch):
+    (tmp_path / "ink.safetensors").touch()
+    served = Mock(loras=FileIndex("--lora-dir", (tmp_path,)), settings=load_settings({}))
+    threads = []
+    monkeypatch.setattr(
+        aliases, "_read_alias", lambda _: threads.append(threading.current_thread().name)
+    )
+    with pytest.raises(AdapterError, match="typo"):
+        asyncio.run(
+            admit_in_thread(lambda *_: aliases.find_lora(served.loras, "typo"), body, served)
+        )
+    assert [name.startswith("uploads") for name in threads] == [False]

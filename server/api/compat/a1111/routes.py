@@ -3,7 +3,6 @@
 import asyncio
 import html
 from collections.abc import Callable
-from functools import partial
 
 from fastapi import APIRouter, Request, Response
 from starlette.requests import ClientDisconnect
@@ -11,6 +10,7 @@ from starlette.requests import ClientDisconnect
 from pipelines.request import uploads
 from pipelines.request.field_rules import Fields
 from pipelines.request.infotext import parse_infotext, read_infotext
+from server.admission import B, admit_in_thread
 from server.api.compat.a1111 import callers, extras, generation, replies, schemas
 from server.api.compat.a1111.callers import OPEN_REQUESTS, load_options, open_requests, save_options
 from server.api.compat.a1111.unsupported import check_options
@@ -27,7 +27,7 @@ from server.api.limits import hold_images
 from server.api.parsing import read_body
 from server.api.responses import as_json
 from server.registry.served_model import ServedModel
-from server.request_memory import in_admission_thread, in_upload_thread
+from server.request_memory import in_upload_thread
 from server.requests import GenerationRequest, ResolvedRequest
 
 router = APIRouter(prefix="/sdapi/v1", route_class=Route)
@@ -117,14 +117,14 @@ async def skip(request: Request) -> Response:
 
 
 async def _run(
-    request: Request, model: str | None, admit: Callable[[ServedModel], ResolvedRequest]
+    request: Request, model: str | None, body: B, admit: Callable[[B, ServedModel], ResolvedRequest]
 ) -> GenerationRequest:
     """Admit a request and wait for it to end, while /progress and /interrupt can reach it."""
 
     async def admit_and_wait() -> GenerationRequest:
         require_room(request)
         served = await service_of(request).served_model(model)
-        resolved = await in_admission_thread(admit, served)
+        resolved = await admit_in_thread(admit, body, served)
         run = start_request(request, resolved, watched=True)
         OPEN_REQUESTS.append(run)
         try:
@@ -149,7 +149,9 @@ async def _generate(request: Request, schema: type[schemas.Txt2Img]) -> Response
     title = body.model or options.sd_model_checkpoint
     model = schemas.without_hash(title) if title else None
     with renaming_errors({"model": "model" if body.model else "sd_model_checkpoint"}):
-        run = await _run(request, model, partial(generation.admit, body, options))
+        run = await _run(
+            request, model, body, lambda body, served: generation.admit(body, options, served)
+        )
     if not body.override_settings_restore_afterwards:
         await save_options(request, options)
     return await asyncio.to_thread(lambda: as_json(replies.generation_reply(body, run)))
@@ -159,7 +161,9 @@ async def _upscale(
     request: Request, body: schemas.Extras, files: list[bytes]
 ) -> tuple[list[str], Fields]:
     """Return the upscaled images in base64, and the rest of the reply."""
-    run = await _run(request, None, partial(extras.admit_batch, body, files))
+    run = await _run(
+        request, None, body, lambda body, served: extras.admit_batch(body, files, served)
+    )
     images = await asyncio.to_thread(
         lambda: [to_base64(data) for _, data in replies.images_of(run)]
     )
