@@ -8,7 +8,7 @@ Cause = Literal["bad_input", "not_finite", "out_of_memory", "internal", "crashed
 class QueueFullError(Exception):
     """The queue has no room for another request. The client should try again later."""
 
-    def __init__(self, message: str = "the queue is full; try again shortly") -> None:
+    def __init__(self, message: str = "the queue is full (max_queue); try again shortly") -> None:
         super().__init__(message)
 
 

@@ -18,7 +18,7 @@ class Limits:
     max_size: int = 4096
     max_native_size: int | None = None  # larger images are generated smaller, then upscaled
     max_megapixels: int = 72
-    max_request_megapixels: int = 128  # of all its images, or of all its video's frames
+    max_request_megapixels: int = 150  # of all its images, or of all its video's frames
     max_prompt_chunks: int = 128
     max_loras: int = 16
     max_controlnets: int = 3
@@ -62,7 +62,7 @@ def check_total_pixels(field: str, size: tuple[int, int], count: int, limits: Li
     width, height = size
     most = limits.max_request_megapixels * 10**6 // (width * height)
     if count > most:
-        reason = f"a request may generate {limits.max_request_megapixels} megapixels in all"
+        reason = f"max_request_megapixels allows {limits.max_request_megapixels} megapixels in all"
         raise BadInputError(field, f"must be at most {most} at {width}x{height}: {reason}")
 
 

@@ -106,7 +106,7 @@ def _check_costly_size(image: Image.Image, field: str, megapixels: float) -> Non
 
 
 def _too_many_pixels(field: str, megapixels: int) -> BadInputError:
-    return BadInputError(field, f"must have at most {megapixels} megapixels")
+    return BadInputError(field, f"must have at most {megapixels} megapixels (max_megapixels)")
 
 
 def _lacks_only_its_end(jpeg: bytes) -> bool:

@@ -21,14 +21,21 @@ _DARK = 64  # a mask with nothing brighter is read by its alpha channel
 _PHOTO_FORMATS = ("MPO", "HEIF")  # their further images are previews and depth maps
 
 
+def header_size(data: ImageSource) -> tuple[int, int] | None:
+    """Return the size, before any rotation, without decoding. A damaged file has none."""
+    if isinstance(data, Image.Image):
+        return data.size
+    with suppress(Exception):  # it is refused later, with its cause
+        return open_header(data).size
+    return None
+
+
 def require_total(files: list[bytes], megapixels: int, field: str) -> None:
     """Refuse files whose headers add up to more than so many megapixels."""
-    pixels = 0
-    for data in files:
-        with suppress(Exception):  # a damaged file is refused later, with its cause
-            pixels += math.prod(open_header(data).size)
+    pixels = sum(math.prod(header_size(data) or (0, 0)) for data in files)
     if pixels > megapixels * 10**6:
-        raise BadInputError(field, f"must have at most {megapixels} megapixels in all")
+        message = f"must have at most {megapixels} megapixels in all (max_megapixels)"
+        raise BadInputError(field, message)
 
 
 def decode(data: ImageSource, field: str, megapixels: int) -> Image.Image:

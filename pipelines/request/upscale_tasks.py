@@ -1,5 +1,7 @@
 """Resolves an upscaling request into a task."""
 
+import math
+
 import numpy as np
 
 from pipelines.errors import BadInputError
@@ -24,17 +26,13 @@ def resolve_upscale(
     megapixels = context.limits.max_megapixels
     upscaler = find_upscaler("upscaler", params.upscaler, context.adapters)
     scale = params.scale or upscaler.scale or _DEFAULT_SCALE
-    source = uploads.open_image(params.image, megapixels)
 
     # A network always runs at its own scale, even where the result is then made smaller.
     peak_scale = max(scale, upscaler.scale or 0)
-    peak_pixels = source.width * source.height * peak_scale ** (2 * params.repeats)
-    if peak_pixels > megapixels * 10**6:
-        raise BadInputError(
-            "repeats" if params.repeats > 1 else "image",
-            f"the result would have {peak_pixels / 10**6:.0f} megapixels; "
-            f"the limit is {megapixels}",
-        )
+    if size := uploads.header_size(params.image):
+        _check_peak_pixels(size, peak_scale, params.repeats, megapixels)
+    source = uploads.open_image(params.image, megapixels)
+    _check_peak_pixels(source.size, peak_scale, params.repeats, megapixels)
     width, height = (max(1, round(side * scale**params.repeats)) for side in source.size)
     longest = _LONGEST_SIDE_BY_FORMAT.get(file_format)
     if longest and max(width, height) > longest:
@@ -58,3 +56,15 @@ def resolve_upscale(
         "output": output,
     }
     return UpscaleTask(**fields), scale
+
+
+def _check_peak_pixels(size: tuple[int, int], scale: float, repeats: int, megapixels: int) -> None:
+    """Refuse too large a result. A source that is too large itself is refused on opening."""
+    pixels = math.prod(size)
+    peak_pixels = pixels * scale ** (2 * repeats)
+    if pixels <= megapixels * 10**6 < peak_pixels:
+        raise BadInputError(
+            "repeats" if repeats > 1 else "image",
+            f"the result would have {peak_pixels / 10**6:.0f} megapixels; "
+            f"the limit is {megapixels} (max_megapixels)",
+        )

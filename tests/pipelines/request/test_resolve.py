@@ -236,7 +236,7 @@ def test_controlnets_and_tasks_share_one_decoded_control_image():
 
 def test_a_requests_total_pixels_are_bounded():
     assert len(resolve(Txt2Img(prompt="a", width=1024, height=1024, count=64), SD1).tasks) == 64
-    with pytest.raises(BadInputError, match="count: must be at most 7 at 4096x4096"):
-        resolve(Txt2Img(prompt="a", width=2048, height=2048, hires=True, count=8), SD1)
-    with pytest.raises(BadInputError, match="frames: must be at most 7 at 4096x4096"):
+    with pytest.raises(BadInputError, match="count: must be at most 8 at 4096x4096: max_request_"):
+        resolve(Txt2Img(prompt="a", width=2048, height=2048, hires=True, count=9), SD1)
+    with pytest.raises(BadInputError, match="frames: must be at most 8 at 4096x4096"):
         resolve(Img2Vid(image=photo(), width=4096, height=4096), VIDEO_MODEL)

@@ -157,7 +157,6 @@ def _admit_img2img(
         raise BadInputError("init_images", "must not be more than batch_size")
     megapixels = served.settings.max_megapixels
     uploads.require_total(body.init_images, megapixels, "init_images")
-    mask = uploads.open_image(body.mask, megapixels, "mask") if body.mask else None
     fields = fields | {"strength": body.denoising_strength}
     if body.enable_hr:
         warn("enable_hr was ignored, because img2img has no hires fix")
@@ -165,7 +164,11 @@ def _admit_img2img(
         if len(body.init_images) < body.batch_size:
             warn(f"batch_size was lowered to {len(body.init_images)}, the number of init_images")
         fields["count"] = len(body.init_images) * body.n_iter
+    if body.mask and body.inpaint_full_res:  # the results have the source's size
+        for source_size in filter(None, map(uploads.header_size, body.init_images)):
+            check_total_pixels("count", source_size, fields["count"], limits_of(served))
 
+    mask = uploads.open_image(body.mask, megapixels, "mask") if body.mask else None
     by_source: list[ResolvedRequest] = []
     for data in body.init_images:
         image = uploads.open_image(data, megapixels)
@@ -177,7 +180,7 @@ def _admit_img2img(
         fields["controlnets"] = _controlnets(
             body, size, hires="hires" in fields, source=source, served=served
         )
-        if canvas := source.task_changes.get("canvas"):  # the results have the source's size
+        if canvas := source.task_changes.get("canvas"):  # in case its header had to be repaired
             check_total_pixels("count", canvas.size, fields["count"], limits_of(served))
         resolved = admit_leniently(fields, served, _CLIENT_NAMES)
         by_source.append(with_tasks_changed(resolved, **source.task_changes))

@@ -246,6 +246,20 @@ def test_a_reply_that_waits_in_a_file_is_whole_in_every_api(front):
         assert np.array_equal(image, noise)
 
 
+@pytest.mark.parametrize(
+    ("route", "fields", "expected"),
+    [
+        ("/sdapi/v1/img2img", {"batch_size": 4}, "at most 3 at 8064x6048: max_request_megapixels"),
+        ("/upscale", {"scale": 2}, "the limit is 72 (max_megapixels)"),
+    ],
+)
+def test_too_large_a_result_is_refused_from_the_photos_header(front, route, fields, expected):
+    cut_short = encoded(Image.new("1", (8064, 6048)))[:200]  # so that decoding it would fail
+    images = {"init_images": [cut_short], "mask": cut_short}
+    response = front.post(route, **fields, **images if "sdapi" in route else {"image": cut_short})
+    assert response.status_code == 422 and expected in response.json()["detail"]
+
+
 def test_webuiapis_defaults_get_no_warning(api):
     assert api.txt2img(**QUICK, sampler_name="Euler").info["warnings"] == []
     assert api.img2img([photo()], **QUICK).info["warnings"] == []
