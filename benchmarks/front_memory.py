@@ -132,7 +132,7 @@ def thin_image(client: Client) -> None:
 
 
 def full_queue(client: Client) -> None:
-    """20 jobs that each keep a 4032x3024 photo to upscale"""
+    """A full queue of jobs that each keep a 4032x3024 photo to upscale"""
     body = {"kind": "upscale", "image": _phone_photo(), "scale": 1}
     with client.worker_paused():
         statuses = _statuses(client.post_all("/jobs", [body] * 20))

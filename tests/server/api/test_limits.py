@@ -6,10 +6,11 @@ import socket
 import threading
 from contextlib import asynccontextmanager, suppress
 from functools import wraps
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, MagicMock, Mock
 
 import pytest
 from fastapi import Request, Response
+from fastapi.testclient import TestClient
 
 from pipelines.checkpoints.file_index import FileIndex
 from pipelines.errors import AdapterError
@@ -20,9 +21,11 @@ from server.api.app import create_app
 from server.api.compat.a1111 import schemas
 from server.api.events import EventStream
 from server.api.limits import hold_reply
+from server.api.stored_jobs import hold_results
 from server.byte_budget import ByteBudget, Share
 from server.cli import serve
 from server.config.settings import load_settings
+from server.errors import QueueFullError
 from server.jobs.service import JobService
 from server.request_memory import in_admission_thread
 
@@ -81,6 +84,11 @@ async def rest(reader):
     with suppress(ConnectionResetError):
         return await reader.read()
     return b""
+
+
+async def _endless_events():
+    yield b":\n\n"
+    await asyncio.Event().wait()
 
 
 def test_a_share_leaves_room_for_smaller_ones_and_any_size_fits_alone():
@@ -206,15 +214,44 @@ async def test_a_reply_waits_for_room_until_a_client_that_does_not_read_is_close
         assert open_when_built == [1, 1]
 
 
+@pytest.mark.parametrize("route", ["/txt2img", "/sdapi/v1/txt2img", "/v1/images/generations"])
+def test_a_synchronous_reply_asks_for_room_before_it_is_built(route, monkeypatch):
+    run = Mock(ended=AsyncMock(), error=None, results=[(None, Mock(image=Mock(data=b"abc")))] * 2)
+    service = JobService(load_settings({}))
+    service.served_model, service.submit = AsyncMock(), Mock(return_value=run)
+    monkeypatch.setattr("server.admission.in_admission_thread", AsyncMock(return_value=MagicMock()))
+    monkeypatch.setattr(
+        "server.api.compat.a1111.routes.load_options", AsyncMock(return_value=schemas.Overrides())
+    )
+    wait = AsyncMock(side_effect=QueueFullError)
+    monkeypatch.setattr(Share, "wait_and_hold", wait)
+    service.served_model.return_value = Mock(settings=service.settings)
+    assert TestClient(create_app(service)).post(route, json={"prompt": "a"}).status_code == 429
+    wait.assert_awaited_once_with(6)
+
+
+@in_event_loop
+async def test_a_jobs_result_that_finds_no_room_gets_429_after_the_timeout():
+    async with front(max_total_reply_mb=1, client_timeout=0.1) as server:
+
+        @server.app.get("/endless")
+        async def endless(request: Request):
+            await hold_reply(request, MB)
+            return EventStream(_endless_events())
+
+        @server.app.get("/result")
+        async def result(request: Request):
+            await hold_results(request, Mock(state="done", size=MB, count=1))
+
+        assert await status(await server.get("/endless")) == 200
+        assert await status(await server.get("/result")) == 429
+
+
 @in_event_loop
 async def test_an_open_stream_ends_without_a_traceback_when_the_server_stops(caplog, monkeypatch):
-    async def endless():
-        yield b":\n\n"
-        await asyncio.Event().wait()
-
     monkeypatch.setattr(serve, "_LAST_REPLIES_SECONDS", 0.1)
     async with front() as server:
-        server.app.get("/endless")(lambda: EventStream(endless()))
+        server.app.get("/endless")(lambda: EventStream(_endless_events()))
         stream = await server.get("/endless")
         assert await status(stream) == 200
         server.http.should_exit = True
