@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import shutil
 import tempfile
@@ -44,6 +45,13 @@ def pytest_runtest_setup(item):
             stop(f"needs the system package that has {mark.args[0]}")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA or ROCm card")
+
+
+@pytest.fixture(autouse=True)
+def default_log_levels():
+    """Undo the levels that an earlier test's command set in this process."""
+    for package in ("server", "pipelines", "devices"):
+        logging.getLogger(package).setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ class PoolConfig:
     max_queue: int
     model_turn: float = 0.0  # seconds that a loaded model is kept while another is waited for
     idle_unload: float | None = None  # seconds after which an idle worker unloads its model
-    max_queue_mb: int = 256
+    max_queue_mb: int = 512
 
 
 async def _same_plan(plan: ModelPlan) -> ModelPlan:
@@ -139,7 +139,9 @@ class Pool:
         memory = Share(self._task_memory)
         size = task_bytes(tasks)
         if not accepted and not memory.fits(size):
-            raise QueueFullError("the queue has no room for more images; try again shortly")
+            raise QueueFullError(
+                "the queue has no room for more images (max_queue_mb); try again shortly"
+            )
         submitted = []
         for index, task in enumerate(tasks):
             pool_task = PoolTask(

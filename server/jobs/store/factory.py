@@ -24,8 +24,7 @@ def open_store(settings: Settings) -> JobStore:
             return RedisStore(settings.redis_url)
         except ValueError:  # its message may quote the password
             raise StartupError("setting redis_url: write it as redis://host:6379/0") from None
-    default_folder = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "latentd"
-    folder = (settings.state_dir or default_folder).expanduser()
+    folder = settings.state_folder
     try:
         return _open_sqlite(folder, settings.host, settings.port)
     except (OSError, sqlite3.Error, StoreFullError) as error:
