@@ -10,6 +10,7 @@ from tests.support.running import ROOT, environment, reply_images, serving
 
 
 @pytest.mark.needs("git")
+@pytest.mark.slow
 def test_a_wheel_built_from_a_git_url_serves_outside_the_checkout(tmp_path):
     def run(*command, cwd=tmp_path):
         return subprocess.run(

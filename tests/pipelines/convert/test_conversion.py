@@ -129,6 +129,7 @@ def test_a_mistake_is_named_and_leaves_no_file(convert, arguments, message, tmp_
     assert names(tmp_path) == ["source"]
 
 
+@pytest.mark.slow
 def test_the_command_shows_progress_and_replaces_nothing_unasked(dits, tmp_path):
     source = dits.files("chroma")["diffusion_model"]
     output = tmp_path / "out.gguf"
@@ -141,6 +142,7 @@ def test_the_command_shows_progress_and_replaces_nothing_unasked(dits, tmp_path)
 
 
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.slow
 def test_an_interrupted_conversion_leaves_the_old_file_and_nothing_else(ending, tmp_path):
     save_file({"a.weight": torch.zeros(2**14, 2**12, dtype=torch.half)}, tmp_path / "source")
     (tmp_path / "out.gguf").write_text("mine")
@@ -155,6 +157,7 @@ def test_an_interrupted_conversion_leaves_the_old_file_and_nothing_else(ending, 
     assert (tmp_path / "out.gguf").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_inspect_says_what_a_file_is_and_needs(dits, convert, tmp_path):
     tensors = tiny_dits.part_tensors("flux")["diffusion_model"]
     report = run("inspect", convert(tensors, "a.gguf", "q4_0")).stdout

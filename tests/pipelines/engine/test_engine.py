@@ -113,7 +113,13 @@ UNETS = ["sd1", "sd2_inpaint", "sdxl"]
 DITS = ["sd35", "flux", "chroma", "pixart_alpha", "qwen_image", "z_image"]
 
 
-@pytest.mark.parametrize("name", UNETS + DITS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("sd1", "chroma") else pytest.param(name, marks=pytest.mark.slow)
+        for name in UNETS + DITS
+    ],
+)
 def test_any_mix_of_jobs_with_joins_and_cancels_equals_the_solo_runs(
     zoo, dits, name, engine, recorder
 ):

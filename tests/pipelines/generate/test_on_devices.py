@@ -16,7 +16,7 @@ from tests.support.generation import generate_pixels, load, named, photo, task
 from tests.support.ggufs import write_gguf
 from tests.support.machine import every_device, inventory
 
-pytestmark = pytest.mark.device
+pytestmark = [pytest.mark.device, pytest.mark.slow]
 CLOSE = 40  # dB
 
 

@@ -204,6 +204,7 @@ def test_leaving_an_event_stream_cancels_its_job(server):
     until(lambda: server.metric("latentd_jobs_total", outcome="cancelled") > before, seconds=10)
 
 
+@pytest.mark.slow
 def test_img2vid(server, tmp_path):
     assert "must be a video model" in server.post("/img2vid", image=HINT).text
     fields = {

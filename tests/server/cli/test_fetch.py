@@ -4,6 +4,8 @@ from pipelines.families.registry import TOKENIZER_REPOSITORIES
 from tests.support.hub import contents, mock_hub
 from tests.support.running import environment, reply_images, run, serving
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def environments(dits, tmp_path):

@@ -27,6 +27,7 @@ def test_a_wrong_device_lists_the_right_ones():
     assert "'cuda:99'" in line and "this machine has: cpu" in line
 
 
+@pytest.mark.slow
 def test_unusable_model_files_get_one_line(zoo, tmp_path):
     path = tmp_path / "cut.safetensors"
     assert "no such file" in refusal("--model", "models/absent.safetensors")
@@ -59,6 +60,7 @@ def test_the_front_does_not_import_torch():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_nan_is_an_error_and_workers_die_with_a_killed_front(zoo, tmp_path):
     tensors = tiny.tensors("sd1")
     tensors[f"{VAE}encoder.conv_in.bias"] = torch.full((32,), torch.nan)
@@ -83,6 +85,7 @@ def hub():
         yield running
 
 
+@pytest.mark.slow
 def test_a_hub_id_downloads_one_variant_and_then_works_offline(hub, tmp_path):
     url, fetched = hub
     cache = {"HF_HUB_CACHE": str(tmp_path), "HF_ENDPOINT": url, "TQDM_POSITION": "-1"}

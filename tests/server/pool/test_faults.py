@@ -16,6 +16,8 @@ from benchmarks.reference import psnr
 from tests.support.generation import SAME, opened
 from tests.support.running import encoded, reply_images, serving, until
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"prompt": "a red circle", "width": 64, "height": 64, "steps": 3, "seed": 5}
 ENDLESS = QUICK | {"steps": 100_000}
 NOISE = encoded(Image.fromarray(np.random.default_rng(0).integers(0, 256, (128, 128, 3), np.uint8)))

@@ -307,6 +307,7 @@ def test_the_folders_that_comfyui_and_a1111_add(registry_of, zoo, no_vae, vae, t
     assert found == [["x", "y"], ["canny"], ["d", "s"]]
 
 
+@pytest.mark.slow
 def test_a_request_names_a_model_with_its_defaults_and_pins(front, zoo):
     listed = {each["name"]: each for each in front.http.get("/models").json()["models"]}
     assert list(listed) == ["demo", "small", "distilled"]

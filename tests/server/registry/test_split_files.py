@@ -45,6 +45,7 @@ def server(dits, denoiser, plugin_folder):
         yield running
 
 
+@pytest.mark.slow
 def test_a_worker_that_the_model_does_not_fit_takes_no_jobs(server):
     assert len(reply_images(server.post("/txt2img", **SMALL, count=3))) == 3
     unfit, ready = server.workers()

@@ -15,7 +15,7 @@ from tests.support.generation import opened
 from tests.support.judge import describe
 from tests.support.running import until
 
-pytestmark = pytest.mark.needs("chromium")
+pytestmark = [pytest.mark.needs("chromium"), pytest.mark.slow]
 
 FLAGS = [
     "--disable-gpu",

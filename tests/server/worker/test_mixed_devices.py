@@ -9,7 +9,7 @@ from pipelines.tasks import Lora
 from tests.support.generation import demo_pipeline, generate_pixels, named, photo, task
 from tests.support.running import encoded, environment, reply_images, run, serving, until
 
-pytestmark = [pytest.mark.needs("vulkan"), pytest.mark.needs("opencl")]
+pytestmark = [pytest.mark.slow, pytest.mark.needs("vulkan"), pytest.mark.needs("opencl")]
 FIELDS = {"prompt": "a red circle", "negative_prompt": "blurry", "width": 64, "height": 64}
 FIELDS |= {"steps": 3, "cfg_scale": 4, "sampler": "euler", "scheduler": "simple", "rng": "cpu"}
 HOLLOW = Lora(named(demo.FOLDER / "loras/hollow.safetensors"))

@@ -7,6 +7,8 @@ from tests.support.fake_backend import GREEDY_WIDTH, POISON_WIDTH
 from tests.support.generation import SAME, generate_pixels, task
 from tests.support.running import environment, reply_images, serving, until
 
+pytestmark = pytest.mark.slow
+
 FIELDS = {
     "prompt": "a red circle",
     "negative_prompt": "blurry",

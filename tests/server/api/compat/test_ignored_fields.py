@@ -11,7 +11,6 @@ from PIL import Image
 from pipelines.errors import BadInputError
 from pipelines.request.validation import validate
 from pipelines.warning_log import collect_warnings
-from server.admission import admit
 from server.api.compat import openai_fields, sdcpp, sdcpp_fields
 from server.api.compat.a1111 import extras, generation, schemas, unsupported
 from server.config.model_settings import ModelSettings
@@ -124,12 +123,13 @@ def test_each_change_gets_one_warning(served, api, fields, warning):
 
 
 def test_a_job_that_is_taken_over_keeps_its_warnings(served):
-    async def resolve(params):
-        return admit(params, served)
+    async def served_model(name):
+        return served
 
+    service = SimpleNamespace(served_model=served_model)
     resolved = cpp({"width": 70}, served)
     stored = json.loads(snapshots.request_file(resolved))
-    again = asyncio.run(JobService.resolve_stored(SimpleNamespace(resolve=resolve), stored))
+    again = asyncio.run(JobService.resolve_stored(service, stored))
     assert again.warnings == resolved.warnings != ()
 
 

@@ -75,6 +75,7 @@ def test_one_image_shows_its_steps_and_previews(front, cli):
     )
 
 
+@pytest.mark.slow
 def test_an_upscaler_file_needs_no_diffusion_model(cli, zoo):
     Image.new("RGB", (24, 16), "red").save("in.png")
     result = cli("-i", "in.png", "--upscale-model", zoo.upscaler(), *ON_THE_CPU)
@@ -83,6 +84,7 @@ def test_an_upscaler_file_needs_no_diffusion_model(cli, zoo):
     assert result.code == 1 and "absent.pth: no such file" in result.err
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_finished_images_and_leaves_no_process(tmp_path):
     command = [*LATENTD, "generate", "-q", "-p", "a red circle", "-b", "5000", "--parallel=1"]
     with subprocess.Popen(
