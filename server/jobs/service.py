@@ -35,11 +35,12 @@ class JobService(GenerationService):
         """Resolve a request that `snapshots.request_file` wrote, perhaps on another replica."""
         params = await asyncio.to_thread(validate, REQUEST_KINDS[stored["kind"]], stored["fields"])
         try:
-            with collect_warnings(list(stored.get("warnings", ()))):
-                served = await self.served_model(getattr(params, "model", None))
+            served = await self.served_model(getattr(params, "model", None))
             # The job was accepted, perhaps by a release or a replica that allowed more pixels.
             settings = served.settings.model_copy(update={"max_request_megapixels": sys.maxsize})
-            resolved = await in_admission_thread(admit, params, replace(served, settings=settings))
+            served = replace(served, settings=settings)
+            with collect_warnings(list(stored.get("warnings", ()))):
+                resolved = await in_admission_thread(admit, params, served)
         except (TaskError, BadInputError) as error:
             if await asyncio.to_thread(awaits_file, error, self.settings.hang_seconds):
                 message = f"a file that the job needs is still being written ({error})"
