@@ -31,7 +31,8 @@ def suggested_names(given: str, names: Collection[str]) -> list[str]:
 def not_found(kind: str, given: str, names: Collection[str]) -> str:
     """Say that no `kind`, such as "LoRA", has the given name, and suggest some of `names`."""
     message = f"no {kind} is named {quoted([given])}"
-    if nearest := nearest_names(given, names):
+    is_path = ".." in given.split("/")  # not a typo: its sender needs to see what names look like
+    if not is_path and (nearest := nearest_names(given, names)):
         return f"{message}; the nearest: {quoted(nearest)}"
     if not names:
         return message

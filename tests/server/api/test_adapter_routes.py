@@ -148,7 +148,8 @@ def test_images_as_multipart_files(server):
 @pytest.mark.parametrize(
     ("fields", "field", "message"),
     [
-        ({"loras": [{"name": "../kron"}]}, "loras.0.name", "the nearest: 'kron'"),
+        ({"loras": [{"name": "krom"}]}, "loras.0.name", "the nearest: 'kron'"),
+        ({"loras": [{"name": "../kron"}]}, "loras.0.name", "one of: 'Styles/Ink, v2'"),
         ({"loras": [{"name": "flux"}]}, "loras", "'flux' cannot be used: it is for another family"),
         ({"loras": [{"name": "cut"}]}, "loras", "'cut' cannot be used: truncated"),
         ({"loras": [{"name": "kron", "scale": 1}]}, "loras.0.scale", "allowed are name, weight"),
