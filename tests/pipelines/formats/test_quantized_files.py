@@ -54,6 +54,7 @@ def test_a_file_reads_exactly_as_the_gguf_package_reads_it(kind, tmp_path):
         ("z_image", "IQ4_NL", "sd.cpp"),
     ],
 )
+@pytest.mark.slow
 def test_every_part_of_every_family_from_gguf(dits, name, kind, maker, tmp_path):
     quantized = {}
     decoded = {}
@@ -153,6 +154,7 @@ def host_bytes(root):
     ("name", "kind"),
     [("flux_schnell", "Q4_0"), ("qwen_image", "Q3_K"), ("sd1", "Q8_0"), ("sd1", "F16")],
 )
+@pytest.mark.slow
 def test_resident_weights_are_at_most_a_tenth_larger_than_the_file(
     dits, zoo, fake_devices, name, kind, tmp_path
 ):

@@ -44,6 +44,7 @@ def test_every_color_and_shape(seed, words):
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
+@pytest.mark.slow
 def test_every_sampler(sampler):
     image = generated(sampler, scheduler=SAMPLERS[sampler].scheduler, steps=demo.DEFAULTS.steps)
     assert describe(image) == RED_CIRCLE

@@ -54,6 +54,7 @@ def compiling_pipeline(model, backend, **kernels):
     return load_pipeline(model, defaultdict(lambda: [DeviceAssignment(runtime)])), runtime
 
 
+@pytest.mark.slow
 def test_no_request_compiles_and_a_warm_size_runs_compiled_in_any_batch():
     backend = Counting()
     pipeline, runtime = compiling_pipeline(identify(demo.FOLDER), backend)

@@ -51,6 +51,7 @@ def placed(model, everything=None, **assignments):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_everything_streamed_generates_the_same_and_leaves_little_behind(
     model_of, fake_devices, name
 ):
@@ -135,6 +136,7 @@ def test_kept_blocks_make_way_for_an_image_that_needs_the_room(dits, fake_device
 @pytest.mark.parametrize("name", ["sdxl", "z_image"])
 @pytest.mark.parametrize("part", [0.7, 0.9, 1.5])
 @pytest.mark.parametrize("cards", [1, 2])
+@pytest.mark.slow
 def test_what_is_loaded_by_a_plan_keeps_to_its_budgets(model_of, fake_devices, name, part, cards):
     model, devices = model_of(name), tuple(fake_devices[:cards])
     needs = {k: replace(v, activations=0) for k, v in estimate_model(model, None).items()}

@@ -39,6 +39,7 @@ def generated(model, component, chosen):
 
 @pytest.mark.parametrize("kind", ["BF16", "Q4_K"])
 @pytest.mark.parametrize(("name", "slot", "component", "layers"), CASES, ids=lambda v: v[:10])
+@pytest.mark.slow
 def test_the_policy_avoids_an_overflow_that_fp16_has(
     zoo, dits, name, slot, component, layers, kind, tmp_path
 ):

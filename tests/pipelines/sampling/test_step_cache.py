@@ -25,6 +25,7 @@ def counting(pipeline, passes):
 
 
 @pytest.mark.parametrize("sampler", ["euler_a", "euler", "dpm++2m", "heun"])
+@pytest.mark.slow
 def test_it_runs_under_half_the_passes_and_is_closer_than_as_many_fewer_steps(sampler):
     fields = {"scheduler": SAMPLERS[sampler].scheduler, "cfg_scale": demo.DEFAULTS.cfg_scale}
     gains = []
